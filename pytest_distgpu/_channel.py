@@ -1,0 +1,95 @@
+"""Messages, and descriptors with them, over a socket pair between two of our own processes."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import select
+import socket
+import struct
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+
+_HEADER = struct.Struct("!Q")
+
+
+class Channel:
+    def __init__(self, end: socket.socket | int) -> None:
+        self._socket = socket.socket(fileno=end) if isinstance(end, int) else end
+        self._socket.setblocking(True)  # whatever socket.setdefaulttimeout() says
+        self._socket.set_inheritable(False)
+        self._buffer = bytearray()
+        self._messages: deque[object] = deque()
+        self._fds: deque[int] = deque()
+        self._sending = threading.Lock()
+        self.ended = False
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def send(self, message: object, fds: Sequence[int] = ()) -> None:
+        """A dead peer is no error here: whoever reaps it reports that."""
+        body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        data = memoryview(_HEADER.pack(len(body)) + body)
+        try:
+            with self._sending:
+                sent = socket.send_fds(self._socket, [data], fds) if fds else 0
+                if sent < len(data):
+                    self._socket.sendall(data[sent:])
+        except (BrokenPipeError, ConnectionResetError):
+            pass
+
+    def drain(self) -> list[object]:
+        """The whole messages that have arrived. Never blocks, even on half of one."""
+        while not self.ended and readable([self.fileno()], 0):
+            self._read()
+        messages = list(self._messages)
+        self._messages.clear()
+        return messages
+
+    def receive(self, timeout: float | None = None) -> object:
+        """The next message, or None after `timeout`. Raises EOFError if the peer is gone."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while not self._messages:
+            if self.ended:
+                raise EOFError
+            if deadline is not None and not readable([self.fileno()], deadline - time.monotonic()):
+                return None
+            self._read()
+        return self._messages.popleft()
+
+    def take_fds(self, count: int) -> list[int]:
+        return [self._fds.popleft() for _ in range(count)]
+
+    def close(self) -> None:
+        self.ended = True
+        self._socket.close()
+        while self._fds:
+            os.close(self._fds.pop())
+
+    def _read(self) -> None:
+        try:
+            data, fds, _, _ = socket.recv_fds(self._socket, 1 << 16, 16)
+        except ConnectionResetError:
+            data, fds = b"", []
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        self._fds.extend(fds)
+        self.ended = not data
+        self._buffer += data
+        while len(self._buffer) >= _HEADER.size:
+            end = _HEADER.size + _HEADER.unpack_from(self._buffer)[0]
+            if len(self._buffer) < end:
+                break
+            self._messages.append(pickle.loads(self._buffer[_HEADER.size : end]))
+            del self._buffer[:end]
+
+
+def readable(fds: Sequence[int], timeout: float) -> set[int]:
+    # select() fails on descriptors above 1023.
+    poller = select.poll()
+    for fd in fds:
+        poller.register(fd, select.POLLIN)
+    return {fd for fd, _ in poller.poll(max(timeout, 0) * 1000)}

@@ -1,0 +1,116 @@
+"""A process's surroundings, and noticing code that reads its rank from them."""
+
+from __future__ import annotations
+
+import os
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from types import FrameType
+
+from ._messages import Layout, Surroundings
+
+_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+def current() -> Surroundings:
+    try:
+        cwd = os.getcwd()
+    except FileNotFoundError:  # an earlier test removed it
+        cwd = os.sep
+    return Surroundings(dict(os.environ), cwd, tuple(map(str, sys.path)))
+
+
+def apply(surroundings: Surroundings) -> None:
+    old = dict(os.environ)
+    for name in old.keys() - surroundings.env.keys():
+        del os.environ[name]
+    os.environ.update({k: v for k, v in surroundings.env.items() if old.get(k) != v})
+    os.chdir(surroundings.cwd)
+    sys.path[:] = surroundings.sys_path
+
+
+def torchrun_variables(local_rank: int, world_size: int, layout: Layout) -> dict[str, str]:
+    rank = layout.first_rank + local_rank
+    values = {
+        "RANK": rank,
+        "LOCAL_RANK": local_rank,
+        "ROLE_RANK": rank,
+        "GROUP_RANK": layout.node,
+        "NODE_RANK": layout.node,
+        "WORLD_SIZE": world_size,
+        "LOCAL_WORLD_SIZE": layout.ranks,
+        "ROLE_WORLD_SIZE": world_size,
+        "GROUP_WORLD_SIZE": layout.nodes,
+        "ROLE_NAME": "default",
+        "MASTER_ADDR": layout.master_addr,
+        "MASTER_PORT": layout.master_port,
+        "TORCHELASTIC_RUN_ID": f"distgpu-{layout.master_port}",
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+        "TORCHELASTIC_USE_AGENT_STORE": False,
+    }
+    return {name: str(value) for name, value in values.items()}
+
+
+def is_library(file: str) -> bool:
+    """Installed code, the standard library or this package, as opposed to the user's own."""
+    return file.startswith((*_LIBRARIES, _PACKAGE, "<frozen")) or "site-packages" in file
+
+
+_RANK_VARIABLES = frozenset(torchrun_variables(0, 1, Layout(0, 1)))
+_watches: list[RankReads] = []
+
+
+class RankReads:
+    """Notices reads of torchrun's variables: a fork would keep the value that was read."""
+
+    def __init__(self, on_read: Callable[[str], None] | None = None) -> None:
+        self.first: str | None = None
+        self._on_read = on_read
+
+    def start(self) -> RankReads:
+        # Changing the class, unlike replacing the object, reaches `from os import environ`.
+        if type(os.environ) is os._Environ:
+            os.environ.__class__ = _WatchedEnviron
+        _watches.append(self)
+        return self
+
+    def stop(self) -> None:
+        if self in _watches:
+            _watches.remove(self)
+        if not _watches and type(os.environ) is _WatchedEnviron:
+            os.environ.__class__ = os._Environ
+
+    def _saw(self, what: str) -> None:
+        self.first = self.first or what
+        if self._on_read:
+            self._on_read(what)
+
+
+class _WatchedEnviron(os._Environ):  # type: ignore[type-arg]
+    def __getitem__(self, key: str) -> str:
+        if key in _RANK_VARIABLES and (file := _reader()) and not file.startswith(_PACKAGE):
+            _tell(file, key)
+        return super().__getitem__(key)  # type: ignore[no-any-return]
+
+    def __iter__(self) -> Iterator[str]:
+        # A copy can be asked for RANK later. Libraries copy for subprocesses all the time.
+        if (file := _reader()) and not is_library(file):
+            _tell(file, "the whole environment")
+        return super().__iter__()
+
+
+def _reader() -> str | None:
+    frame: FrameType | None = sys._getframe(2)
+    while frame and frame.f_globals.get("__name__") in ("os", "collections.abc", __name__):
+        if frame.f_globals["__name__"] == __name__:
+            return None
+        frame = frame.f_back
+    return frame.f_code.co_filename if frame else None
+
+
+def _tell(file: str, what: str) -> None:
+    for watch in _watches:
+        watch._saw(f"{os.path.basename(file)} reads {what} on import")

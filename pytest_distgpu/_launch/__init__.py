@@ -1,0 +1,1 @@
+"""Starts, watches and ends sets of ranks. Knows nothing of pytest."""

@@ -1,0 +1,67 @@
+"""What Linux tells of threads and children. Elsewhere these find nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import sys
+from dataclasses import dataclass
+
+LINUX = sys.platform == "linux"
+libc = ctypes.CDLL(None, use_errno=True)
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+@dataclass(frozen=True)
+class Task:
+    id: int
+    name: str
+    state: str
+    parent: int
+
+
+def _tasks(directory: str) -> list[Task]:
+    found = []
+    for entry in os.listdir(directory) if LINUX else ():
+        if entry.isdigit():
+            with contextlib.suppress(OSError), open(f"{directory}/{entry}/stat", "rb") as file:
+                head, _, rest = file.read().decode(errors="replace").rpartition(")")
+                if rest:
+                    state, parent = rest.split()[:2]
+                    found.append(Task(int(entry), head.partition("(")[2], state, int(parent)))
+    return found
+
+
+def threads() -> list[Task]:
+    return _tasks("/proc/self/task")
+
+
+def children() -> set[int]:
+    """Those of the main thread at least, which is where orphans go."""
+    me = os.getpid()
+    try:
+        with open(f"/proc/self/task/{me}/children") as file:
+            return set(map(int, file.read().split()))
+    except OSError:
+        return {task.id for task in _tasks("/proc") if task.parent == me}
+
+
+def signal_on_parent_death(number: int) -> None:
+    if LINUX:
+        libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number), 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    if LINUX:
+        libc.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
+
+
+def cores() -> int:
+    """The cores that we may use: a container's quota is often far below what it can see."""
+    count = len(os.sched_getaffinity(0)) if LINUX else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
+        quota, period = map(int, file.read().split())
+        count = min(count, -(-quota // period))
+    return count

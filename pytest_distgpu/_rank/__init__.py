@@ -1,0 +1,1 @@
+"""Runs in each rank: its environment, process group, collective log and job."""

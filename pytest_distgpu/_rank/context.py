@@ -1,0 +1,70 @@
+"""The rank that this process is, and its line to the supervisor."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+from .._channel import Channel
+from .._messages import LOG_ENDED, PhaseDone, Start
+from . import streams
+
+T = TypeVar("T")
+# Tests replace the clock (freezegun, monkeypatch); ours must keep running.
+clock = time.perf_counter
+
+
+class Job(Protocol):
+    def run(self, rank: Rank) -> int:
+        """Reports its phases to `rank`, and returns the code that the process is to exit with."""
+
+
+@dataclass
+class Rank:
+    start: Start
+    control: Channel
+    pid: int
+    log: Callable[[str], None]
+    reported: int = 0
+
+    def send(self, message: object) -> None:
+        if os.getpid() != self.pid:
+            os._exit(1)  # the test forked, and the child ran on into the harness
+        self.control.send(message)
+
+    def wait_for(self, kind: type[T], timeout: float | None = None) -> T | None:
+        while (message := self.control.receive(timeout)) is not None:
+            if isinstance(message, kind):
+                return message
+        return None
+
+    def ask(self, question: object, kind: type[T]) -> T:
+        self.send(question)
+        answer = self.wait_for(kind)
+        assert answer is not None
+        return answer
+
+    def report(self, done: PhaseDone) -> None:
+        if os.getpid() == self.pid:
+            if done.outcome != "passed":
+                self.log(LOG_ENDED)
+            streams.flush()
+        self.send(done)
+        self.reported += 1
+        if done.phase == "setup" or done.phase == "call":
+            streams.mark_phase()
+
+
+current: Rank | None = None
+
+
+def require(what: str) -> Rank:
+    if current is None:
+        raise RuntimeError(
+            f"{what} exists only in a rank: mark the test with @pytest.mark.world_size(2), "
+            "or give it the with_comms fixture as an argument"
+        )
+    return current

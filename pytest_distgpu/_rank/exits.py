@@ -1,0 +1,73 @@
+"""How a rank ends: as an interpreter would, but with the test's own exit handlers alone."""
+
+from __future__ import annotations
+
+import atexit
+import faulthandler
+import logging
+import multiprocessing.process
+import multiprocessing.util
+import os
+import signal
+import sys
+import threading
+import weakref
+from typing import Any, NoReturn
+
+STACK_SIGNAL = signal.SIGURG  # ignored by default, so harmless if a test resets it
+leave = os._exit
+
+
+def forget_inherited_handlers() -> None:
+    """Those of pytest and of imports clean up after a process that is still running."""
+    atexit._clear()
+    finalize: Any = weakref.finalize
+    for finalizer in list(finalize._registry):
+        finalizer.atexit = False
+    finalize._registered_with_atexit = False
+    # These register once, on import, for objects that a test may yet create.
+    process: Any = multiprocessing.process
+    process._children.clear()
+    atexit.register(logging.shutdown)
+    atexit.register(multiprocessing.util._exit_function)  # type: ignore[attr-defined]
+
+
+def handler_count() -> int:
+    return atexit._ncallbacks()
+
+
+def leave_a_stack(path: str) -> None:
+    """Whatever ends this process suddenly, `path` gets the line where it happened."""
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    pid = os.getpid()
+    faulthandler.enable(fd, all_threads=True)
+    faulthandler.register(STACK_SIGNAL, fd, all_threads=True)
+    faulthandler.register(signal.SIGTERM, fd, all_threads=True, chain=True)
+
+    def _exit(status: int) -> NoReturn:
+        if os.getpid() == pid:
+            faulthandler.dump_traceback(fd, all_threads=True)
+        leave(status)
+
+    def in_child() -> None:
+        faulthandler.unregister(signal.SIGTERM)
+        faulthandler.disable()
+
+    os._exit = _exit
+    os.register_at_fork(after_in_child=in_child)
+
+
+def run_handlers() -> None:
+    """Raises what the first failing handler raised; Python itself would only print it."""
+    failures: list[BaseException] = []
+
+    def note(unraisable: Any) -> None:
+        sys.__unraisablehook__(unraisable)
+        if "atexit" in (unraisable.err_msg or ""):
+            failures.append(unraisable.exc_value.with_traceback(unraisable.exc_traceback))
+
+    sys.unraisablehook = note
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    if failures:
+        raise failures[0]

@@ -1,0 +1,56 @@
+"""The jobs behind `run()` and `run_script()`."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import runpy
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .. import _pickling
+from .._messages import PhaseDone
+from . import errors, group
+from .context import Rank
+
+
+def run_as_call(rank: Rank, action: Callable[[], bytes | None]) -> int:
+    rank.report(PhaseDone("setup", "passed"))
+    rank.report(errors.attempt("call", action))
+    rank.report(PhaseDone("teardown", "passed"))
+    return 0
+
+
+@dataclass(frozen=True)
+class FunctionJob:
+    function: bytes
+    arguments: bytes
+    init: bool
+
+    def run(self, rank: Rank) -> int:
+        def call() -> bytes:
+            function, arguments = pickle.loads(self.function), pickle.loads(self.arguments)
+            comms = group.open_default() if self.init else group.unopened(rank.start)
+            result = function(comms, *arguments)
+            return _pickling.dumps(result, "the result", "Return tensors or plain data.")
+
+        return run_as_call(rank, call)
+
+
+@dataclass(frozen=True)
+class ScriptJob:
+    path: str
+    arguments: tuple[str, ...]
+
+    def run(self, rank: Rank) -> int:
+        def call() -> None:
+            sys.argv[:] = [self.path, *self.arguments]
+            sys.path.insert(0, os.path.dirname(os.path.realpath(self.path)))
+            try:
+                runpy.run_path(self.path, run_name="__main__")
+            except SystemExit as stop:
+                if stop.code not in (None, 0):
+                    raise
+
+        return run_as_call(rank, call)

@@ -1,0 +1,109 @@
+"""The default process group of a rank."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from .. import _torch_private
+from .._messages import Start
+from . import context, jitter
+
+if TYPE_CHECKING:
+    import torch
+    import torch.distributed as dist
+
+
+@dataclass(frozen=True)
+class Comms:
+    """A rank's place in the default process group."""
+
+    rank: int
+    local_rank: int
+    world_size: int
+    device: torch.device
+    backend: str
+    group: dist.ProcessGroup
+
+
+# Held until the process ends: gloo's destructor waits out its event loop's 10 ms ticks.
+_opened: list[Comms] = []
+
+
+def device(start: Start) -> torch.device:
+    import torch
+
+    if start.device == "cpu":
+        return torch.device("cpu")
+    return torch.device("cuda", start.local_rank % torch.cuda.device_count())
+
+
+def unopened(start: Start) -> Comms:
+    no_group: Any = None
+    place = device(start)
+    return Comms(start.rank, start.local_rank, start.world_size, place, start.backend, no_group)
+
+
+def open_default() -> Comms:
+    import torch
+    import torch.distributed as dist
+
+    start = context.require("the process group").start
+    if _is_open():
+        return _opened[-1]
+    place = device(start)
+    if place.type == "cuda":
+        torch.cuda.set_device(place)
+    if not dist.is_initialized():
+        # The test's own timeout must come first: it has the better report.
+        timeout = timedelta(seconds=max(1800, 2 * start.timeout))
+        dist.init_process_group(
+            start.backend,
+            store=_store(start, timeout),
+            rank=start.rank,
+            world_size=start.world_size,
+            timeout=timeout,
+        )
+    group = dist.group.WORLD
+    assert group is not None
+    _opened.append(
+        Comms(start.rank, start.local_rank, start.world_size, place, start.backend, group)
+    )
+    jitter.at_start()  # opening the group lined the ranks up again
+    return _opened[-1]
+
+
+def _store(start: Start, timeout: timedelta) -> dist.Store:
+    import torch.distributed as dist
+
+    name = f"store-{len(_opened)}"
+    if start.store:
+        shared = dist.TCPStore(start.store.host, start.store.port, timeout=timeout)
+        return dist.PrefixStore(f"{start.store.prefix}/{name}", shared)
+    # Beside the job's directory, not in it: reused ranks keep their group.
+    store = dist.FileStore(f"{os.path.dirname(start.directory)}/{name}", start.world_size)
+    store.set_timeout(timeout)
+    return store
+
+
+def _is_open() -> bool:
+    import torch.distributed as dist
+
+    return bool(_opened) and dist.group.WORLD is _opened[-1].group
+
+
+def is_as_opened() -> bool:
+    """No group was leaked, and ours was not closed."""
+    groups = _torch_private.open_groups()
+    return len(groups) == len(_opened) <= 1 and (not groups or _is_open())
+
+
+def close() -> None:
+    import torch.distributed as dist
+
+    if _is_open():
+        with contextlib.suppress(ValueError):  # the test destroyed it by its handle
+            dist.destroy_process_group()

@@ -1,0 +1,143 @@
+"""Every private torch name that the harness leans on. torch is imported on first use."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from ._errors import BadInput
+
+SUITE_MODULE = "torch.testing._internal.common_distributed"
+
+# torch functions that wait for a collective inside C++, where we cannot see `Work.wait`.
+_NATIVE_WAITS = {
+    "torch.autograd.graph": {"_engine_run_backward"},
+    "torch.distributed.utils": {
+        "_sync_params_and_buffers",
+        "_verify_param_shape_across_processes",
+    },
+    "torch.nn.parallel.distributed": {
+        "_distributed_broadcast_coalesced",
+        "_pre_forward",
+        "_match_unused_params_allreduce",
+    },
+    "torch.futures": {"wait", "wait_all"},
+}
+
+
+def _c10d() -> Any:
+    import torch.distributed.distributed_c10d as c10d
+
+    return c10d
+
+
+def gpu_uuids() -> list[str] | None:
+    """Every GPU of the machine, visible or not, through NVML: the driver stays untouched."""
+    import torch
+
+    with contextlib.suppress(Exception):
+        return torch.cuda._raw_device_uuid_nvml()
+    return None
+
+
+def forget_gpu_count() -> None:
+    import torch
+
+    if hasattr(torch.cuda.device_count, "cache_clear"):
+        torch.cuda.device_count.cache_clear()
+
+
+def open_groups() -> list[Any]:
+    return list(_c10d()._world.pg_map)
+
+
+def watch_groups(
+    added: Callable[[Any, dict[int, int]], None], removed: Callable[[Any], None]
+) -> None:
+    """Reports each group as torch registers it, with its map of global ranks to its own."""
+
+    class Registry(dict[Any, dict[int, int]]):
+        def __setitem__(self, group: Any, ranks: dict[int, int]) -> None:
+            super().__setitem__(group, ranks)
+            added(group, ranks)
+
+        def __delitem__(self, group: Any) -> None:
+            super().__delitem__(group)
+            removed(group)
+
+        def clear(self) -> None:
+            for group in list(self):
+                del self[group]
+
+    _c10d()._pg_group_ranks = Registry(_c10d()._pg_group_ranks)
+
+
+def group_timeout(group: Any) -> float | None:
+    with contextlib.suppress(Exception):
+        backends = [group._get_backend(device) for device in group._device_types]
+        # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps the backend.
+        options = [getattr(backend, "wrapped_pg", backend).options for backend in backends]
+        return float(min(option._timeout for option in options).total_seconds())
+    return None
+
+
+def collective_ops() -> dict[str, tuple[Any, list[str]]]:
+    """Each c10d operator by name, with the names of its arguments."""
+    import torch
+
+    found = {}
+    for full_name in torch._C._dispatch_get_all_op_names():
+        if full_name.startswith("c10d::"):
+            name = full_name.removeprefix("c10d::")
+            op = getattr(torch.ops.c10d, name).default
+            found[name] = op, [argument.name for argument in op._schema.arguments]
+    return found
+
+
+def keys_below_backend_select() -> Any:
+    import torch
+
+    return torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+
+def destroy_library(library: Any) -> None:
+    library._destroy()
+
+
+def waits_natively(frame: FrameType) -> bool:
+    module = frame.f_globals.get("__name__", "")
+    if module == "torch._ops":
+        return "wait_tensor" in str(frame.f_locals.get("self"))
+    return frame.f_code.co_name in _NATIVE_WAITS.get(module, ())
+
+
+def suite_harness() -> Any:
+    """torch's harness module, if it has been imported and has the shape that we know."""
+    module = sys.modules.get(SUITE_MODULE)
+    if module is None:
+        return None
+    base = getattr(module, "MultiProcessTestCase", None)
+    shapes = {
+        "_start_processes": ["self", "proc"],
+        "_join_processes": ["self", "fn"],
+        "join_or_run": ["self", "fn"],
+        "_run": ["rank", "test_name", "file_name", "parent_pipe"],
+        "_check_return_codes": ["self"],
+        "_current_test_name": ["self"],
+    }
+    wrong = [name for name in ("TEST_SKIPS", "get_timeout") if not hasattr(module, name)]
+    for name, arguments in shapes.items():
+        method = getattr(base, name, None)
+        if not method or list(inspect.signature(method).parameters)[: len(arguments)] != arguments:
+            wrong.append(f"MultiProcessTestCase.{name}({', '.join(arguments)})")
+    if wrong:
+        raise BadInput(
+            f"--distgpu-torch-suites does not know the harness of torch "
+            f"{sys.modules['torch'].__version__}: it has no {', '.join(wrong)}. "
+            "Run without the option, on torch's own launcher."
+        )
+    return module

@@ -1,0 +1,266 @@
+"""One verdict from the records of all ranks: failure outranks skip, and skip outranks pass."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from .._messages import Outcome, Phase, PhaseDone
+from . import call_reports, deadlock
+from .call_reports import Finding
+from .ledger import POINT_TO_POINT
+from .records import RankRecord, Run
+from .stacks import at, format_stack, grouped, name_ranks, own_frames
+from .victims import says_peer_left
+
+_DURING = {"setup": " in setup", "call": "", "teardown": " in teardown", "exit": " on the way out"}
+
+
+@dataclass(frozen=True)
+class Cause:
+    ranks: tuple[int, ...]
+    phase: Phase
+    summary: str  # one line, with the ranks
+    heading: str
+    text: str
+    done: PhaseDone | None = None  # if the cause is an exception
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Outcome
+    phase: Phase = "call"
+    causes: tuple[Cause, ...] = ()  # the one at fault first
+    notes: tuple[str, ...] = ()  # stranded ranks, last calls
+
+    @property
+    def text(self) -> str:
+        parts = [f"{cause.heading}\n{cause.text}".rstrip() for cause in self.causes]
+        return "\n\n".join(filter(None, [*parts, "\n".join(self.notes)]))
+
+
+@dataclass(frozen=True)
+class _Fault:
+    record: RankRecord
+    phase: Phase
+    done: PhaseDone | None  # None for a crash
+
+    @property
+    def is_victim(self) -> bool:
+        if self.done is not None:
+            return bool(self.done.error and self.done.error.peer_lost)
+        aborted = self.record.exited and self.record.exited.code == -signal.SIGABRT
+        return bool(aborted and says_peer_left(self.record.last_stderr))
+
+
+def judge(run: Run) -> tuple[Verdict, Verdict]:
+    """The verdict on the test, and that on its teardown."""
+    faults = list(_faults(run))
+    own = [fault for fault in faults if not fault.is_victim]
+    skips = [
+        (record, done)
+        for record in run.ranks
+        for done in record.phases.values()
+        if done.outcome == "skipped"
+    ]
+    # An error in teardown is reported there, unless it cut another rank's test short.
+    bodies_ended = all(
+        record.phase in ("teardown", "exit") and not _lost_peer_in_test(record)
+        for record in run.ranks
+    )
+    late = [f for f in own if f.phase == "teardown" and f.done is not None]
+    early = [f for f in own if f not in late]
+    if late and not early and not bodies_ended:
+        early, late = late, []
+    teardown = Verdict("passed", "teardown")
+    if late:
+        teardown = Verdict("failed", "teardown", _causes(late))
+
+    causes = _causes(early)
+    lone_victims = [] if own or skips else faults
+    if finding := _mismatch(run, failed=bool(faults)):
+        causes = (_from_finding(finding), *causes)
+    elif not causes and (finding := _deadlock(run, lone_victims)):
+        causes = (_from_finding(finding),)
+    elif not causes and run.timed_out:
+        causes = (_timeout(run),)
+    elif not causes:
+        causes = _causes(lone_victims)
+
+    if causes:
+        phase: Phase = "setup" if causes[0].phase == "setup" else "call"
+        return Verdict("failed", phase, causes, _notes(run, faults, causes)), teardown
+    if skips:
+        return _skip(skips, run), teardown
+    if not late and (cut := [r.rank for r in run.ranks if not _completed(r, run)]):
+        text = f"{name_ranks(cut)} did not finish"
+        return Verdict("failed", "call", (Cause(tuple(cut), "call", text, text, ""),)), teardown
+    return Verdict("passed"), teardown
+
+
+def _lost_peer_in_test(record: RankRecord) -> bool:
+    return any(
+        done.error and done.error.peer_lost
+        for done in record.phases.values()
+        if done.phase in ("setup", "call")
+    )
+
+
+def _completed(record: RankRecord, run: Run) -> bool:
+    if record.exited and not record.stopped and run.exits_expected:
+        return True
+    ended = record.kept or (record.exited is not None and not record.stopped)
+    return ended and record.finished is not None and "teardown" in record.phases
+
+
+def _faults(run: Run) -> Iterator[_Fault]:
+    for record in run.ranks:
+        for done in record.phases.values():
+            if done.outcome == "failed":
+                yield _Fault(record, done.phase, done)
+        if record.crashed and not (run.exits_expected and record.exited and not record.exited.lost):
+            yield _Fault(record, record.phase, None)
+
+
+def _death(record: RankRecord) -> str:
+    assert record.exited is not None
+    code = record.exited.code
+    if record.exited.lost:
+        return record.exited.lost
+    if code >= 0:
+        early = "" if record.phase == "exit" else " before the test ended"
+        return f"exited with code {code}{early}"
+    try:
+        name = signal.Signals(-code).name
+    except ValueError:
+        name = f"signal {-code}"
+    return f"killed by {name}{' (out of memory?)' * (name == 'SIGKILL')}"
+
+
+def _causes(faults: Sequence[_Fault]) -> tuple[Cause, ...]:
+    def place(fault: _Fault) -> object:
+        error = fault.done.error if fault.done else None
+        if error is None:
+            return fault.phase, _death(fault.record), at(fault.record.stack)
+        return fault.phase, error.name, tuple(own_frames(error.frames))
+
+    def urgency(same_place: list[_Fault]) -> tuple[bool, int]:
+        expected = all(fault.done and fault.done.xfail is not None for fault in same_place)
+        return expected, min(fault.record.trouble_order or 0 for fault in same_place)
+
+    causes = []
+    for same_place in sorted(grouped(faults, place), key=urgency):
+        alike = grouped(same_place, lambda f: f.done.error.message if f.done and f.done.error else "")
+        # A failure that no xfail covers must lead, or the test would pass for expected.
+        alike.sort(key=lambda same: urgency(same)[0])
+        causes += [_cause(same, brief=index > 0) for index, same in enumerate(alike)]
+    return tuple(causes)
+
+
+def _cause(same: Sequence[_Fault], brief: bool) -> Cause:
+    fault = same[0]
+    ranks = tuple(other.record.rank for other in same)
+    who = name_ranks(ranks)
+    error = fault.done.error if fault.done else None
+    if error is None:
+        record = fault.record
+        line = f"{who}: {_death(record)}{_DURING[fault.phase]}{at(record.stack)}"
+        return Cause(ranks, fault.phase, line, line, format_stack(record.stack))
+    summary = f"{who}: {error.message}"
+    if brief:
+        heading = f"{who} failed at the same line: {error.message.splitlines()[0]}"
+        return Cause(ranks, fault.phase, summary, heading, "", fault.done)
+    heading = f"{who} failed{_DURING[fault.phase]}{at(error.frames)}"
+    return Cause(ranks, fault.phase, summary, heading, error.text, fault.done)
+
+
+def _from_finding(finding: Finding) -> Cause:
+    return Cause(finding.ranks, "call", finding.summary, finding.summary, finding.text)
+
+
+def _mismatch(run: Run, failed: bool) -> Finding | None:
+    ledger = run.ledger
+    if ledger is None:
+        return None
+    healthy = not failed and not run.timed_out and not run.deadlock
+    # A wait inside C++ can time out, and the test catch that, without our seeing it.
+    found = ledger.mismatch(errors_were_caught=not failed)
+    if found and not (
+        healthy and any(deadlock.times_out(e.call, None, run.elapsed) for e in found.entries.values())
+    ):
+        return call_reports.mismatch(found)
+    clean = all(record.passed_so_far and _completed(record, run) for record in run.ranks)
+    if healthy and clean and not (ledger.saw_error or ledger.incomplete or run.exits_expected):
+        for record in run.ranks:
+            for item in ledger.unmatched(record.rank):
+                call = item.entry.call
+                # A wait inside C++ (DDP, a functional collective) hides its error from us.
+                direct = call.via in ("", call.op) and not call.blocking
+                if direct and call.op not in POINT_TO_POINT:
+                    return call_reports.never_matched(item)
+    return None
+
+
+def _deadlock(run: Run, victims: Sequence[_Fault]) -> Finding | None:
+    """Also when the rank that was waited for finished, and its leaving broke the wait."""
+    if run.ledger is None:
+        return None
+    waits = dict(run.deadlock)
+    stacks = {rank: run.ranks[rank].stack for rank in waits}
+    finished = [r.rank for r in run.ranks if r.phase == "exit" and r.passed_so_far]
+    for fault in victims:
+        rank = fault.record.rank
+        if rank not in waits and (pending := run.ledger.unmatched(rank)):
+            waits[rank] = pending[0]
+            stacks[rank] = fault.done.error.frames if fault.done and fault.done.error else ()
+    if not run.deadlock and not any(item.missing & set(finished) for item in waits.values()):
+        return None
+    finding = call_reports.deadlock(waits, finished, run.ledger)
+    shown = grouped(sorted(stacks), lambda rank: format_stack(stacks[rank]))
+    text = "\n".join(f"Stack of {name_ranks(s)}:\n{format_stack(stacks[s[0]])}" for s in shown)
+    return Finding(finding.summary, f"{finding.text}\n\n{text}", finding.ranks)
+
+
+def _timeout(run: Run) -> Cause:
+    # Ranks that wait for peers are rarely the ones at fault.
+    running = sorted((r for r in run.ranks if r.stopped), key=lambda record: record.waiting)
+    clauses, lines = [], []
+    for same in grouped(running, lambda r: (r.phase, r.waiting, format_stack(r.stack))):
+        record = same[0]
+        doing = "waiting for peers" if record.waiting else "still running"
+        who = name_ranks(other.rank for other in same)
+        clauses.append(f"{who} {doing}{_DURING[record.phase]}{at(record.stack)}")
+        lines += [f"{clauses[-1]}:", format_stack(record.stack) or "  (no frames of the test)"]
+    if done := [record.rank for record in run.ranks if not record.stopped]:
+        lines.append(f"{name_ranks(done)} had finished.")
+    summary = f"{run.timed_out}: {clauses[0] if clauses else 'all ranks had ended'}"
+    phase = running[0].phase if running else "call"
+    return Cause(tuple(r.rank for r in running), phase, summary, summary, "\n".join(lines))
+
+
+def _notes(run: Run, faults: Sequence[_Fault], causes: Sequence[Cause]) -> tuple[str, ...]:
+    named = {rank for cause in causes for rank in cause.ranks}
+    lines: dict[int, str] = {}
+    for fault in faults:
+        if fault.is_victim:
+            frames = fault.done.error.frames if fault.done and fault.done.error else ()
+            lines.setdefault(fault.record.rank, f"stranded{at(frames)} when a peer went away")
+    for record in run.ranks:
+        if record.stopped and record.rank not in lines:
+            doing = "stranded" if record.waiting else "stopped"
+            lines[record.rank] = f"{doing}{_DURING[record.phase]}{at(record.stack)}"
+    others = grouped(sorted(lines.keys() - named), lines.__getitem__)
+    notes = [f"{name_ranks(same)}: {lines[same[0]]}" for same in others]
+    backend_error = run.ledger and run.ledger.saw_error and not any(f.is_victim for f in faults)
+    if run.ledger and run.ledger.positions and (run.timed_out or backend_error):
+        notes.append(call_reports.last_calls(run.ledger, range(len(run.ranks))))
+    return tuple(notes)
+
+
+def _skip(skips: Sequence[tuple[RankRecord, PhaseDone]], run: Run) -> Verdict:
+    done = skips[0][1]
+    ranks = tuple(record.rank for record, other in skips if other.reason == done.reason)
+    reason = done.reason if len(ranks) == len(run.ranks) else f"{name_ranks(ranks)}: {done.reason}"
+    phase: Phase = "setup" if done.phase == "setup" else "call"
+    return Verdict("skipped", phase, (Cause(ranks, done.phase, reason, reason, "", done),))

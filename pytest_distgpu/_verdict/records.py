@@ -1,0 +1,53 @@
+"""What is known of a launch once its ranks have ended."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from .._messages import PHASES, Exited, Finished, Frame, Phase, PhaseDone
+from .ledger import Ledger, Unmatched
+
+
+@dataclass
+class RankRecord:
+    rank: int
+    phases: dict[Phase, PhaseDone] = field(default_factory=dict)
+    finished: Finished | None = None
+    exited: Exited | None = None
+    stopped: bool = False  # we killed it
+    kept: bool = False  # it lives on for the next test
+    waiting: bool = False  # when last seen, it was waiting for peers
+    stack: tuple[Frame, ...] = ()
+    last_stderr: str = ""
+    trouble_order: int | None = None  # 0 for the first rank that failed, skipped or died
+
+    @property
+    def phase(self) -> Phase:
+        """The phase that it was in at its end."""
+        if self.finished or "teardown" in self.phases:
+            return "exit"
+        if "setup" in self.phases and self.phases["setup"].outcome != "passed":
+            return "teardown"
+        return next(phase for phase in PHASES if phase not in self.phases)
+
+    @property
+    def crashed(self) -> bool:
+        """An exit code alone proves nothing: the rank must have said that it was done."""
+        if self.exited is None or self.stopped:
+            return False
+        said_so = self.finished is not None and "exit" in self.phases
+        return not (said_so and self.finished and self.exited.code == self.finished.exit_code)
+
+    @property
+    def passed_so_far(self) -> bool:
+        return all(done.outcome == "passed" for done in self.phases.values())
+
+
+@dataclass
+class Run:
+    ranks: list[RankRecord]
+    ledger: Ledger | None  # None with the check off
+    elapsed: float = 0.0
+    timed_out: str | None = None  # for example "timed out after 2 s"
+    deadlock: dict[int, Unmatched] = field(default_factory=dict)
+    exits_expected: bool = False  # a torch suite judges the exit codes of this test itself
