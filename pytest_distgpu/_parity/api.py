@@ -1,0 +1,130 @@
+"""assert_parity, and the checks of its arguments."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import numbers
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from . import batches as batching
+from . import exchange, wrappers
+from .judge import Judge
+from .lockstep import Lockstep
+from .reference import Reference
+
+__tracebackhide__ = True
+
+# An endless iterator would otherwise fill the memory before the first step.
+_MOST_BATCHES = 10_000
+
+
+def assert_parity(
+    model: nn.Module,
+    parallelize: Callable[[Any], nn.Module],
+    batches: Iterable[Any],
+    loss_fn: Callable[[Any, Any], torch.Tensor],
+    *,
+    optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer] | None = None,
+    accumulate: int = 1,
+    max_norm: float | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> None:
+    """Asserts that data-parallel training equals training in one process. Call it on every rank.
+
+    Trains a copy of rank 0's `model` on whole batches, and `parallelize(copy)` on this rank's
+    slice of each. The loss, every gradient and every weight are compared at each step.
+
+    Args:
+        model: The plain model, which is left unchanged.
+        parallelize: Wraps a copy of the model and returns the module to train.
+        batches: Tensors, or containers of tensors, with samples along dim 0. Rank 0's are used.
+        loss_fn: `loss_fn(model, batch)` returns the mean loss over the batch's samples.
+        optimizer: `optimizer(params)` builds one. The default is SGD with `lr=0.01`.
+        accumulate: Batches per step. All but the last of a step run under `no_sync`.
+        max_norm: Clips the gradients to this 2-norm before each step, and compares that too.
+        rtol: Relative to the loss, to a gradient's largest element, or to a weight's largest
+            change in the step. The default follows the dtype: 5e-5 for float32.
+        atol: Added to that. By default only rounding that one process also shows is added.
+
+    Raises:
+        ParityError: On every rank, naming the first step, parameter and rank that differ.
+    """
+    if not (dist.is_available() and dist.is_initialized()):
+        raise RuntimeError(
+            "assert_parity needs an open default process group. Give the test the with_comms "
+            "fixture, or call torch.distributed.init_process_group() first."
+        )
+    _check_model(model)
+    if optimizer is None:
+        optimizer = functools.partial(torch.optim.SGD, lr=0.01)
+    _check_callable("parallelize", parallelize, "lambda model: DDP(model)")
+    _check_callable("optimizer", optimizer, "lambda params: torch.optim.Adam(params)")
+    if not callable(loss_fn) or type(loss_fn).__module__ == nn.MSELoss.__module__:
+        raise TypeError(
+            f"loss_fn must be a function of the model and a batch, not {type(loss_fn).__name__}: "
+            "lambda model, batch: F.mse_loss(model(batch[0]), batch[1])"
+        )
+    if not isinstance(accumulate, numbers.Integral) or accumulate < 1:
+        raise ValueError(f"accumulate must be an integer of at least 1, not {accumulate!r}.")
+    for name, value in (("max_norm", max_norm), ("rtol", rtol), ("atol", atol)):
+        if value is not None and not (isinstance(value, numbers.Real) and 0 <= value < math.inf):
+            raise ValueError(f"{name} must be a finite number of at least 0, not {value!r}.")
+    data = list(itertools.islice(batches, _MOST_BATCHES + 1))
+    if len(data) > _MOST_BATCHES:
+        raise ValueError(
+            f"batches has more than {_MOST_BATCHES} items. Take a few with itertools.islice."
+        )
+    _check_ranks_agree(model, data, f"{accumulate=}, {max_norm=}, {rtol=}, {atol=}")
+    batching.check(data, dist.get_world_size(), accumulate)
+
+    with torch.enable_grad():
+        reference, wrapped = Reference(model, loss_fn), wrappers.Wrapped(model, parallelize)
+        run = Lockstep(Judge(model, rtol, atol), reference, wrapped, optimizer)
+        run.check_start()
+        for start in range(0, len(data), accumulate):
+            group = [batching.of_rank_zero(batch) for batch in data[start : start + accumulate]]
+            run.step(group, max_norm)
+
+
+def _check_callable(name: str, value: object, example: str) -> None:
+    if not callable(value) or isinstance(value, nn.Module):
+        raise TypeError(f"{name} must be a function, not {type(value).__name__}: {example}")
+
+
+def _check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+    if wrappers.is_parallel(model):
+        raise ValueError("model is already wrapped. Pass the plain one: parallelize wraps a copy.")
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter) or parameter.is_meta:
+            raise ValueError(
+                f"The parameter {name!r} has no values yet. Build the model on a real device, "
+                "and run a lazy one once."
+            )
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise ValueError("model has no parameter that requires grad, so there is nothing to train.")
+
+
+def _check_ranks_agree(model: nn.Module, data: list[Any], options: str) -> None:
+    facts = {"the options": options, "the number of batches": str(len(data))}
+    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+        facts[f"the model's {name!r}"] = batching.outline(tensor)
+    for index, batch in enumerate(data):
+        facts[f"batches[{index}]"] = batching.outline(batch)
+    first, *others = exchange.gather(facts)
+    for rank, other in enumerate(others, 1):
+        for key in {**first, **other}:
+            if first.get(key) != other.get(key):
+                raise ValueError(
+                    f"The ranks disagree on {key}: {first.get(key)} on rank 0, {other.get(key)} "
+                    f"on rank {rank}. Give every rank the same arguments, with whole batches."
+                )

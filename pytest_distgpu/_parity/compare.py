@@ -1,0 +1,100 @@
+"""Tolerances, and the comparison of two tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+
+def default_rtol(dtypes: Iterable[torch.dtype]) -> float:
+    """Follows the coarsest dtype, whose rounding reaches every other number."""
+    by_eps = {
+        torch.finfo(torch.float64).eps: 1e-10,
+        torch.finfo(torch.float32).eps: 5e-5,
+        torch.finfo(torch.float16).eps: 1e-2,
+    }
+    inexact = [dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex]
+    return max(by_eps.get(torch.finfo(dtype).eps, 5e-2) for dtype in inexact)
+
+
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    """In a form that is fit for arithmetic."""
+    tensor = tensor.detach()
+    if tensor.is_sparse:
+        tensor = tensor.to_dense()
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def largest(tensor: torch.Tensor | None) -> float:
+    """The largest finite magnitude."""
+    if tensor is None or not tensor.numel():
+        return 0.0
+    return float(dense(tensor).abs().nan_to_num_(0.0, 0.0).max())
+
+
+@dataclass(frozen=True)
+class Difference:
+    what: str  # "the gradient of 'head.bias'"
+    detail: str
+
+
+def difference(
+    actual: torch.Tensor | None, expected: torch.Tensor | None, allowed: float | torch.Tensor
+) -> str | None:
+    """How the two differ, or None if they are within `allowed` of each other."""
+    if actual is None or expected is None:
+        if actual is expected:
+            return None
+        return f"wrapped: {_summary(actual)}; one process: {_summary(expected)}"
+    if actual.shape != expected.shape:
+        return f"wrapped: shape {list(actual.shape)}; one process: shape {list(expected.shape)}"
+    expected = dense(expected)
+    actual = dense(actual).to(expected.device)
+    error = (actual - expected).abs()
+    # Equal infinities, as in a mask, pass. A NaN passes neither test.
+    wrong = ~(((error <= allowed) & error.isfinite()) | (actual == expected))
+    if not wrong.any():
+        return None
+    worst = int(error.nan_to_num(torch.inf, torch.inf).where(wrong, -1.0).argmax())
+    got, wanted, gap, limit = (
+        tensor.reshape(-1)[worst].item()
+        for tensor in (
+            actual,
+            expected,
+            error,
+            torch.as_tensor(allowed, dtype=torch.float64).expand(error.shape),
+        )
+    )
+    share = f" = {100 * gap / abs(wanted):.3g}%" if wanted and error.isfinite().all() else ""
+    text = (
+        f"wrapped: {got:.8g}; one process: {wanted:.8g}; "
+        f"off by {gap:.3g}{share}, allowed {limit:.3g}"
+    )
+    if expected.dim():
+        index = [int(i) for i in torch.unravel_index(torch.tensor(worst), expected.shape)]
+        text = f"{int(wrong.sum())} of {wrong.numel()} elements, the worst at {index}\n{text}"
+    if (factor := _common_factor(actual, expected)) is not None:
+        text += f"\nthe whole tensor is {factor:.5g} times what it should be"
+    return text
+
+
+def scalar_difference(actual: float, expected: float, allowed: float) -> str | None:
+    pair = torch.tensor([actual, expected], dtype=torch.float64, device="cpu")
+    return difference(pair[0], pair[1], allowed)
+
+
+def _summary(tensor: torch.Tensor | None) -> str:
+    if tensor is None:
+        return "None"
+    return f"values up to {largest(tensor):.3g}" if dense(tensor).any() else "zeros"
+
+
+def _common_factor(actual: torch.Tensor, expected: torch.Tensor) -> float | None:
+    if expected.numel() < 2 or expected.is_complex() or not expected.any():
+        return None
+    actual, expected = actual.double(), expected.double()
+    factor = float((actual * expected).sum() / expected.square().sum())
+    unexplained = (actual - factor * expected).norm() / (actual - expected).norm()
+    return factor if unexplained < 0.01 else None

@@ -1,0 +1,137 @@
+"""The model that trains in one process."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from . import batches, exchange
+from .compare import dense, largest
+from .wrappers import Tensors
+
+LossFn = Callable[[Any, Any], torch.Tensor]
+
+
+def backward(loss_fn: LossFn, model: nn.Module, batch: Any, scale: float = 1) -> torch.Tensor:
+    loss: object = loss_fn(model, batch)
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+        got = f"shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
+        raise TypeError(
+            f"loss_fn must return a tensor of one element, the mean over the samples; got {got}."
+        )
+    (loss if scale == 1 else loss * scale).backward()
+    return loss.detach().reshape(())
+
+
+@dataclass(frozen=True)
+class Sliced:
+    """A step done again in one process, on each rank's slice in turn."""
+
+    losses: list[list[float]]  # by batch, then by rank
+    gradients: dict[str, torch.Tensor]  # the mean over the ranks
+    sizes: dict[str, float]  # the largest element that any slice contributed
+
+
+class _Snapshot:
+    """What a forward may change in a model: attributes such as counters, and buffers."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._modules = [
+            (module, dict(vars(module)), dict(module.named_buffers(recurse=False)))
+            for module in model.modules()
+        ]
+        self._values = [(buffer, buffer.detach().clone()) for buffer in model.buffers()]
+
+    def restore(self) -> None:
+        for module, attributes, buffers in self._modules:
+            vars(module).clear()
+            vars(module).update(attributes)
+            for name, buffer in buffers.items():
+                setattr(module, name, buffer)
+        for buffer, value in self._values:
+            buffer.detach().copy_(value)
+
+
+class Reference:
+    """A copy of rank 0's model."""
+
+    def __init__(self, model: nn.Module, loss_fn: LossFn) -> None:
+        self.model = copy.deepcopy(model)
+        self.parameters = dict(self.model.named_parameters())
+        self.drew_random_numbers = False
+        self.loss_fn = loss_fn
+        self._before_step: _Snapshot | None = None
+        differed = []
+        for name, tensor in [*self.parameters.items(), *self.model.named_buffers()]:
+            value = exchange.from_rank_zero(tensor)
+            if not torch.equal(dense(value), dense(tensor)):
+                differed.append(name)
+            tensor.detach().copy_(value)
+        # The parameters and buffers that the ranks were given different values of.
+        self.started_apart = [name for names in exchange.gather(differed) for name in names]
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        return {name: parameter.detach() for name, parameter in self.parameters.items()}
+
+    def gradients(self) -> Tensors:
+        return {name: parameter.grad for name, parameter in self.parameters.items()}
+
+    def run(self, group: list[Any]) -> list[torch.Tensor]:
+        """Accumulates the gradients of one step's batches, and returns their losses."""
+        self._before_step = _Snapshot(self.model)
+        before = self._generators()
+        losses = [backward(self.loss_fn, self.model, batches.cut(batch)) for batch in group]
+        self.drew_random_numbers = not all(map(torch.equal, before, self._generators()))
+        return losses
+
+    def rerun(self, group: list[Any], world_size: int, scale: float = 1) -> Sliced:
+        """Repeats the last `run` slice by slice, and leaves no trace in the model.
+
+        The loss is multiplied by `scale` and the gradients divided, which changes only rounding.
+        """
+        assert self._before_step is not None
+        after_step, kept = _Snapshot(self.model), self.gradients()
+        result = Sliced([[] for _ in group], {}, {})
+        for rank in range(world_size):
+            self._before_step.restore()
+            self.model.zero_grad(set_to_none=True)
+            for losses, batch in zip(result.losses, group, strict=True):
+                part = batches.cut(batch, rank, world_size)
+                losses.append(float(backward(self.loss_fn, self.model, part, scale)))
+            for name, gradient in self.gradients().items():
+                if gradient is not None:
+                    share = dense(gradient) / (world_size * scale)
+                    result.sizes[name] = max(result.sizes.get(name, 0.0), largest(share))
+                    result.gradients[name] = share + result.gradients.get(name, 0.0)
+        after_step.restore()
+        for name, parameter in self.parameters.items():
+            parameter.grad = kept[name]
+        return result
+
+    def adopt_gradients(self, verified: Tensors) -> None:
+        """Adam makes a full-sized update of mere rounding, so both must step from the same bits."""
+        for name, parameter in self.parameters.items():
+            value, own = verified[name], parameter.grad
+            if value is None or own is None:
+                continue
+            if own.is_sparse and value.is_sparse:
+                parameter.grad = value.to(own)
+            elif own.is_sparse:
+                parameter.grad = value.to(own.device, own.dtype).to_sparse(own.sparse_dim())
+            else:
+                own.copy_(dense(value))
+
+    def adopt_weights(self, verified: Tensors) -> None:
+        """Keeps rounding from compounding, so that step 100 is held as tightly as step 1."""
+        for name, parameter in self.parameters.items():
+            if (value := verified[name]) is not None:
+                parameter.detach().copy_(value)
+
+    def _generators(self) -> list[torch.Tensor]:
+        gpus = {p.device: None for p in self.parameters.values() if p.is_cuda}
+        return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)]
