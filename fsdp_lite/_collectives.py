@@ -1,0 +1,92 @@
+"""All-gather and reduce-scatter, by the algorithm that is fastest on the group's backend.
+
+Each function starts the exchange and returns at once. Leave its tensors alone until `wait()`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+Group = dist.ProcessGroup | None  # None is the default group
+
+
+class Pending:
+    """An exchange under way."""
+
+    def __init__(self, works: Sequence[Any], result: Callable[[], torch.Tensor]) -> None:
+        self._works = works
+        self._result = result
+
+    def wait(self) -> torch.Tensor:
+        """Returns the result. On CUDA it is the current stream that waits, not the host."""
+        if self._works:
+            for work in self._works:
+                work.wait()
+            result = self._result()
+            self._works, self._result = (), lambda: result
+        return self._result()
+
+
+def all_gather(shard: torch.Tensor, group: Group = None) -> Pending:
+    """Stacks the members' shards, which have one shape, into `(group size, *shard.shape)`."""
+    size = dist.get_world_size(group)
+    whole = shard.new_empty((size, *shard.shape))
+    works = []
+    if size == 1 or not shard.numel():
+        whole.copy_(shard.detach())
+    elif _is_gloo(group, shard.device):
+        # gloo's own all-gather goes through a second buffer, and takes twice as long.
+        whole[dist.get_rank(group)].copy_(shard.detach())
+        for row, source in zip(_wire(whole).view(size, -1), _members(group), strict=True):
+            works.append(dist.broadcast(row, source, group, async_op=True))
+    else:
+        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+        works.append(gather(_wire(whole), _wire(shard.detach()), group, async_op=True))
+    return Pending(works, lambda: whole)
+
+
+def reduce_scatter(whole: torch.Tensor, group: Group = None) -> Pending:
+    """Sums `whole`, of shape `(group size, ...)`, over the members; member i gets row i."""
+    size = dist.get_world_size(group)
+    if whole.shape[:1] != (size,):
+        raise ValueError(f"expected one row for each of {size} ranks, not {tuple(whole.shape)}")
+    whole = whole.detach()
+    if size == 1 or not whole.numel():
+        shard = whole[0].clone()
+        return Pending((), lambda: shard)
+    if _is_gloo(group, whole.device):
+        # gloo's own reduce-scatter is an all-reduce of a copy.
+        rows = whole.new_empty(whole.shape)
+        work = dist.all_to_all_single(_wire(rows), _wire(whole), group=group, async_op=True)
+        return Pending([work], lambda: rows.sum(0, dtype=rows.dtype))
+    shard = whole.new_empty(whole.shape[1:])
+    scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+    work = scatter(_wire(shard), _wire(whole), group=group, async_op=True)
+    return Pending([work], lambda: shard)
+
+
+def all_reduce(tensor: torch.Tensor, group: Group = None) -> Pending:
+    """Sums a contiguous tensor over the members, in place."""
+    if dist.get_world_size(group) == 1 or not tensor.numel():
+        return Pending((), lambda: tensor)
+    return Pending([dist.all_reduce(tensor, group=group, async_op=True)], lambda: tensor)
+
+
+def _wire(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor as one run of real numbers; a view of it, if it is contiguous."""
+    flat = tensor.contiguous().view(-1)
+    return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
+
+
+def _members(group: Group) -> list[int]:
+    if group is None:
+        return list(range(dist.get_world_size()))
+    return dist.get_process_group_ranks(group)
+
+
+def _is_gloo(group: Group, device: torch.device) -> bool:
+    return f"{device.type}:gloo" in dist.get_backend_config(group)
