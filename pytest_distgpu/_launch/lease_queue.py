@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 # Strict order idles devices while a large request collects them, and no order starves it.
-MAX_OVERTAKES = 24
+MAX_OVERTAKES = 12
 
 
 @dataclass

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import json
 import os
 import select
@@ -30,7 +31,13 @@ _descriptors: dict[str, int] = {}  # of this process's tickets, by path
 guard = threading.RLock()
 
 
+@functools.lru_cache(maxsize=4)
+def _lock(directory: str) -> filelock.BaseFileLock:
+    return filelock.FileLock(f"{directory}/lock")
+
+
 def _drop_tickets_in_child() -> None:
+    _lock.cache_clear()  # filelock refuses a lock that was made before a fork
     while _descriptors:
         with contextlib.suppress(OSError):
             os.close(_descriptors.popitem()[1])
@@ -116,8 +123,7 @@ class Ticket:
     @contextlib.contextmanager
     def _table(self) -> Iterator[dict[str, Request | None]]:
         """The live requests, to change. Afterwards those that can be are served and woken."""
-        lock = filelock.FileLock(f"{self._directory}/lock")
-        with guard, lock.acquire(timeout=1, poll_interval=0.0005):
+        with guard, _lock(self._directory).acquire(timeout=1, poll_interval=0.0005):
             descriptor = os.open(f"{self._directory}/table.json", os.O_RDWR | os.O_CREAT, 0o600)
             with open(descriptor, "r+b") as file:
                 old = file.read()
