@@ -12,6 +12,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import filelock
 import pytest
 
 from pytest_distgpu._errors import BadInput
@@ -240,13 +241,20 @@ def test_notices_come_after_ten_seconds_and_then_each_minute(clients, monkeypatc
         assert told == ["10", "70", "130"]
 
 
+def test_nothing_is_given_out_while_the_table_is_locked(directory):
+    assert available(1)
+    stuck = pytest.raises(WouldWait, match="a process keeps the lock in")
+    with filelock.FileLock(directory / "gpu" / "lock"), stuck, at_once(1):
+        pass
+
+
 def test_a_lost_table_gives_no_device_away(clients, directory):
     a, b = clients("a", "b")
     table = directory / "gpu" / "table.json"
     for damage in (b"", b"\xff{", b"[1]", b'{"x": 1}', b"[" * 100_000, "field", "removed"):
         assert a.take(8) == "01234567"
         assert b.take(2) == "waiting"
-        with lease_table.filelock.FileLock(directory / "gpu" / "lock"):
+        with filelock.FileLock(directory / "gpu" / "lock"):
             if damage == "removed":
                 table.unlink()
             elif damage == "field":
