@@ -51,7 +51,7 @@ def fork(unwind):
         held.close()
     os.write(write, b".")
     signal.alarm(120)  # in case nobody is left to end it
-    os.read(read, 1)
+    signal.pause()
 
 def churn(seed, directory):
     choose = random.Random(seed).choice
