@@ -1,0 +1,139 @@
+"""The models, batches and optimizers that assert_parity takes, and those that it refuses."""
+
+import collections
+import copy
+import dataclasses
+import itertools
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+from pytest_distgpu import ParityError, assert_parity
+
+on_cpu = pytest.mark.world_size(2, device="cpu")
+
+Pair = collections.namedtuple("Pair", "x note")
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    x: torch.Tensor
+    weight: torch.Tensor
+
+
+def mean_square(model, batch):
+    return model(batch).square().mean()
+
+
+def test_it_needs_a_process_group():
+    with pytest.raises(RuntimeError, match="with_comms"):
+        assert_parity(nn.Linear(2, 2), DDP, [torch.ones(2, 2)], mean_square)
+
+
+def test_the_error_is_an_assertion():
+    assert issubclass(ParityError, AssertionError)
+
+
+@on_cpu
+def test_each_rank_gets_its_slice_of_rank_zeros_batch_in_any_structure(with_comms):
+    x = torch.arange(8.0).view(4, 2)
+    own = x + 100 * with_comms.rank
+    batch = {
+        "pair": Pair(own, "text"),
+        "nested": [collections.UserDict(x=own), None],
+        "record": Record(own, torch.tensor(2.0)),
+    }
+    seen = []
+
+    def loss_fn(model, batch):
+        assert (batch["pair"].note, batch["nested"][1], batch["record"].weight) == ("text", None, 2)
+        assert torch.equal(batch["pair"].x, batch["nested"][0]["x"])
+        assert torch.equal(batch["pair"].x, batch["record"].x)
+        seen.append(batch["pair"].x.tolist())
+        return mean_square(model, batch["pair"].x)
+
+    assert_parity(nn.Linear(2, 2), DDP, iter([batch]), loss_fn)
+    assert seen == [x.tolist(), x.chunk(2)[with_comms.rank].tolist()]
+
+
+@on_cpu
+def test_the_model_and_the_batches_are_left_unchanged(with_comms):
+    model = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(2, 2))
+    batches = torch.randn(3, 4, 2)
+    state, original = copy.deepcopy(model.state_dict()), batches.clone()
+    with torch.no_grad():
+        assert_parity(model, DDP, batches, mean_square)
+    torch.testing.assert_close((model.state_dict(), batches), (state, original), rtol=0, atol=0)
+    assert model[1].weight.grad is None
+
+
+@on_cpu
+def test_unusual_parameters_and_optimizers(with_comms):
+    tokens = [torch.randint(5, (4,)) for _ in range(3)]
+    sparse = nn.Embedding(5, 2, sparse=True)
+    assert_parity(sparse, DDP, tokens, mean_square, optimizer=torch.optim.SparseAdam)
+
+    model = nn.Linear(2, 2, dtype=torch.cfloat)
+    batches = torch.randn(2, 4, 2, dtype=torch.cfloat)
+    assert_parity(model, DDP, batches, lambda model, batch: model(batch).abs().mean())
+
+    model = nn.Linear(2, 2)
+    model.count = nn.Parameter(torch.tensor(3), requires_grad=False)
+    model.empty = nn.Parameter(torch.empty(0), requires_grad=False)
+    model.register_buffer("mask", torch.tensor([True, False]))
+    batches = torch.randn(3, 4, 2)
+    assert_parity(model, DDP, batches, mean_square, optimizer=lambda p: torch.optim.Adam(p[:1]))
+
+
+@on_cpu
+def test_a_wrapper_that_hides_its_parameters_is_told_of_the_hook(with_comms):
+    def parallelize(model):
+        model.weight.data = model.weight.data.flatten()
+        return model
+
+    with pytest.raises(ParityError, match=r"(?s)'weight'.*shape \[4\].*parity_state\(\)"):
+        assert_parity(nn.Linear(2, 2), parallelize, [torch.ones(2, 2)], mean_square)
+
+
+@on_cpu
+def test_bad_arguments_are_refused_on_every_rank(with_comms):
+    rank, batch = with_comms.rank, torch.ones(4, 2)
+    good = {
+        "model": nn.Linear(2, 2),
+        "parallelize": DDP,
+        "batches": [batch],
+        "loss_fn": mean_square,
+    }
+    cases = [
+        ({"model": nn.Linear}, TypeError, "model must be a torch.nn.Module"),
+        ({"model": DDP(nn.Linear(2, 2))}, ValueError, "already wrapped"),
+        ({"model": nn.Linear(2, 2, device="meta")}, ValueError, "'weight' has no values"),
+        ({"model": nn.LazyLinear(2)}, ValueError, "'weight' has no values"),
+        ({"model": nn.Linear(2, 2).requires_grad_(False)}, ValueError, "nothing to train"),
+        ({"model": nn.Linear(2, 2 + rank)}, ValueError, "disagree on the model's 'weight'"),
+        ({"parallelize": nn.Linear(2, 2)}, TypeError, "parallelize must be a function"),
+        ({"parallelize": lambda model: None}, TypeError, "parallelize returned NoneType"),
+        ({"batches": []}, ValueError, "batches is empty"),
+        ({"batches": itertools.repeat(batch)}, ValueError, "islice"),
+        ({"batches": {"x": batch}}, ValueError, r"batches\[0\] \(str\) has no tensor"),
+        ({"batches": [batch, batch[:3]]}, ValueError, r"batches\[1\] has 3 samples"),
+        ({"batches": [batch[:0]]}, ValueError, "has 0 samples"),
+        ({"batches": [(batch, batch[:2])]}, ValueError, "disagree on the number of samples"),
+        ({"batches": [batch] * (1 + rank)}, ValueError, "disagree on the number of batches"),
+        ({"batches": [batch[: 2 + 2 * rank]]}, ValueError, r"disagree on batches\[0\]"),
+        ({"loss_fn": nn.MSELoss()}, TypeError, "function of the model and a batch"),
+        ({"loss_fn": lambda model, x: model(x)}, TypeError, r"got shape \[4, 2\]"),
+        ({"loss_fn": lambda model, x: 1.0}, TypeError, "got float"),
+        ({"optimizer": torch.optim.SGD([batch])}, TypeError, "optimizer must be a function"),
+        ({"optimizer": list}, TypeError, "returned list, not an optimizer"),
+        ({"accumulate": 0}, ValueError, "accumulate must be"),
+        ({"accumulate": 2}, ValueError, "would go unchecked"),
+        ({"rtol": float("nan")}, ValueError, "rtol must be"),
+        ({"atol": -1}, ValueError, "atol must be"),
+        ({"max_norm": 1 + rank}, ValueError, "disagree on the options"),
+    ]
+    for change, kind, message in cases:
+        with pytest.raises(kind, match=message):
+            assert_parity(**{**good, **change})
