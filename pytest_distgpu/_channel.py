@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 import select
@@ -62,6 +63,11 @@ class Channel:
 
     def take_fds(self, count: int) -> list[int]:
         return [self._fds.popleft() for _ in range(count)]
+
+    def hang_up(self) -> None:
+        """The peer sees the end even if a fork of this process still holds our socket."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
         self.ended = True

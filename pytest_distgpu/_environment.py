@@ -81,7 +81,7 @@ class RankReads:
         if self in _watches:
             _watches.remove(self)
         if not _watches and type(os.environ) is _WatchedEnviron:
-            os.environ.__class__ = os._Environ
+            os.environ.__class__ = os._Environ  # type: ignore[assignment]
 
     def _saw(self, what: str) -> None:
         self.first = self.first or what

@@ -76,7 +76,7 @@ class FixtureRules:
             return True
         package = (definition.func.__module__ or "").partition(".")[0]
         if package == "_pytest" and key[0] == "tmp_path":
-            return True
+            return not bound_to
         return not (
             bound_to
             or self._unmarked  # under torchrun, every fixture ran in every rank

@@ -110,6 +110,7 @@ class Start:
     timeout: float
     check: bool
     jitter: int | None
+    reuse: bool
     directory: str
     store: StoreAddress | None
     surroundings: Surroundings
@@ -183,6 +184,8 @@ class Error:
 class Started:
     """torch is imported: the test's clock may run."""
 
+    unchecked: str | None = None  # why the collective check could not attach
+
 
 @dataclass(frozen=True)
 class PhaseDone:
@@ -223,9 +226,18 @@ class Warned:
 
 @dataclass(frozen=True)
 class Note:
-    """A line for pytest's terminal: `--setup-show`, live logs."""
+    """A line for the terminal, or for pytest's log file."""
 
     text: str
+    to_file: bool = False
+
+
+@dataclass(frozen=True)
+class FixtureShown:
+    """A line for `--setup-show`."""
+
+    text: str
+    teardown: bool
 
 
 @dataclass(frozen=True)

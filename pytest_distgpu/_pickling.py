@@ -27,7 +27,7 @@ def dumps(
     with_source: bool = False,
     by_path: Iterable[types.ModuleType] = (),
 ) -> bytes:
-    """`with_source` sends along the code of modules that a rank could not, or should not, import."""
+    """`with_source` sends along the code of modules that a rank cannot or must not import."""
 
     def attempt(item: object) -> bytes:
         file = io.BytesIO()
@@ -63,8 +63,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, type | types.FunctionType):
             for module in self._by_path:
-                if obj.__module__ == module.__name__ and vars(module).get(obj.__name__) is obj:
-                    return _look_up, (module.__file__, obj.__name__)
+                name = obj.__name__
+                if obj.__module__ == module.__name__ and vars(module).get(name) is obj:
+                    return _look_up, (module.__file__, name)
             self._consider(obj.__module__)
         elif isinstance(obj, types.ModuleType):
             self._consider(obj.__name__)
@@ -92,7 +93,8 @@ def _needs_source(module: types.ModuleType) -> bool:
     top = name.partition(".")[0]
     if top in sys.stdlib_module_names:
         return False
-    for finder in (importlib.machinery.PathFinder, *sys.meta_path):
+    finders: list[Any] = [importlib.machinery.PathFinder, *sys.meta_path]
+    for finder in finders:
         with contextlib.suppress(Exception):
             if spec := finder.find_spec(top, None):
                 return bool(spec.origin != getattr(sys.modules.get(top), "__file__", None))

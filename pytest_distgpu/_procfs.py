@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import os
 import sys
 from dataclasses import dataclass
@@ -48,6 +49,14 @@ def children() -> set[int]:
         return {task.id for task in _tasks("/proc") if task.parent == me}
 
 
+def open_files() -> dict[int, str]:
+    found = {}
+    for entry in os.listdir("/proc/self/fd") if LINUX else ():
+        with contextlib.suppress(OSError):
+            found[int(entry)] = os.readlink(f"/proc/self/fd/{entry}")
+    return found
+
+
 def signal_on_parent_death(number: int) -> None:
     if LINUX:
         libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number), 0, 0, 0)
@@ -58,6 +67,7 @@ def adopt_orphans() -> None:
         libc.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
 
 
+@functools.cache
 def cores() -> int:
     """The cores that we may use: a container's quota is often far below what it can see."""
     count = len(os.sched_getaffinity(0)) if LINUX else os.cpu_count() or 1

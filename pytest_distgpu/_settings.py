@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,3 +82,32 @@ def flag(what: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise BadInput(f"{what} is {value!r}: use True or False")
     return value
+
+
+@dataclass(frozen=True)
+class Keywords:
+    """Those of the `world_size` mark, `run()` and `run_script()`. None is the default."""
+
+    backend: str | None = None
+    device: str | None = None
+    timeout: float | None = None
+    check: bool | None = None
+
+
+def keywords(**given: object) -> Keywords:
+    readers: dict[str, Callable[[str, object], Any]] = {
+        "backend": functools.partial(choice, choices=BACKENDS),
+        "device": functools.partial(choice, choices=DEVICES),
+        "timeout": seconds,
+        "check": flag,
+    }
+    if unknown := sorted(given.keys() - readers.keys()):
+        raise BadInput(f"the keyword {unknown[0]!r} is unknown: use {', '.join(readers)}")
+    return Keywords(**{k: readers[k](k, value) for k, value in given.items() if value is not None})
+
+
+def world_sizes(what: str, value: object, settings: Settings) -> list[int]:
+    values = value if isinstance(value, list | tuple | range) else [value]
+    if not values:
+        raise BadInput(f"{what} is missing: give one, as in world_size(2)")
+    return list(dict.fromkeys(world_size(what, one, settings) for one in values))

@@ -66,7 +66,11 @@ def write(line: str) -> None:
 
 @functools.cache
 def watch_groups() -> None:
-    _torch_private.watch_groups(_added, lambda group: _groups.pop(id(group), None) and None)
+    _torch_private.watch_groups(_added, _removed)
+
+
+def _removed(group: Any) -> None:
+    _groups.pop(id(group), None)
 
 
 def _added(group: Any, ranks: dict[int, int]) -> None:

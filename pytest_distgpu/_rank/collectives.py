@@ -70,7 +70,7 @@ def attach() -> None:
                 kernel = _kernel(op, signatures.OPERATORS[name], argument_names)
                 _library.impl(name, kernel, "BackendSelect", with_keyset=True)
         call_log.watch_groups()
-        dist.Work.wait = wait  # type: ignore[method-assign]
+        dist.Work.wait = wait  # type: ignore[method-assign, assignment]
     except Exception as error:
         unavailable = f"{type(error).__name__}: {error}".splitlines()[0]
         detach()

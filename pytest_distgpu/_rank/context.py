@@ -28,10 +28,12 @@ class Rank:
     control: Channel
     pid: int
     log: Callable[[str], None]
-    reported: int = 0
+
+    def is_this_process(self) -> bool:
+        return os.getpid() == self.pid
 
     def send(self, message: object) -> None:
-        if os.getpid() != self.pid:
+        if not self.is_this_process():
             os._exit(1)  # the test forked, and the child ran on into the harness
         self.control.send(message)
 
@@ -48,12 +50,11 @@ class Rank:
         return answer
 
     def report(self, done: PhaseDone) -> None:
-        if os.getpid() == self.pid:
+        if self.is_this_process():
             if done.outcome != "passed":
                 self.log(LOG_ENDED)
             streams.flush()
         self.send(done)
-        self.reported += 1
         if done.phase == "setup" or done.phase == "call":
             streams.mark_phase()
 

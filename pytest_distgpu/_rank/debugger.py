@@ -19,7 +19,7 @@ _quit = False
 
 
 def install() -> None:
-    pdb.Pdb.interaction = _interact  # type: ignore[method-assign]
+    pdb.Pdb.interaction = _interact  # type: ignore[method-assign, assignment]
 
 
 @contextlib.contextmanager
@@ -55,7 +55,8 @@ def terminal(post_mortem: bool = False) -> Iterator[bool]:
 
 class _Lines(io.TextIOWrapper):
     def readline(self, size: int = -1, /) -> str:  # type: ignore[override]
-        return self.buffer.readline(size).decode(errors="replace")
+        raw: Any = self.buffer
+        return str(raw.readline(size), errors="replace")
 
 
 def _interact(debugger: pdb.Pdb, *args: Any, **kwargs: Any) -> None:

@@ -24,13 +24,12 @@ def run_as_call(rank: Rank, action: Callable[[], bytes | None]) -> int:
 
 @dataclass(frozen=True)
 class FunctionJob:
-    function: bytes
-    arguments: bytes
+    call: bytes  # the function and its arguments
     init: bool
 
     def run(self, rank: Rank) -> int:
         def call() -> bytes:
-            function, arguments = pickle.loads(self.function), pickle.loads(self.arguments)
+            function, arguments = pickle.loads(self.call)
             comms = group.open_default() if self.init else group.unopened(rank.start)
             result = function(comms, *arguments)
             return _pickling.dumps(result, "the result", "Return tensors or plain data.")

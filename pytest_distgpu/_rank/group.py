@@ -76,9 +76,10 @@ def open_default() -> Comms:
     return _opened[-1]
 
 
-def _store(start: Start, timeout: timedelta) -> dist.Store:
-    import torch.distributed as dist
+def _store(start: Start, timeout: timedelta) -> Any:
+    import torch.distributed
 
+    dist: Any = torch.distributed  # its stores are missing from its type stubs
     name = f"store-{len(_opened)}"
     if start.store:
         shared = dist.TCPStore(start.store.host, start.store.port, timeout=timeout)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import os
 import pickle
@@ -15,8 +16,19 @@ from typing import Any, NoReturn
 from .. import _coverage, _environment, _procfs, _torch_private
 from .._channel import Channel
 from .._messages import Covered, Finished, Release, Start, Started
-from . import call_log, collectives, context, debugger, errors, exits, group, jitter, steps, streams
-from . import watcher
+from . import (
+    call_log,
+    collectives,
+    context,
+    debugger,
+    errors,
+    exits,
+    group,
+    jitter,
+    steps,
+    streams,
+    watcher,
+)
 from .context import Job, Rank
 
 _measuring: Any = None
@@ -48,7 +60,14 @@ def _serve(fds: list[int], stack_file: str) -> int:
     code = 1
     while isinstance(message, Start):
         rank = context.current = Rank(message, control, os.getpid(), call_log.write)
-        code = _run(rank)
+        finished = _run(rank)
+        code = finished.exit_code
+        rank.send(finished)
+        # Not held back by the gate: a crash in an exit handler is news at once.
+        handled = None if finished.reusable else errors.attempt("exit", exits.run_handlers)
+        if handled and handled.outcome != "passed":
+            rank.report(dataclasses.replace(handled, outcome="failed"))
+            return code
         message = control.receive()
         while not isinstance(message, Start | Release):
             message = control.receive()  # a late answer to a question that we gave up on
@@ -56,18 +75,18 @@ def _serve(fds: list[int], stack_file: str) -> int:
     return code
 
 
-def _run(rank: Rank) -> int:
+def _run(rank: Rank) -> Finished:
     global _measuring
     start = rank.start
     _environment.apply(start.surroundings)
     call_log.begin(start)
+    modules = len(sys.modules) if "torch" in sys.modules else None
     jobs: list[Job] = []
     loading = errors.attempt("setup", lambda: jobs.append(_load(rank)))
     if loading.outcome != "passed":
         rank.report(loading)
-        rank.send(Finished())
-        return 0
-    modules, handlers = len(sys.modules), exits.handler_count()
+        return Finished()
+    handlers = exits.handler_count()
     seed(f"{start.seed}:{start.rank}")
     jitter.at_start()
     code = jobs[0].run(rank)
@@ -76,13 +95,13 @@ def _run(rank: Rank) -> int:
         _measuring.stop()
         _measuring = None
     reusable = (
-        group.is_as_opened()
+        start.reuse
+        and group.is_as_opened()
         and exits.handler_count() == handlers
         and threading.active_count() == 1
         and not _procfs.children()
     )
-    rank.send(Finished(code, reusable, _torch_modules_after(modules)))
-    return code
+    return Finished(code, reusable, () if modules is None else _torch_modules_after(modules))
 
 
 def _load(rank: Rank) -> Job:
@@ -98,7 +117,7 @@ def _load(rank: Rank) -> Job:
         collectives.attach()
     else:
         collectives.detach()
-    rank.send(Started())
+    rank.send(Started(collectives.unavailable if start.check else None))
     if start.coverage:
         _measuring = _coverage.start(start.coverage)
     if todo := [step for step in start.steps if not steps.is_done(step)]:
@@ -138,8 +157,5 @@ def _torch_modules_after(count: int) -> tuple[str, ...]:
 
 
 def _close() -> None:
-    try:
-        exits.run_handlers()
-    finally:
-        if "torch.distributed" in sys.modules:
-            group.close()
+    if "torch.distributed" in sys.modules:
+        group.close()

@@ -78,6 +78,7 @@ class ImportFile:
 
     key: str
     name: str
+    package: str
 
     def run(self) -> None:
         known = sys.modules.get(self.name)
@@ -86,4 +87,5 @@ class ImportFile:
         spec = importlib.util.spec_from_file_location(self.name, self.key)
         assert spec and spec.loader
         module = sys.modules[self.name] = importlib.util.module_from_spec(spec)
+        module.__package__ = self.package
         spec.loader.exec_module(module)

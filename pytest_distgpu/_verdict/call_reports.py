@@ -34,7 +34,10 @@ def describe(call: Call) -> str:
         parts.append(f"root={call.root}")
     if call.op in POINT_TO_POINT:
         peer = "any" if call.peer is None else call.peer
-        parts += [f"{'dst' if call.op == 'send' else 'src'}={peer}", f"tag={call.tag}" * bool(call.tag)]
+        parts += [
+            f"{'dst' if call.op == 'send' else 'src'}={peer}",
+            f"tag={call.tag}" * bool(call.tag),
+        ]
     return f"{call.op}({', '.join(filter(None, parts))})"
 
 
@@ -66,7 +69,9 @@ def _value(call: Call, field: str) -> str:
 
 
 def _uneven_batches(calls: Iterable[Call | None]) -> list[str]:
-    steps = {call is not None and call.via in ("backward", "DistributedDataParallel") for call in calls}
+    steps = {
+        call is not None and call.via in ("backward", "DistributedDataParallel") for call in calls
+    }
     return ["", _UNEVEN_BATCHES] if steps == {True, False} else []
 
 
@@ -88,17 +93,24 @@ def mismatch(found: Mismatch) -> Finding:
         place = f"call {found.number} of {_group(call)}"
         if absent := set(call.members) - found.entries.keys():
             rows.append([name_ranks(absent), "(had not got there)", "", ""])
-    sides = grouped(entries, lambda e: squeezed(e.call) if field == "shape" else _value(e.call, field))
+    sides = grouped(
+        entries, lambda e: squeezed(e.call) if field == "shape" else _value(e.call, field)
+    )
     values = " against ".join(
         f"{_value(side[0].call, field)} on {name_ranks(e.rank for e in side)}" for side in sides[:3]
     )
     lines = [f"At {place}:", _table(rows)]
     if found.agreed:
-        lines += ["Last calls that agreed:", _table([[describe(c), _where(c)] for c in found.agreed])]
+        lines += [
+            "Last calls that agreed:",
+            _table([[describe(c), _where(c)] for c in found.agreed]),
+        ]
     lines += _uneven_batches(entry.call for entry in entries)
     what = "the op" if field == "op" else f"the {field} of {subject}"
     fewest_first = [entry.rank for side in sorted(sides, key=len) for entry in side]
-    return Finding(f"collective mismatch in {what}: {values}", "\n".join(lines), tuple(fewest_first))
+    return Finding(
+        f"collective mismatch in {what}: {values}", "\n".join(lines), tuple(fewest_first)
+    )
 
 
 def never_matched(item: Unmatched) -> Finding:

@@ -151,7 +151,9 @@ def _causes(faults: Sequence[_Fault]) -> tuple[Cause, ...]:
 
     causes = []
     for same_place in sorted(grouped(faults, place), key=urgency):
-        alike = grouped(same_place, lambda f: f.done.error.message if f.done and f.done.error else "")
+        alike = grouped(
+            same_place, lambda f: f.done.error.message if f.done and f.done.error else ""
+        )
         # A failure that no xfail covers must lead, or the test would pass for expected.
         alike.sort(key=lambda same: urgency(same)[0])
         causes += [_cause(same, brief=index > 0) for index, same in enumerate(alike)]
@@ -187,7 +189,8 @@ def _mismatch(run: Run, failed: bool) -> Finding | None:
     # A wait inside C++ can time out, and the test catch that, without our seeing it.
     found = ledger.mismatch(errors_were_caught=not failed)
     if found and not (
-        healthy and any(deadlock.times_out(e.call, None, run.elapsed) for e in found.entries.values())
+        healthy
+        and any(deadlock.times_out(e.call, None, run.elapsed) for e in found.entries.values())
     ):
         return call_reports.mismatch(found)
     clean = all(record.passed_so_far and _completed(record, run) for record in run.ranks)

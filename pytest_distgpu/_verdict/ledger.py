@@ -93,6 +93,12 @@ class Ledger:
     def saw_error(self) -> bool:
         return bool(self._first_error)
 
+    @property
+    def is_settled(self) -> bool:
+        """Nothing went wrong and nothing is pending, so the groups are as good as new."""
+        pending = self.any_source_pending or any(s.open for s in self._sequences.values())
+        return not (pending or self._mismatches or self.saw_error)
+
     def feed(self, rank: int, text: str) -> None:
         known = self._known[rank]
         for line in text.splitlines():
@@ -126,7 +132,7 @@ class Ledger:
     def unmatched(self, rank: int) -> list[Unmatched]:
         """The calls of `rank` that some party has yet to make, oldest first."""
         found = [
-            Unmatched(slot[rank], sequence.parties - slot.keys(), sequence.closed + index + 1)
+            Unmatched(slot[rank], sequence.parties.difference(slot), sequence.closed + index + 1)
             for sequence in self._sequences.values()
             for index, slot in enumerate(sequence.open)
             if rank in slot

@@ -39,6 +39,10 @@ class RankRecord:
         return not (said_so and self.finished and self.exited.code == self.finished.exit_code)
 
     @property
+    def failed(self) -> bool:
+        return any(done.outcome == "failed" for done in self.phases.values())
+
+    @property
     def passed_so_far(self) -> bool:
         return all(done.outcome == "passed" for done in self.phases.values())
 

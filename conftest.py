@@ -1,0 +1,150 @@
+"""Runs small suites through a real pytest process, to test the plugin from outside."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+RECORDER = """
+import json, os
+
+def pytest_configure(config):
+    global path
+    path = None if hasattr(config, "workerinput") else os.environ["SUITE_REPORTS"]
+
+def pytest_runtest_logreport(report):
+    if path:
+        crash = getattr(report.longrepr, "reprcrash", None)
+        with open(path, "a") as file:
+            print(json.dumps({
+                "nodeid": report.nodeid, "when": report.when, "outcome": report.outcome,
+                "xfail": hasattr(report, "wasxfail"), "subtest": hasattr(report, "context"),
+                "text": report.longreprtext, "message": crash.message if crash else "",
+                "sections": report.sections, "duration": report.duration,
+            }), file=file)
+"""
+
+
+@dataclass
+class Outcome:
+    """One inner test, from the reports of its phases."""
+
+    reports: list
+
+    @property
+    def status(self):
+        """passed, failed, skipped, xfailed, xpassed, or error in setup or in teardown."""
+        for report in self.reports:
+            if report["xfail"]:
+                return "xpassed" if report["outcome"] == "passed" else "xfailed"
+            if report["outcome"] == "failed" and report["when"] != "call":
+                return f"error in {report['when']}"
+            if report["outcome"] in ("failed", "skipped"):
+                return report["outcome"]
+        return "passed"
+
+    @property
+    def text(self):
+        return "\n".join(report["text"] for report in self.reports if report["text"])
+
+    @property
+    def message(self):
+        return next((report["message"] for report in self.reports if report["message"]), "")
+
+    @property
+    def sections(self):
+        return {title: text for report in self.reports for title, text in report["sections"]}
+
+    @property
+    def duration(self):
+        return sum(report["duration"] for report in self.reports)
+
+
+@dataclass
+class Run:
+    code: int
+    output: str
+    reports: list
+
+    @property
+    def tests(self):
+        """By the part of the id after the file's name."""
+        found = {}
+        for report in self.reports:
+            if not report["subtest"]:
+                name = report["nodeid"].partition("::")[2]
+                found.setdefault(name, Outcome([])).reports.append(report)
+        return found
+
+    @property
+    def statuses(self):
+        return {name: test.status for name, test in self.tests.items()}
+
+    def __getitem__(self, name):
+        assert name in self.tests, self.output
+        return self.tests[name]
+
+    def assert_all_passed(self, count):
+        assert (self.code, list(self.statuses.values())) == (0, ["passed"] * count), self.output
+
+
+class Suite:
+    """A project in a temporary directory. Of other plugins, only those given with -p load."""
+
+    def __init__(self, root):
+        self.path = root / "project"
+        self.path.mkdir()
+        self._reports = root / "reports.jsonl"
+        (root / "suite_recorder.py").write_text(RECORDER)
+        outer = ("PYTEST_", "COV_", "COVERAGE_", "DISTGPU_")
+        self.env = {k: v for k, v in os.environ.items() if not k.startswith(outer)}
+        self.env.update(
+            COLUMNS="200",
+            DISTGPU_LEASE_DIR=str(root / "leases"),
+            PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",
+            PYTEST_PLUGINS="pytest_distgpu._plugin.entry,suite_recorder",
+            PYTHONPATH=str(root),
+            SUITE_REPORTS=str(self._reports),
+        )
+
+    def write(self, files):
+        """Takes a dict of texts, or of files to copy, by path; or the source of test_it.py."""
+        for name, text in (files if isinstance(files, dict) else {"test_it.py": files}).items():
+            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+            source = text.read_text("utf-8") if isinstance(text, Path) else textwrap.dedent(text)
+            (self.path / name).write_text(source, "utf-8")
+        return self
+
+    def start(self, *args, command=(sys.executable, "-m", "pytest"), env=(), **options):
+        self._reports.write_text("")
+        return subprocess.Popen(
+            [*command, *map(str, args)],
+            cwd=self.path,
+            env={**self.env, **dict(env)},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            **options,
+        )
+
+    def finish(self, process, timeout=400):
+        try:
+            output = process.communicate(timeout=timeout)[0].decode(errors="replace")
+        finally:
+            process.kill()
+        reports = list(map(json.loads, self._reports.read_text().splitlines()))
+        return Run(process.returncode, output, reports)
+
+    def run(self, *args, **options):
+        return self.finish(self.start(*args, **options))
+
+
+@pytest.fixture(scope="session")
+def make_suite(tmp_path_factory):
+    """Each run imports torch, which takes seconds: let one run hold many inner tests."""
+    return lambda files: Suite(tmp_path_factory.mktemp("suite")).write(files)

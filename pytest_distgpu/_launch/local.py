@@ -1,0 +1,134 @@
+"""The ranks of one job on this machine, seen as a stream of events."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+from collections.abc import Iterator, Sequence
+
+from .._channel import readable
+from .._messages import (
+    PHASE_MARK,
+    PHASES,
+    DumpStack,
+    Event,
+    Exited,
+    Kill,
+    Logged,
+    Output,
+    Probe,
+    Stack,
+    Stream,
+)
+from .._rank.exits import STACK_SIGNAL
+from .._verdict.stacks import parse_dump
+from .template import Process, Template
+
+_CHUNK = 1 << 17  # above a pipe's capacity, so that a read never splits a phase mark
+
+
+class LocalRanks:
+    def __init__(
+        self, template: Template, processes: Sequence[Process], first_rank: int, directory: str
+    ) -> None:
+        self._template = template
+        self._live = {
+            rank: _Reader(process, f"{directory}/calls-{rank}")
+            for rank, process in enumerate(processes, first_rank)
+        }
+
+    def send(self, rank: int, message: object, fds: Sequence[int] = ()) -> None:
+        if rank not in self._live:
+            return
+        process = self._live[rank].process
+        if isinstance(message, Kill):
+            self._template.signal(process, signal.SIGKILL)
+        elif isinstance(message, DumpStack):
+            self._template.signal(process, STACK_SIGNAL)
+        elif isinstance(message, Probe):
+            self._live[rank].probe(message)
+        else:
+            process.control.send(message, fds)
+
+    def poll(self, timeout: float, also: Sequence[int] = ()) -> list[Event]:
+        """`also` are descriptors that end the wait too."""
+        fds = [fd for reader in self._live.values() for fd in reader.fds()]
+        fds += [] if self._template.channel.ended else [self._template.channel.fileno()]
+        ready = readable([*fds, *also], timeout)
+        if self._template.channel.fileno() in ready:
+            self._template.pump()
+        events: list[Event] = []
+        for rank, reader in list(self._live.items()):
+            code = reader.process.code
+            ended = code is not None or self._template.channel.ended
+            events += [(rank, message) for message in reader.read(None if ended else ready)]
+            if ended:
+                lost = "lost with the template that it was forked from" if code is None else ""
+                events += [(rank, reader.last_stack()), (rank, Exited(code or 0, lost))]
+                self._live.pop(rank).close()
+        return events
+
+    def close(self) -> None:
+        while self._live:
+            self._live.popitem()[1].close()
+
+
+class _Reader:
+    def __init__(self, process: Process, log: str) -> None:
+        self.process = process
+        self._log = os.open(log, os.O_RDONLY | os.O_CREAT, 0o600)
+        self._unfinished_line = b""
+        self._pipes: dict[int, Stream] = {process.stdout: "stdout", process.stderr: "stderr"}
+        self._marks = {"stdout": 0, "stderr": 0}
+        self._probed = False
+
+    def fds(self) -> list[int]:
+        channels = (self.process.control, self.process.watch)
+        return [*self._pipes, *(channel.fileno() for channel in channels if not channel.ended)]
+
+    def probe(self, message: Probe) -> None:
+        # A frozen rank answers none, and they would fill its socket.
+        if not self._probed or message.last:
+            self._probed = True
+            self.process.watch.send(message)
+
+    def read(self, ready: set[int] | None) -> list[object]:
+        said: list[object] = []
+        if ready is None or self.process.control.fileno() in ready:
+            said += self.process.control.drain()
+        if ready is None or self.process.watch.fileno() in ready:
+            said += self.process.watch.drain()
+            self._probed = False
+        # Read second and given first: these then hold all that came before the messages.
+        pipes = [fd for fd in self._pipes if said or ready is None or fd in ready]
+        return [*(part for fd in pipes for part in self._printed(fd)), *self._logged(), *said]
+
+    def _printed(self, fd: int) -> Iterator[Output]:
+        stream = self._pipes[fd]
+        try:
+            data = os.read(fd, _CHUNK)
+        except BlockingIOError:
+            return
+        if not data:
+            del self._pipes[fd]
+        for index, part in enumerate(data.split(PHASE_MARK)):
+            self._marks[stream] += index > 0
+            if part:
+                yield Output(stream, PHASES[min(self._marks[stream], 2)], part)
+
+    def _logged(self) -> Iterator[Logged]:
+        while data := os.read(self._log, _CHUNK):
+            lines, _, self._unfinished_line = (self._unfinished_line + data).rpartition(b"\n")
+            if lines:
+                yield Logged(lines.decode())
+            if len(data) < _CHUNK:
+                return
+
+    def last_stack(self) -> Stack:
+        with contextlib.suppress(OSError), open(self.process.stack_file, errors="replace") as file:
+            return Stack(parse_dump(text) if (text := file.read()) else ())
+        return Stack(())
+
+    def close(self) -> None:
+        os.close(self._log)

@@ -1,0 +1,81 @@
+"""Turns a test into a job, and runs the fixtures whose values its ranks are given."""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+import unittest
+
+import pytest
+
+from .. import _pickling, _pytest_private
+from .._fixture_rules import Key
+from .._messages import FixtureValue, Step, WantFixture
+from .._rank import item_job
+from .._rank.item_job import ItemJob
+from .._rank.session import Boot, Collect, name_of
+from .._settings import Settings
+
+_numbers = itertools.count()
+
+
+def steps(item: pytest.Function, boot: Boot) -> tuple[Step, ...]:
+    """What a process that is no fork of pytest must load to have the test."""
+    nodes = item.listchain()[1:]
+    depth = next(i for i, node in enumerate(nodes) if isinstance(node, pytest.File))
+    names = tuple(map(name_of, nodes[: depth + 1]))  # type: ignore[arg-type]
+    return (boot, *(Collect(names[:end]) for end in (depth, depth + 1) if end))
+
+
+def make(
+    item: pytest.Function, index: int, settings: Settings, unmarked: bool, forked: bool
+) -> ItemJob:
+    __tracebackhide__ = True
+    rules = item_job.fixture_rules(item, settings, unmarked)
+    initial = set(_pytest_private.initial_fixtures(item))
+    roots = [name for name in item.fixturenames if name in initial or name in _added(item)]
+    in_ranks, shared = rules.split(roots, _pytest_private.asked_fixtures(item))
+    order = {name: position for position, name in enumerate(item.fixturenames)}
+    values = {}
+    for key in sorted(shared, key=lambda key: order.get(key[0], len(order))):
+        value = _pytest_private.fixture_value(item, *key)
+        if shared[key]:
+            values[key] = _pickled(item, key, value)
+    base = _pytest_private.base_temp(item.config)
+    handlers = _pytest_private.log_handlers(item.config)
+    return ItemJob(
+        item_job.locate(item, index, with_params=not forked),
+        settings,
+        unmarked,
+        frozenset(in_ranks),
+        values,
+        base and f"{base}/distgpu/{next(_numbers)}",
+        {name: (pickle.dumps(h.formatter), level) for name, (h, level) in handlers.items()},
+    )
+
+
+def _added(item: pytest.Function) -> set[str]:
+    """Fixtures that a hook put on the test, as opposed to those that another one needs."""
+    definitions = (d for name in item.fixturenames for d in _pytest_private.definitions(item, name))
+    return set(item.fixturenames).difference(*(d.argnames for d in definitions))
+
+
+def serve(item: pytest.Function, wanted: WantFixture) -> FixtureValue:
+    key = wanted.name, wanted.depth
+    try:
+        return FixtureValue(_pickled(item, key, _pytest_private.fixture_value(item, *key)))
+    except (pytest.skip.Exception, unittest.SkipTest) as skip:
+        return FixtureValue(None, str(skip), skip=True)
+    except (Exception, pytest.fail.Exception) as error:
+        return FixtureValue(None, f"fixture {key[0]!r} raised in the pytest process: {error!r}")
+
+
+def _pickled(item: pytest.Function, key: Key, value: object) -> bytes:
+    __tracebackhide__ = True
+    return _pickling.dumps(
+        value,
+        f"fixture {key[0]!r} runs in the pytest process, and its value",
+        "Put @pytest_distgpu.per_rank under its @pytest.fixture, or name it in the ini option "
+        "distgpu_per_rank, to build it in each rank instead.",
+        by_path=item_job.own_modules(item),
+    )

@@ -1,0 +1,141 @@
+"""The command-line options and their ini twins."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import pytest
+
+from .. import _pytest_private, _settings
+from .._errors import BadInput
+from .._settings import Settings
+
+Reader = Callable[[str, Any], Any]
+_TRUE = ("true", "yes", "on", "1")
+_FALSE = ("false", "no", "off", "0")
+
+
+def _typed(kind: Callable[[str], object], value: object) -> object:
+    try:
+        return kind(value) if isinstance(value, str) else value
+    except ValueError:
+        return value  # the caller's check has the better message
+
+
+def _count(what: str, value: object) -> int:
+    return _settings.count(what, _typed(int, value))
+
+
+def _seconds(what: str, value: object) -> float:
+    return _settings.seconds(what, _typed(float, value))
+
+
+def _seed(what: str, value: object) -> int:
+    number = _typed(int, value)
+    if isinstance(number, bool) or not isinstance(number, int):
+        raise BadInput(f"{what} is {value!r}: use a whole number as the seed, such as 1")
+    return number
+
+
+def _flag(what: str, value: object) -> bool:
+    return _settings.choice(what, str(value), (*_TRUE, *_FALSE)) in _TRUE
+
+
+def _names(what: str, value: object) -> tuple[str, ...]:
+    parts: list[Any] = value if isinstance(value, list) else [value]
+    if not all(isinstance(part, str) for part in parts):
+        raise BadInput(f"{what} is {value!r}: use names, separated by spaces, commas or lines")
+    return tuple(re.findall(r"[^\s,]+", " ".join(parts)))
+
+
+@dataclass(frozen=True)
+class _Option:
+    name: str
+    read: Reader
+    help: str
+    metavar: str | None = None  # None for a flag
+    ini_only: bool = False
+
+    @property
+    def flag(self) -> str:
+        return f"--distgpu-{self.name.replace('_', '-')}"
+
+    @property
+    def ini(self) -> str:
+        return f"distgpu_{self.name}"
+
+
+def _choice(name: str, choices: tuple[str, ...], help: str, ini_only: bool = False) -> _Option:
+    read = functools.partial(_settings.choice, choices=choices)
+    return _Option(name, read, f"{help} (default: {choices[0]})", "|".join(choices), ini_only)
+
+
+_OPTIONS = (
+    _choice("device", _settings.DEVICES, "where ranks run; auto takes a GPU each if it can"),
+    _choice("missing_gpu", ("skip", "fail", "cpu"), "what becomes of a test that lacks GPUs"),
+    _Option("timeout", _seconds, "time limit of a distributed test (default: 300)", "SECONDS"),
+    _choice("start", ("auto", "fresh", "spawn"), "how ranks start"),
+    _Option("no_check", _flag, "do not check collectives for mismatches and deadlocks"),
+    _Option("jitter", _seed, "delay ranks by small seeded amounts, to bring out races", "SEED"),
+    _Option("torch_suites", _flag, "run torch's MultiProcessTestCase tests on our ranks"),
+    _Option("unmarked", _count, "run every unmarked test on N ranks, as torchrun would", "N"),
+    _Option("reuse", _flag, "keep ranks and their group between passing tests of one size"),
+    _Option("multinode", _flag, "span the machines on which torchrun started pytest"),
+    _Option("world_size", _count, "ranks of a test that gives no size (default: 2)", ini_only=True),
+    _Option("max_world_size", _count, "most ranks of one test (default: 64)", ini_only=True),
+    _choice("tmp_path", ("shared", "per_rank"), "whether ranks share tmp_path", ini_only=True),
+    _Option("preload", _names, "modules to import once, before ranks are forked", ini_only=True),
+    _Option("per_rank", _names, "fixtures that run in each rank", ini_only=True),
+    _Option("once", _names, "fixtures that run in the pytest process", ini_only=True),
+    _Option("claim_marks", _flag, "act on marks that the project registers too", ini_only=True),
+)
+
+
+def add(parser: pytest.Parser) -> None:
+    group = parser.getgroup("distgpu", "distributed PyTorch tests")
+    for option in _OPTIONS:
+        parser.addini(option.ini, option.help, default="")
+        if option.metavar and not option.ini_only:
+            group.addoption(option.flag, metavar=option.metavar, help=option.help)
+        elif not option.ini_only:
+            group.addoption(option.flag, action="store_true", default=None, help=option.help)
+
+
+def read(config: pytest.Config) -> Settings:
+    try:
+        return _read(config)
+    except BadInput as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+def value(config: pytest.Config, name: str) -> Any:
+    """One option, or None. This works before conftest files are loaded."""
+    (option,) = (option for option in _OPTIONS if option.name == name)
+    given = getattr(config.option, option.ini, None)
+    if given is None:
+        given = getattr(config.known_args_namespace, option.ini, None)
+    try:
+        if given is not None:
+            return option.read(option.flag, given)
+        given = _pytest_private.ini_value(config, option.ini)
+        return None if given == "" else option.read(f"the ini option {option.ini}", given)
+    except BadInput as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+def _read(config: pytest.Config) -> Settings:
+    values = {option.name: value(config, option.name) for option in _OPTIONS}
+    settings = Settings(**{name: given for name, given in values.items() if given is not None})
+    for name in ("world_size", "unmarked"):
+        if values[name]:
+            _settings.world_size(f"distgpu_{name}", values[name], settings)
+    if both := set(settings.per_rank) & set(settings.once):
+        raise BadInput(f"{min(both)!r} is in distgpu_per_rank and in distgpu_once: keep one")
+    if "distgpu" in (name.strip() for name in config.option.plugins):
+        settings = dataclasses.replace(settings, claim_marks=True)
+    return settings

@@ -1,0 +1,99 @@
+"""A verdict as a pytest report."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shlex
+import sys
+from typing import Any, Literal
+
+import pytest
+
+from .. import _pytest_private
+from .._errors import RankFailure
+from .._launch.plan import Result
+from .._verdict.judge import Cause, Verdict
+from .._verdict.stacks import user_frame
+
+When = Literal["setup", "call", "teardown"]
+# pytest or pluggy would act on these, were we to raise one.
+_SPECIAL = ("SkipTest", "Exit", "BdbQuit", "StopIteration", "BaseExceptionGroup")
+
+
+def load(config: pytest.Config, serialized: str) -> pytest.TestReport:
+    report = config.hook.pytest_report_from_serializable(config=config, data=json.loads(serialized))
+    assert isinstance(report, pytest.TestReport)
+    return report
+
+
+def exception(verdict: Verdict) -> Exception:
+    """Looks like the rank's exception, to plugins that go by its type or its text."""
+    cause = verdict.causes[0]
+    if cause.done and (error := cause.done.error):
+        kind = getattr(sys.modules.get(error.module), error.name, None)
+        is_plain = isinstance(kind, type) and issubclass(kind, Exception)
+        if not is_plain or any(base.__name__ in _SPECIAL for base in kind.__mro__):  # type: ignore[union-attr]
+            kind = Exception
+        text = error.message.removeprefix(f"{error.name}: ")
+        with contextlib.suppress(Exception):  # not every class can be derived from
+            alike: Any = type(error.name, (kind,), {"__str__": lambda self: text})  # type: ignore[arg-type]
+            return alike.__new__(alike)  # type: ignore[no-any-return]
+    return RankFailure(cause.summary, cause.ranks[0] if cause.ranks else None)
+
+
+def fill(
+    report: pytest.TestReport, item: pytest.Item, verdict: Verdict, jitter: int | None
+) -> None:
+    lead = verdict.causes[0]
+    path, line = _item_place(item)
+    if verdict.outcome == "skipped":
+        if isinstance(said := _longrepr(item, lead), list | tuple):
+            path, line = said[:2]
+        report.outcome, report.longrepr = "skipped", (path, line, f"Skipped: {lead.summary}")
+        return
+    parts: list[object] = []
+    for cause in verdict.causes:
+        parts.append("\n" * bool(parts) + cause.heading)
+        if cause.text:
+            traceback = _longrepr(item, cause)
+            parts.append(traceback if hasattr(traceback, "chain") else f"\n{cause.text}")
+    notes = list(verdict.notes)
+    if jitter is not None:
+        names = [n.name for n in item.listchain() if isinstance(n, pytest.Class | pytest.Item)]
+        test = "::".join([os.path.relpath(item.path, item.config.invocation_params.dir), *names])
+        notes.append(f"Repeat with: {shlex.join(['pytest', test, f'--distgpu-jitter={jitter}'])}")
+    parts += ["\n" + "\n".join(notes)] * bool(notes)
+    if frame := user_frame(lead.done.error.frames if lead.done and lead.done.error else ()):
+        path, line = frame.file, frame.line
+    report.outcome = "failed"
+    report.longrepr = _pytest_private.failure_repr(parts, path, line, lead.summary)
+    if lead.done:  # else the test's own xfail mark decides, with RankFailure as the exception
+        covering = _pytest_private.xfail_covers_anything(item)
+        reasons = [cause.done.xfail if cause.done else covering for cause in verdict.causes]
+        _pytest_private.set_xfail(item, None if None in reasons else reasons[0])
+
+
+def refuse(report: pytest.TestReport, item: pytest.Item, reason: str, named: bool) -> None:
+    text = f"{item.nodeid} did not run: {reason}" if named else reason
+    report.outcome = "failed"
+    report.longrepr = _pytest_private.failure_repr([text], *_item_place(item), reason)
+
+
+def note_unexpected_pass(item: pytest.Item, result: Result) -> None:
+    """A fixture or a condition may have expected a failure in the ranks alone."""
+    for record in result.run.ranks:
+        if (done := record.phases.get("call")) and done.xfail is not None:
+            _pytest_private.set_xfail(item, done.xfail, done.strict)
+
+
+def _item_place(item: pytest.Item) -> tuple[str, int]:
+    path, line, _ = item.reportinfo()
+    return str(path), (line or 0) + 1
+
+
+def _longrepr(item: pytest.Item, cause: Cause) -> object:
+    return (
+        load(item.config, cause.done.report).longrepr if cause.done and cause.done.report else None
+    )

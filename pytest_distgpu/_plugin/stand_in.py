@@ -1,0 +1,130 @@
+"""Takes a test's place in the pytest process, so that other plugins see one ordinary test."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pytest
+
+from .. import _pytest_private
+from .._errors import BadInput, RankFailure
+from .._launch.plan import Result
+from .._rank.context import clock
+from .._verdict.judge import Verdict, judge
+from . import relays, reports
+from .reports import When
+
+
+class StandIn:
+    """The ranks run all three phases during our setup. Each of our phases then tells its own."""
+
+    def __init__(self, item: pytest.Item, launch: Callable[[], Result], jitter: int | None) -> None:
+        self._item, self._launch, self._jitter = item, launch, jitter
+        self._result: Result | None = None
+        self._refusal: str | None = None
+        self._verdicts: dict[str, Verdict] = {}
+        self._durations: dict[str, float] = {}
+        self._failed_subtests = 0
+        self._raised: BaseException | None = None
+
+    @contextlib.contextmanager
+    def in_place(self) -> Iterator[None]:
+        patches = {"setup": self._setup, "runtest": self._call, "teardown": self._teardown}
+        vars(self._item).update(patches)
+        try:
+            yield
+        finally:
+            for name in patches:
+                del vars(self._item)[name]
+
+    def _setup(self) -> None:
+        __tracebackhide__ = True
+        self._result, self._refusal, self._verdicts, self._durations = None, None, {}, {}
+        began = clock()
+        try:
+            result = self._result = self._launch()
+        except BadInput as refusal:
+            self._refusal = str(refusal)
+            return
+        finally:
+            self._hide_function()
+        if result.quit:
+            pytest.exit("Quitting debugger")
+        verdict, teardown = judge(result.run)
+        self._verdicts = {verdict.phase: verdict, "teardown": teardown}
+        for when in ("setup", "teardown"):
+            phases = (record.phases.get(when) for record in result.run.ranks)
+            self._durations[when] = max((done.duration for done in phases if done), default=0.0)
+        self._durations["call"] = max(clock() - began - sum(self._durations.values()), 0.0)
+        relays.warnings(self._item, result)
+        relays.fixtures(self._item, result, teardown=False)
+        self._tell("setup")
+
+    def _hide_function(self) -> None:
+        # hypothesis's hooks would set up the test's fixtures here, for their health checks.
+        item: Any = self._item
+        if getattr(getattr(item, "obj", None), "is_hypothesis_test", False):
+            function, item.obj = item.obj, lambda: None
+            item.addfinalizer(lambda: setattr(item, "obj", function))
+
+    def _call(self) -> None:
+        __tracebackhide__ = True
+        if self._result is None:
+            self._raised = RankFailure(self._refusal or "")
+            raise self._raised
+        self._failed_subtests = relays.subtests(self._item, self._result)
+        self._tell("call")
+
+    def _teardown(self) -> None:
+        __tracebackhide__ = True
+        if self._result is not None:
+            relays.fixtures(self._item, self._result, teardown=True)
+            self._tell("teardown")
+
+    def _tell(self, when: When) -> None:
+        __tracebackhide__ = True
+        assert self._result is not None
+        verdict = self._verdicts.get(when)
+        ends_here = when == "setup" and verdict is not None
+        for phase in ("setup", "call") if ends_here else (when,):
+            relays.sections(self._item, self._result, phase, when)
+        if verdict and verdict.outcome == "skipped":
+            self._raised = _pytest_private.skip_at_item(verdict.causes[0].summary)
+        elif verdict and verdict.outcome == "failed":
+            self._raised = reports.exception(verdict)
+        elif when == "call" and self._failed_subtests:
+            plural = "s" * (self._failed_subtests > 1)
+            self._refusal = f"contains {self._failed_subtests} failed subtest{plural}"
+            self._raised = RankFailure(self._refusal)
+        else:
+            return
+        raise self._raised
+
+    def raised(self, call: pytest.CallInfo[None]) -> bool:
+        return call.excinfo is not None and call.excinfo.value is self._raised
+
+    def make_report(self, call: pytest.CallInfo[None]) -> pytest.TestReport | None:
+        """None leaves it to pytest: something went wrong in this process."""
+        if call.excinfo is not None and not self.raised(call):
+            return None
+        item, verdict = self._item, self._verdicts.get(call.when)
+        plain = pytest.CallInfo.from_call(lambda: None, call.when)
+        report = pytest.TestReport.from_item_and_call(item, plain)
+        report.start, report.stop = call.start, call.stop
+        own_time = 0.0 if call.when == "setup" and self._durations else call.duration
+        report.duration = own_time + self._durations.get(call.when, 0.0)
+        if call.excinfo is None:
+            if call.when == "call" and self._result:
+                reports.note_unexpected_pass(item, self._result)
+        elif verdict and verdict.outcome != "passed":
+            reports.fill(report, item, verdict, self._jitter)
+        else:
+            # No xfail hides a test that never ran.
+            if self._result is None:
+                _pytest_private.set_xfail(item, None)
+            reports.refuse(report, item, self._refusal or "", named=self._result is None)
+        if self._result and call.when == "call":
+            report.sections += relays.other_sections(item, self._result)
+        return report

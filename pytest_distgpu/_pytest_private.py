@@ -1,0 +1,290 @@
+"""Every private pytest, pluggy and plugin name that the harness leans on."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pluggy
+import pytest
+from _pytest._code.code import (
+    ExceptionChainRepr,
+    ReprEntryNative,
+    ReprFileLocation,
+    ReprTraceback,
+)
+from _pytest.capture import MultiCapture
+from _pytest.config import _prepareconfig
+from _pytest.debugging import _enter_pdb
+from _pytest.skipping import Xfail, evaluate_skip_marks, xfailed_key
+
+Definition = pytest.FixtureDef[Any]
+Node = pytest.Item | pytest.Collector
+_abandoned: list[object] = []  # closing these would close descriptors that ranks still use
+
+
+# Configuration and collection.
+
+
+def ini_value(config: pytest.Config, name: str) -> object:
+    try:
+        return config.getini(name)
+    except (TypeError, pytest.UsageError):  # a native TOML value, not the declared string
+        return config._inicfg[name].value
+
+
+def parse_config(args: list[str], plugins: Sequence[str]) -> pytest.Config:
+    return _prepareconfig(args, plugins)
+
+
+def start_session(config: pytest.Config, initial_paths: Iterable[str]) -> pytest.Session:
+    session = pytest.Session.from_config(config)
+    config._do_configure()
+    config.hook.pytest_sessionstart(session=session)
+    paths = frozenset(map(Path, initial_paths))
+    session._initialpaths = paths
+    session._initialpaths_with_parents = paths.union(*(path.parents for path in paths))
+    sys.modules["_pytest.assertion"].pytest_collection(session)
+    return session
+
+
+def initial_paths(session: pytest.Session) -> tuple[str, ...]:
+    return tuple(map(str, session._initialpaths))
+
+
+def top_collectors(session: pytest.Session, path: Path) -> Sequence[Node]:
+    return session._collect_path(path, {})
+
+
+def collect(collector: pytest.Collector) -> list[Node]:
+    collector.ihook.pytest_collectstart(collector=collector)
+    report = collector.ihook.pytest_make_collect_report(collector=collector)
+    if (call := getattr(report, "call", None)) and call.excinfo:
+        raise call.excinfo.value
+    return list(report.result)
+
+
+def parametrize_unmarked(
+    metafunc: pytest.Metafunc, mark: str, name: str, values: Sequence[int], ids: Sequence[str]
+) -> None:
+    """Multiplies those calls that do not carry `mark` themselves."""
+    metafunc.fixturenames.append(name)
+    calls = []
+    for group in [[call] for call in metafunc._calls] or [[]]:
+        metafunc._calls = group
+        if not any(other.name == mark for call in group for other in call.marks):
+            metafunc.parametrize(name, values, ids=ids)
+        calls += metafunc._calls
+    metafunc._calls = calls
+
+
+def callspec(item: pytest.Item) -> Any:
+    return getattr(item, "callspec", None)
+
+
+def drop_hooks(config: pytest.Config, names: Iterable[str]) -> None:
+    for name in names:
+        getattr(config.hook, name)._hookimpls.clear()
+
+
+@contextlib.contextmanager
+def hooked(config: pytest.Config, plugin: object) -> Iterator[None]:
+    """Adds a plugin's hooks. Registering it would replay old warnings and search for fixtures."""
+    added = []
+    for name, function in vars(type(plugin)).items():
+        if name.startswith("pytest_"):
+            options = config.pluginmanager.parse_hookimpl_opts(plugin, name)
+            impl = pluggy.HookImpl(plugin, "distgpu-rank", function.__get__(plugin), _all(options))
+            added.append((getattr(config.hook, name), impl))
+    for caller, impl in added:
+        caller._add_hookimpl(impl)
+    try:
+        yield
+    finally:
+        for caller, _ in added:
+            caller._remove_plugin(plugin)
+
+
+def _all(options: Any) -> Any:
+    flags = ("wrapper", "hookwrapper", "optionalhook", "tryfirst", "trylast")
+    return {**dict.fromkeys(flags, False), "specname": None, **options}
+
+
+# Fixtures.
+
+
+def definitions(node: Node, name: str) -> Sequence[Definition]:
+    """Those of one name that `node` sees, the closest last."""
+    info = getattr(node, "_fixtureinfo", None)
+    known = info.name2fixturedefs.get(name) if info else None
+    return known or node.session._fixturemanager.getfixturedefs(name, node) or ()
+
+
+def asked_fixtures(item: pytest.Function) -> tuple[str, ...]:
+    return item._fixtureinfo.argnames
+
+
+def initial_fixtures(item: pytest.Function) -> tuple[str, ...]:
+    return item._fixtureinfo.initialnames
+
+
+def autouse_fixtures(item: pytest.Function) -> Iterable[str]:
+    return item.session._fixturemanager._getautousenames(item)
+
+
+def item_of(request: pytest.FixtureRequest) -> pytest.Item:
+    return request._pyfuncitem
+
+
+def renew_request(item: pytest.Function) -> None:
+    item._initrequest()
+
+
+def fixture_value(item: pytest.Function, name: str, depth: int) -> object:
+    """The value of the definition that lies under `depth` overrides."""
+    request: Any = item._request
+    if not depth:
+        return request.getfixturevalue(name)
+    visible = definitions(item, name)
+    request._arg2fixturedefs[name] = visible[:-depth]
+    try:
+        return request.getfixturevalue(name)
+    finally:
+        request._arg2fixturedefs[name] = visible
+        request._fixture_defs.pop(name, None)
+
+
+@contextlib.contextmanager
+def fixtures_replaced(
+    replacement: Callable[[Definition], Callable[[], object] | None],
+) -> Iterator[None]:
+    """A fixture for which `replacement` gives a function does not run, nor do those it needs."""
+    plain = pytest.FixtureDef.execute
+
+    def execute(self: Definition, request: Any) -> Any:
+        __tracebackhide__ = True
+        if (value := replacement(self)) is None:
+            return plain(self, request)
+        if self.cached_result is None:
+            self.cached_result = (value(), self.cache_key(request), None)
+            request.node.addfinalizer(lambda: self.finish(request))
+        return self.cached_result[0]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pytest.FixtureDef, "execute", execute)
+        yield
+
+
+def base_temp(config: pytest.Config) -> str | None:
+    factory = getattr(config, "_tmp_path_factory", None)
+    return str(factory.getbasetemp()) if factory else None
+
+
+def move_base_temp(config: pytest.Config, path: str) -> None:
+    """pytest makes the directory when it is first wanted."""
+    factory = config._tmp_path_factory  # type: ignore[attr-defined]
+    factory._given_basetemp, factory._basetemp = Path(path), None
+
+
+# Outcomes.
+
+
+def is_skipped(item: pytest.Item) -> bool:
+    with contextlib.suppress(pytest.fail.Exception):  # a bad condition: setup will report it
+        return evaluate_skip_marks(item) is not None
+    return True
+
+
+def skip_at_item(reason: str) -> BaseException:
+    return pytest.skip.Exception(reason, _use_item_location=True)
+
+
+def xfail_covers_anything(item: pytest.Item) -> str | None:
+    """The reason of an xfail mark that has no `raises`."""
+    xfail = item.stash.get(xfailed_key, None)
+    return xfail.reason if xfail and xfail.raises is None else None
+
+
+def set_xfail(item: pytest.Item, reason: str | None, strict: bool = False) -> None:
+    item.stash[xfailed_key] = None if reason is None else Xfail(reason, True, strict, None)
+
+
+def failure_repr(parts: Iterable[object], path: str, line: int, message: str) -> Any:
+    """Texts and pytest's own tracebacks in a row, in a form that xdist can send."""
+    chain: list[Any] = []
+    for part in parts:
+        if isinstance(part, ExceptionChainRepr):
+            chain += part.chain
+        else:
+            entry = ReprEntryNative([f"{part}\n" if part else ""])
+            chain.append((ReprTraceback([entry], None, "native"), None, None))
+    chain[-1] = (chain[-1][0], ReprFileLocation(path, line, message), chain[-1][2])
+    return ExceptionChainRepr(chain)
+
+
+def readdress(report: pytest.TestReport, item: pytest.Item) -> None:
+    """A rank's id for a test may lack xdist's group, or hold another random value."""
+    report.nodeid = item.nodeid
+
+
+def post_mortem(item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport) -> None:
+    assert call.excinfo is not None
+    writer = item.config.get_terminal_writer()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(writer, "_file", sys.stdout)
+        _enter_pdb(item, call.excinfo, report)
+
+
+# Other plugins.
+
+
+def abandon_capture(config: pytest.Config) -> dict[int, int]:
+    """Turns global capture off in a fork. Returns the descriptors that stood for 1 and 2."""
+    manager: Any = config.pluginmanager.getplugin("capturemanager")
+    if manager is None or manager._global_capturing is None:
+        return {}
+    old = manager._global_capturing
+    _abandoned.append(old)
+    manager._method, manager._global_capturing = "no", MultiCapture(None, None, None)
+    manager._global_capturing.start_capturing()
+    aliases = {}
+    for target, capture in ((1, old.out), (2, old.err)):
+        if hasattr(capture, "targetfd_save"):
+            aliases[capture.targetfd_save] = aliases[capture.tmpfile.fileno()] = target
+    return aliases
+
+
+def abandon_xdist(config: pytest.Config) -> None:
+    """A fork that held the worker's pipes would hide the worker's death from xdist."""
+    for plugin in config.pluginmanager.get_plugins():
+        if type(plugin).__name__ == "WorkerInteractor":
+            _abandoned.append(plugin)
+            config.pluginmanager.unregister(plugin)
+            io = plugin.channel.gateway._io
+            null = os.open(os.devnull, os.O_RDWR)
+            for name in ("infile", "outfile", "sock"):
+                if hasattr(io, name):
+                    os.dup2(null, getattr(io, name).fileno(), inheritable=False)
+            os.close(null)
+
+
+def timeout_plugin_seconds(item: pytest.Item) -> float | None:
+    if not item.config.pluginmanager.has_plugin("timeout"):
+        return None
+    settings = sys.modules["pytest_timeout"]._get_item_settings(item)
+    return settings.timeout if settings.timeout and settings.timeout > 0 else None
+
+
+def log_handlers(config: pytest.Config) -> dict[str, tuple[Any, int | None]]:
+    """The handlers of live logs and of the log file, if in use, with their levels."""
+    plugin: Any = config.pluginmanager.get_plugin("logging-plugin")
+    found = {}
+    if plugin and plugin.log_cli_handler.__class__.__name__ == "_LiveLoggingStreamHandler":
+        found["terminal"] = plugin.log_cli_handler, plugin.log_cli_level
+    if plugin and plugin.log_file_handler.baseFilename != os.devnull:
+        found["file"] = plugin.log_file_handler, plugin.log_file_level
+    return found

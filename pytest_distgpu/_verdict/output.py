@@ -1,0 +1,51 @@
+"""What the ranks printed, with a cap on how much of it is kept."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from .._messages import PHASES, Output, Phase, Stream
+
+_KEPT = 64 * 1024  # bytes at each end, for each rank, stream and phase
+
+
+class _Capped:
+    def __init__(self) -> None:
+        self._head = bytearray()
+        self._tail = bytearray()
+        self._cut = 0
+
+    def add(self, data: bytes, kept: int) -> None:
+        room = max(kept - len(self._head), 0)
+        self._head += data[:room]
+        self._tail += data[room:]
+        if (excess := len(self._tail) - kept) > 0:
+            self._cut += excess
+            del self._tail[:excess]
+
+    def __str__(self) -> str:
+        cut = f"\n[... {self._cut:,} bytes of output cut ...]\n".encode() if self._cut else b""
+        return (self._head + cut + self._tail).decode(errors="replace")
+
+
+class Captured:
+    def __init__(self, kept: int = _KEPT) -> None:
+        self._kept = kept
+        self._parts: dict[tuple[int, Stream, Phase], _Capped] = defaultdict(_Capped)
+
+    def add(self, rank: int, output: Output) -> None:
+        self._parts[rank, output.stream, output.phase].add(output.data, self._kept)
+
+    def text(self, rank: int, stream: Stream, phases: Iterable[Phase] = PHASES) -> str:
+        return "".join(str(self._parts.get((rank, stream, phase), "")) for phase in phases)
+
+    def ends(self, ranks: Iterable[int], length: int = 2000) -> list[str]:
+        """The last of each rank's output, under headings."""
+        streams: tuple[Stream, ...] = ("stdout", "stderr")
+        return [
+            f"{stream} of rank {rank}:\n{'[...]' * (len(text) > length)}{text[-length:]}"
+            for rank in ranks
+            for stream in streams
+            if (text := self.text(rank, stream).rstrip())
+        ]
