@@ -1,0 +1,90 @@
+"""What we ask of torch's autograd engine. All of its private names are in this module."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+_autograd: Any = torch._C._autograd
+
+
+def task() -> int:
+    """Identifies the running `backward()`, or is -1. A reentrant checkpoint starts its own."""
+    return torch._C._current_graph_task_id()
+
+
+def in_backward() -> bool:
+    return task() != -1
+
+
+def is_plain_backward() -> bool:
+    """False in `torch.autograd.grad()` and in `backward(inputs=...)`."""
+    return bool(torch.autograd._is_checkpoint_valid())
+
+
+def will_run(node: Any) -> bool:
+    """Raises RuntimeError for a leaf that `torch.autograd.grad()` was asked about."""
+    return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+
+
+def after_task(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def next_node_number() -> int:
+    """Nodes are numbered as they are made, and the engine runs the highest number first."""
+    return int(_autograd._get_sequence_nr())
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def running_node_number() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node_number(node)
+
+
+def active_pack_hook() -> object:
+    """The innermost saved-tensor hook. None also on a torch that cannot tell."""
+    top = getattr(_autograd, "_top_saved_tensors_default_hooks", None)
+    hooks = top(True) if top else None
+    return hooks[0] if hooks else None
+
+
+def gradient_hook_count(parameter: torch.Tensor) -> int:
+    return len(parameter._backward_hooks or ()) + len(parameter._post_accumulate_grad_hooks or ())
+
+
+class PerBackward(Generic[T]):
+    """Holds a value until the running `backward()` ends.
+
+    Only the engine's callback refers to it strongly, so a backward that raises leaves nothing
+    behind for the next one to trip over.
+    """
+
+    def __init__(self) -> None:
+        self._value: Callable[[], T | None] = lambda: None
+
+    def get(self) -> T | None:
+        return self._value()
+
+    def begin(self, value: T, finish: Callable[[T], None]) -> T:
+        def end() -> None:
+            try:
+                with torch.no_grad():
+                    finish(value)
+            finally:
+                self.clear()
+
+        self._value = weakref.ref(value)
+        after_task(end)
+        return value
+
+    def clear(self) -> None:
+        self._value = lambda: None

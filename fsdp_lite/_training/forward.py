@@ -1,0 +1,154 @@
+"""Runs a unit with its weights gathered, and records the tape."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from . import backward, engine
+from .flat import Flat
+from .saving import Saver
+from .structures import on_backward
+from .tape import Call, Tape, Visit
+
+
+@dataclass(eq=False)
+class Unit:
+    flats: Sequence[Flat] = ()  # with those of parameters that it shares with other units
+    # What its last forward as the outermost unit called, which the next will probably repeat.
+    order: list[Sequence[Flat]] = field(default_factory=list)
+
+
+@dataclass
+class _Frame:
+    call: Call
+    keeps: bool  # its buffers stay until backward
+    saver: Saver = field(default_factory=Saver)
+
+
+class _Forward:
+    """The call of an outermost unit, and all calls inside it."""
+
+    def __init__(self, expected: list[Sequence[Flat]]) -> None:
+        self.tape = Tape()
+        self.order: list[Sequence[Flat]] = []
+        self.weights: dict[Flat, list[torch.Tensor]] = {}
+        self._expected = expected
+        self._frames: list[_Frame] = []
+        self._prefetched: dict[Flat, Visit] = {}
+        self._recomputes = engine.in_backward()
+
+    def call(self, unit: Unit, function: Callable[[], Any]) -> Any:
+        call = Call()
+        # Backward starts with the outermost unit, and follows a recomputation at once.
+        frame = _Frame(call, keeps=not self._frames or self._recomputes)
+        if torch.is_grad_enabled():
+            self.tape.enter(call)
+        self._frames.append(frame)
+        try:
+            visits = [self._visit(flat) for flat in unit.flats if self._is_sharded_now(flat)]
+            self._prefetch_after(unit)
+            for number, visit in enumerate(visits):
+                self._attach(visit, closes=number == 0)
+            frees = call.entered is not None and not frame.keeps
+            hooked = frees and any(flat.reshards for flat in unit.flats)
+            with frame.saver.hooks() if hooked else contextlib.nullcontext():
+                return function()
+        finally:
+            self._frames.pop()
+            for visit in call.visits:
+                if weights := self.weights.pop(visit.flat, None):
+                    visit.flat.keep_changes(visit.fetch(), weights)
+                if call.entered is None or (visit.flat.reshards and not frame.keeps):
+                    visit.release()
+            if call.entered is not None:
+                self.tape.exit(call)
+
+    def borrow(self, flat: Flat) -> list[torch.Tensor]:
+        """Gathers another unit's flat for the rest of the running call, whose code reads it."""
+        self._attach(self._visit(flat), closes=False)
+        return self.weights[flat]
+
+    def drop_prefetched(self) -> None:
+        while self._prefetched:
+            self._prefetched.popitem()[1].fetch()
+
+    def _is_sharded_now(self, flat: Flat) -> bool:
+        return flat not in self.weights and flat.summoned is None
+
+    def _visit(self, flat: Flat) -> Visit:
+        visit = self._prefetched.pop(flat, None) or Visit(flat)
+        if self._recomputes:
+            visit.buffer = backward.current().fetched(flat)
+        visit.prefetch()
+        return visit
+
+    def _attach(self, visit: Visit, closes: bool) -> None:
+        frame = self._frames[-1]
+        frame.call.visits.append(visit)
+        if frame.call.entered is not None:
+            self.tape.add(frame.call, visit)
+        origin = backward.Origin(self.tape, frame.call, visit, closes)
+        self.weights[visit.flat] = backward.attach(origin)
+        frame.saver.watch(origin)
+
+    def _prefetch_after(self, unit: Unit) -> None:
+        position = len(self.order)
+        self.order.append(unit.flats)
+        expected = self._expected[position : position + 2]
+        if len(expected) == 2 and expected[0] is unit.flats and not self._recomputes:
+            self.drop_prefetched()
+            for flat in expected[1]:
+                if self._is_sharded_now(flat) and flat not in unit.flats:
+                    self._prefetched[flat] = Visit(flat)
+                    self._prefetched[flat].prefetch()
+
+
+class _Thread(threading.local):
+    forward: _Forward | None = None
+
+
+_thread = _Thread()
+
+
+def in_forward() -> bool:
+    return _thread.forward is not None
+
+
+def run(unit: Unit, function: Callable[[], Any], *, training: bool = False) -> Any:
+    if _thread.forward is not None:
+        return _thread.forward.call(unit, function)
+    if engine.in_backward():
+        backward.current().catch_up()
+    else:
+        backward.running.clear()
+    first_node = engine.next_node_number()
+    forward = _thread.forward = _Forward(unit.order)
+    try:
+        output = forward.call(unit, function)
+    finally:
+        _thread.forward = None
+    forward.drop_prefetched()
+    unit.order = forward.order
+    tape = forward.tape
+    if not (torch.is_grad_enabled() and tape.visits):
+        return output
+    trains = training and any(v.reduces for visits in tape.visits.values() for _, v in visits)
+    end = len(tape.events) - 1
+    return on_backward(output, lambda: backward.current().reach(tape, end), first_node, trains)
+
+
+def weights_of(flat: Flat) -> Sequence[torch.Tensor] | None:
+    """What the model's code is to see now. None means the shards."""
+    if flat.summoned is not None:
+        return flat.summoned
+    if (forward := _thread.forward) is not None:
+        return forward.weights.get(flat) or forward.borrow(flat)
+    if engine.running_node_number() is not None:
+        return backward.current().weights_to_recompute(flat)
+    return None

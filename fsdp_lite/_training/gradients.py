@@ -1,0 +1,204 @@
+"""From each rank's full gradients to the shards of their mean."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from .. import _collectives
+from .flat import SAME_UNITS, Flat, home_of
+from .groups import Groups
+from .guards import GradShard, PendingGrad, plain, require_reduced
+
+Grads = list[torch.Tensor | None]
+
+# Flats with sums left by no_sync(). Not weak: ranks collect garbage at different times.
+_deferred: dict[Flat, None] = {}
+
+
+@dataclass(frozen=True)
+class _Reduction:
+    flat: Flat
+    used: list[bool]  # by this rank
+    pending: _collectives.Pending
+
+
+class Reducer:
+    """The gradients of one backward. One reduction at a time runs beside the compute."""
+
+    def __init__(self) -> None:
+        self._sums: dict[Flat, Grads] = {}
+        self._running: _Reduction | None = None
+        self._used: dict[Flat, list[bool]] = {}
+        # Shards of parameters that this rank did not use: gradients only if another rank did.
+        self._unclaimed: dict[tuple[Flat, int], torch.Tensor] = {}
+
+    def add(self, flat: Flat, grads: Grads) -> None:
+        if flat in self._sums:
+            grads = [_sum(*pair) for pair in zip(self._sums[flat], grads, strict=True)]
+        self._sums[flat] = grads
+
+    def reduce(self, flat: Flat) -> None:
+        """Every rank calls this for the same flats in the same order, whatever it has added."""
+        grads = self._sums.pop(flat, None) or [None] * len(flat.parameters)
+        if not flat.syncs:
+            _defer(flat, grads)
+            return
+        self._collect()
+        if flat in _deferred:
+            del _deferred[flat]
+            grads = [_sum(_resume(p), g) for p, g in zip(flat.parameters, grads, strict=True)]
+        used = [grad is not None for grad in grads]
+        self._running = _Reduction(flat, used, _start(flat, grads))
+        before = self._used.get(flat, used)
+        self._used[flat] = [a or b for a, b in zip(before, used, strict=True)]
+
+    def finish(self) -> None:
+        for flat in sorted(self._sums, key=lambda flat: flat.serial):
+            self.reduce(flat)
+        # Units that ran only in earlier microbatches.
+        active = {flat.groups for flat in self._used}
+        for flat in [flat for flat in _deferred if flat.syncs and flat.groups in active]:
+            self.reduce(flat)
+        self._collect()
+        by_groups = defaultdict(list)
+        for flat in self._used:
+            by_groups[flat.groups].append(flat)
+        for groups, flats in by_groups.items():
+            self._settle_unclaimed(groups, flats)
+
+    def _collect(self) -> None:
+        if self._running is None:
+            return
+        reduction, self._running = self._running, None
+        flat = reduction.flat
+        chunk = reduction.pending.wait()
+        if flat.sharded and flat.groups.replicate is not None:
+            _collectives.all_reduce(chunk, flat.groups.replicate).wait()
+        chunk = chunk.to(flat.chunk.dtype)
+        if not _divides_first(flat):
+            chunk /= flat.groups.size
+        for index, parameter in enumerate(flat.parameters):
+            shard = flat.shard_of(chunk, index)
+            if (flat, index) in self._unclaimed:
+                shard += self._unclaimed.pop((flat, index))
+            if parameter.grad is not None:
+                plain(parameter.grad).add_(shard)
+            elif reduction.used[index]:
+                install(flat, index, shard)
+            else:
+                self._unclaimed[flat, index] = shard
+
+    def _settle_unclaimed(self, groups: Groups, flats: list[Flat]) -> None:
+        keys = [(flat, index) for flat in flats for index in range(len(flat.parameters))]
+        order = zlib.crc32(repr([flat.serial for flat in flats]).encode())
+        flags = [self._used[flat][index] for flat, index in keys]
+        votes = torch.tensor([*flags, order, -order]).to(flats[0].chunk.device, non_blocking=True)
+        groups.all_reduce(votes, dist.ReduceOp.MAX)
+        if not (self._unclaimed or votes.is_cpu):  # reading the votes would stall the host
+            torch._assert_async(votes[-1] == -votes[-2], SAME_UNITS)
+            return
+        *anywhere, highest, lowest = votes.tolist()
+        if highest != -lowest:
+            names = ", ".join(flat.unit_name for flat in flats)
+            raise RuntimeError(f"this rank's backward ran {names}; another's did not. {SAME_UNITS}")
+        for key, used in zip(keys, anywhere, strict=True):
+            if used and key in self._unclaimed:
+                install(*key, self._unclaimed[key])
+
+
+def install(flat: Flat, index: int, shard: torch.Tensor) -> None:
+    flat.parameters[index].grad = GradShard.of(shard, flat.groups) if flat.sharded else shard
+
+
+def _sum(one: torch.Tensor | None, other: torch.Tensor | None) -> torch.Tensor | None:
+    return other if one is None else one if other is None else one + other
+
+
+def _divides_first(flat: Flat) -> bool:
+    return flat.reduce_dtype == torch.float16  # where the sum may overflow and the mean not
+
+
+def _start(flat: Flat, grads: Grads) -> _collectives.Pending:
+    groups = flat.groups
+    whole = flat.chunk.new_empty(groups.shard_count * flat.chunk_size, dtype=flat.reduce_dtype)
+    end = 0
+    for place, grad in zip(flat.places, grads, strict=True):
+        if grad is not None:
+            if end < place.offset:
+                whole[end : place.offset].zero_()
+            place.within(whole).copy_(grad)
+            end = place.offset + grad.numel()
+    whole[end:].zero_()
+    if _divides_first(flat):
+        whole /= groups.size
+    if flat.sharded:
+        return _collectives.reduce_scatter(whole.view(groups.shard_count, -1), groups.shard)
+    if groups.replicate is None:
+        return _collectives.Pending((), lambda: whole)
+    return _collectives.all_reduce(whole, groups.replicate)
+
+
+def _defer(flat: Flat, grads: Grads) -> None:
+    _deferred[flat] = None
+    for parameter, grad in zip(flat.parameters, grads, strict=True):
+        if grad is None:
+            continue
+        pending = parameter.grad
+        if not isinstance(pending, PendingGrad):
+            parameter.grad = pending = PendingGrad.of(parameter)
+        if pending.unreduced is None:
+            # A copy, since autograd may have given the same tensor to others.
+            pending.unreduced = grad.to(parameter.dtype, copy=True)
+        else:
+            pending.unreduced += grad
+
+
+def _resume(parameter: torch.Tensor) -> torch.Tensor | None:
+    """Takes back the sum that `_defer` left on a parameter."""
+    pending = parameter.grad
+    if not isinstance(pending, PendingGrad):
+        return None
+    parameter.grad = None
+    if pending.earlier is not None and (home := home_of(parameter)):
+        install(*home, plain(pending.earlier))
+    return pending.unreduced
+
+
+@torch.no_grad()
+def clip(flats: Sequence[Flat], max_norm: float, norm_type: float) -> torch.Tensor:
+    if not norm_type > 0:
+        raise ValueError(f"norm_type must be positive or inf, not {norm_type}")
+    if any(flat.summoned for flat in flats):
+        raise RuntimeError("call clip_grad_norm_() outside summon_full_params()")
+    if not flats:
+        return torch.tensor(0.0)
+    device = flats[0].chunk.device
+    wide = any(flat.chunk.dtype in (torch.float64, torch.complex128) for flat in flats)
+    zero = torch.zeros((), dtype=torch.float64 if wide else torch.float32, device=device)
+    grads = []
+    norms: dict[dist.ProcessGroup | None, list[torch.Tensor]] = {}
+    for flat in flats:
+        found = norms.setdefault(flat.groups.shard, [zero])
+        for parameter in flat.parameters:
+            require_reduced(parameter.grad)
+            if parameter.grad is not None and (grad := plain(parameter.grad)).numel():
+                grads.append(grad)
+                dtype = torch.promote_types(grad.dtype, torch.float32)
+                found.append(torch.linalg.vector_norm(grad, norm_type, dtype=dtype).to(zero))
+    parts = []
+    for group, found in norms.items():
+        part = torch.linalg.vector_norm(torch.stack(found), norm_type).reshape(1)
+        parts.append(part if group is None else _collectives.all_gather(part, group).wait()[:, 0])
+    total: torch.Tensor = torch.linalg.vector_norm(torch.cat(parts), norm_type)
+    if max_norm != math.inf:
+        scale = (max_norm / (total + 1e-6)).clamp(max=1.0)
+        for grad in grads:
+            grad *= scale.to(grad.device)
+    return total

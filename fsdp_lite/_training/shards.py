@@ -1,0 +1,60 @@
+"""What this rank holds of a model, by the names that the model has without its wrappers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from .ddp import DDP
+from .flat import home_of
+from .fsdp import FSDP
+from .slots import stored_parameters
+
+
+@dataclass(frozen=True)
+class LocalShard:
+    parameter: nn.Parameter  # the one that the optimizer holds
+    shape: torch.Size  # of the whole parameter
+    start: int  # of this rank's `parameter.numel()` elements, in the flattened whole
+    sharded: bool  # False when each rank holds all of it, in its full shape
+
+
+def plain_modules(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Each module but the wrappers, with the prefix of its keys; a shared one under each."""
+    while isinstance(model, FSDP | DDP):
+        model = model.module
+    yield prefix, model
+    for name, child in model._modules.items():
+        if child is not None:
+            yield from plain_modules(child, f"{prefix}{name}.")
+
+
+def local_shards(model: nn.Module) -> dict[str, LocalShard]:
+    """Tied parameters appear under each of their names."""
+    return {
+        prefix + name: _local_shard(parameter)
+        for prefix, module in plain_modules(model)
+        for name, parameter in stored_parameters(module).items()
+    }
+
+
+def plain_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The buffers that a state dict has: not those registered with `persistent=False`."""
+    return {
+        prefix + name: buffer
+        for prefix, module in plain_modules(model)
+        for name, buffer in module._buffers.items()
+        if buffer is not None and name not in module._non_persistent_buffers_set
+    }
+
+
+def _local_shard(parameter: nn.Parameter) -> LocalShard:
+    home = home_of(parameter)
+    if home is None:
+        return LocalShard(parameter, parameter.shape, 0, sharded=False)
+    flat, index = home
+    place = flat.places[index]
+    return LocalShard(parameter, place.shape, place.start, flat.sharded)

@@ -1,0 +1,73 @@
+"""Trains a wrapped model beside a plain copy, for steps that `assert_parity` cannot express."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+
+from fsdp_lite import FSDP, full_state_dict
+
+
+def mean_square(model, x):
+    model(x).square().mean().backward()
+
+
+class Twins:
+    """`plain` sees each whole batch and `wrapped` this rank's rows, both in float64."""
+
+    def __init__(self, comms, build, wrap):
+        self._comms = comms
+        self._generator = torch.Generator().manual_seed(1)
+        torch.manual_seed(0)
+        self.plain = build().to(comms.device, torch.float64)
+        self.wrapped = wrap(copy.deepcopy(self.plain))
+        self.models = self.plain, self.wrapped
+        # Momentum and decay move a parameter whose gradient is zero where it should be None.
+        self.optimizers = [
+            torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9, weight_decay=0.01)
+            for model in self.models
+        ]
+
+    def batches(self, marked=True):
+        """Rows of width 6. Column 0 is positive only in marked rows, which rank 0 gets."""
+        x = torch.randn(12, 6, generator=self._generator, dtype=torch.float64)
+        x[:, 0] = -x[:, 0].abs()
+        x[:2, 0] *= -1 if marked else 1
+        x = x.to(self._comms.device)
+        return x, x.chunk(self._comms.world_size)[self._comms.rank].clone()
+
+    def both(self, action=mean_square, *, marked=True, sync=True):
+        whole, mine = self.batches(marked)
+        expected = action(self.plain, whole)
+        with contextlib.nullcontext() if sync else self.wrapped.no_sync():
+            return expected, action(self.wrapped, mine)
+
+    def step(self):
+        """Compares the gradients, steps, and compares the weights."""
+        with FSDP.summon_full_params(self.wrapped, with_grads=True):
+            found = [p.grad for p in self.wrapped.parameters()]
+        for (name, parameter), grad in zip(self.plain.named_parameters(), found, strict=True):
+            assert (grad is None) == (parameter.grad is None), name
+            if grad is not None:
+                torch.testing.assert_close(
+                    grad.to_dense(), parameter.grad.to_dense(), msg=lambda m, n=name: f"{n}: {m}"
+                )
+        for optimizer in self.optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        self.assert_same_state()
+
+    def assert_same_state(self):
+        torch.testing.assert_close(full_state_dict(self.wrapped), self.plain.state_dict())
+
+    def train(self, action=mean_square):
+        for marked in (True, False, True):
+            self.both(action, marked=marked)
+            assert any(parameter.grad is not None for parameter in self.plain.parameters())
+            self.step()
+
+
+@pytest.fixture
+def twins(with_comms):
+    return lambda build, wrap: Twins(with_comms, build, wrap)
