@@ -1,0 +1,97 @@
+"""The torch operations that a ShardedTensor applies to its local tensor, with no collective.
+
+They include all that `torch.nn.init.trunc_normal_` is made of, since it has no override hook.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+if TYPE_CHECKING:
+    from .tensor import ShardedTensor
+
+_MATH = ["abs", "add", "clamp", "div", "erfinv", "exp", "log", "mul", "neg", "pow", "sqrt", "sub"]
+_COMPARISONS = ["eq", "ge", "gt", "le", "lt", "ne"]
+_BINARY = ["add", "and", "mul", "or", "pow", "sub", "truediv"]
+
+# A copy of each term is a copy of the sum, so these accept Partial too.
+_COPIES = {"clone", "contiguous", "detach", "copy_"}
+
+METHODS = frozenset(
+    [*_MATH, *_COMPARISONS, *_COPIES, "fill_", "zero_", "bfloat16", "double", "float", "half"]
+    + [f"{name}_" for name in _MATH]
+    + [f"__{name}__" for name in [*_COMPARISONS, "abs", "invert", "neg"]]
+    + [f"__{side}{name}__" for name in _BINARY for side in ("", "r", "i")]
+)
+FUNCTIONS = frozenset(
+    getattr(torch, name)
+    for name in [*_MATH, *_COMPARISONS, "clone", "where"]
+    + [f"{name}_like" for name in ("empty", "full", "ones", "zeros")]
+)
+
+
+class UnsupportedOperation(NotImplementedError, AttributeError):
+    """Also an AttributeError, so that `hasattr` tells the truth."""
+
+
+def unsupported(name: str) -> UnsupportedOperation:
+    return UnsupportedOperation(
+        f"ShardedTensor does not support {name}: use it on full_tensor() or on "
+        "local_shards()[i].tensor, or compute with fsdp_lite.spmd.trace"
+    )
+
+
+def refuse_partial(tensor: ShardedTensor, name: str) -> None:
+    if tensor._layout.is_partial:
+        raise ValueError(
+            f"{name} cannot be applied to a Partial tensor, whose ranks hold the terms of a sum: "
+            f"reshard({list(tensor._layout.summed().placements)}) first"
+        )
+
+
+def apply(
+    cls: type[ShardedTensor],
+    function: Callable[..., Any],
+    name: str,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+) -> Any:
+    first = next(arg for arg in (*args, *kwargs.values()) if isinstance(arg, cls))
+    if name not in _COPIES:
+        refuse_partial(first, name)
+    if function is torch.where and len(args) + len(kwargs) == 1:
+        raise unsupported("torch.where(condition)")
+    if kwargs.get("requires_grad"):
+        raise unsupported("requires_grad=True")
+    if kwargs.get("memory_format") not in (None, torch.preserve_format, torch.contiguous_format):
+        raise unsupported(str(kwargs["memory_format"]))
+    owners = {}
+
+    def unwrap(arg: Any) -> Any:
+        if isinstance(arg, cls):
+            if arg._layout != first._layout:
+                raise ValueError(
+                    f"{name} needs operands of one shape and layout, but got {first!r} and "
+                    f"{arg!r}: reshard one of them"
+                )
+            owners[id(arg._local)] = arg
+            return arg._local
+        if isinstance(arg, torch.Tensor) and arg.dim():
+            raise TypeError(
+                f"{name} cannot mix a ShardedTensor with a plain tensor of shape "
+                f"{tuple(arg.shape)}: pass that through shard_tensor() first"
+            )
+        return arg
+
+    local_args = [unwrap(arg) for arg in args]
+    local_kwargs = {key: unwrap(arg) for key, arg in kwargs.items()}
+    if name == "copy_" and len(owners) < 2 and args[-1] is not first:
+        refuse_partial(first, "copy_ of a scalar")
+    with torch.no_grad():
+        result = function(*local_args, **local_kwargs)
+    if result is NotImplemented:
+        return result
+    return owners[id(result)] if id(result) in owners else cls._wrap(result, first._layout)

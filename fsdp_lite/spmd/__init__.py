@@ -1,0 +1,9 @@
+"""Infer the layout of every value and gradient of a function, then run it on ranks."""
+
+from ._notation import Rule
+from ._program import Program
+from ._registry import register_rule
+from ._spec import TensorSpec
+from ._trace import trace
+
+__all__ = ["Program", "Rule", "TensorSpec", "register_rule", "trace"]

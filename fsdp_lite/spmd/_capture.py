@@ -1,0 +1,140 @@
+"""Trace forward and backward with `make_fx`. torch's private tracing modules are used only here."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+)
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ._decompose import DECOMPOSITIONS
+from ._from_fx import Returned, build_graph
+from ._graph import Graph, instances
+from ._spec import TensorSpec
+
+
+def capture(fn: Callable[..., Any], specs: Mapping[str, TensorSpec]) -> Graph:
+    # With no shape environment, reading a tensor's values raises at the line that does it.
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    returned = Returned()
+
+    def traced(function: Callable[..., Any], *, grad: bool) -> torch.fx.GraphModule:
+        with mode:
+            inputs = [
+                torch.empty(s.shape, dtype=s.dtype, requires_grad=grad and s.requires_grad)
+                for s in specs.values()
+            ]
+        return make_fx(function, DECOMPOSITIONS, "fake", _allow_non_fake_inputs=True)(*inputs)
+
+    def joint(*inputs: Tensor) -> list[Tensor]:
+        return _forward_and_backward(fn, dict(zip(specs, inputs, strict=True)), returned)
+
+    try:
+        # Fused attention kernels belong to one device; its math runs anywhere and has rules.
+        with torch.inference_mode(False), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
+            module = traced(joint, grad=True)
+            if any(_mutates(node.target) for node in module.graph.nodes):
+                module = traced(torch.func.functionalize(module), grad=False)
+    except DataDependentOutputException as error:
+        raise ValueError(
+            f"trace cannot follow data-dependent control flow: the function reads a tensor's "
+            f"value ({error.func}){_user_line(error)}. Use torch.where, or branch outside it"
+        ) from error
+    except DynamicOutputShapeException as error:
+        raise ValueError(
+            f"trace cannot follow a data-dependent shape: that of {error.func} depends on a "
+            f"tensor's values{_user_line(error)}. Mask with torch.where instead"
+        ) from error
+    return build_graph(module, list(specs), returned)
+
+
+def _forward_and_backward(
+    fn: Callable[..., Any], inputs: dict[str, Tensor], returned: Returned
+) -> list[Tensor]:
+    """The results, then each tensor that has a gradient followed by that gradient."""
+    with _Recorder(inputs) as recorder:
+        result = fn(**inputs)
+    results = returned.read(result)
+    leaves = [tensor for tensor in inputs.values() if tensor.requires_grad]
+    if not leaves:
+        return results
+    losses = list({id(tensor): tensor for tensor in results if tensor.requires_grad}.values())
+    if not losses:
+        raise ValueError(
+            "no result of the function depends on an input with requires_grad=True: "
+            "return one that does, or leave out requires_grad"
+        )
+    if len(losses) > 1:
+        raise ValueError(
+            f"the function returns {len(losses)} tensors that require gradients, so it is "
+            "unclear which is the loss: detach() the others, or add them up"
+        )
+    # Autograd refuses to look at some views whose base has changed since.
+    inner = [
+        t for t in recorder.made.values() if t.requires_grad and not (t._is_view() and t._version)
+    ]
+    seed = torch.ones(losses[0].shape, dtype=losses[0].dtype)
+    grads = torch.autograd.grad(losses, leaves + inner, seed, allow_unused=True)
+    for index, (tensor, grad) in enumerate(zip(leaves + inner, grads, strict=True)):
+        if grad is None and index < len(leaves):
+            grad = torch.zeros(tensor.shape, dtype=tensor.dtype)
+        if grad is not None:
+            if grad.layout != torch.strided:
+                raise ValueError("trace does not support sparse gradients: pass sparse=False")
+            results += [tensor, grad]
+    return results
+
+
+class _Recorder(TorchDispatchMode):
+    """Collects the forward's tensors, so that autograd can be asked for their gradients."""
+
+    def __init__(self, inputs: Mapping[str, Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.inputs = inputs
+        self.made: dict[int, Tensor] = {}
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if _mutates(op):
+            for index, formal in enumerate(op._schema.arguments):
+                if formal.alias_info and formal.alias_info.is_write:
+                    actual = args[index] if index < len(args) else kwargs.get(formal.name)
+                    for tensor in instances(Tensor, actual):
+                        self._check_write(op, tensor)
+        result = op(*args, **kwargs)
+        self.made.update((id(tensor), tensor) for tensor in instances(Tensor, result))
+        return result
+
+    def _check_write(self, op: Any, tensor: Tensor) -> None:
+        base = tensor if tensor._base is None else tensor._base
+        outer = None if isinstance(base, FakeTensor) else "a tensor from outside it"
+        for name, given in self.inputs.items():
+            if given.untyped_storage() is tensor.untyped_storage():
+                outer = f"its input {name!r}"
+        if outer:
+            raise ValueError(f"the function changes {outer} in place ({op}): clone() it first")
+
+
+def _mutates(op: Any) -> bool:
+    return hasattr(op, "_schema") and bool(op._schema.is_mutable)
+
+
+def _user_line(error: BaseException) -> str:
+    libraries = (Path(torch.__file__).parent, Path(__file__).parent)
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        generated = frame.filename.startswith("<") and frame.name == "wrapped"
+        if not generated and not any(map(Path(frame.filename).is_relative_to, libraries)):
+            return f" at {frame.filename}:{frame.lineno}"
+    return ""

@@ -1,0 +1,103 @@
+"""Run a listing on this rank."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .._sharding.layout import Box
+from .._sharding.move import copy_from_leader, run_step
+from .._sharding.placements import Replicate
+from ._graph import instances, substitute
+from ._listing import Listing, Move, Op, Value
+from ._notation import Shards
+
+Locals = dict[Value, Tensor]
+
+
+@dataclass(frozen=True)
+class Instruction:
+    run: Callable[[Locals], None]
+    last_uses: list[Value]
+
+
+def prepare(listing: Listing, rank: int, device: torch.device) -> list[Instruction]:
+    """Do once what does not depend on the inputs' values."""
+    needed = set(instances(Value, (listing.result, listing.grads)))
+    instructions = []
+    for step in reversed(listing.steps):
+        touched = {value for value in (*step.inputs, *step.outputs) if value}
+        run = _mover(step) if isinstance(step, Move) else _caller(step, rank, device)
+        instructions.append(Instruction(run, list(touched - needed)))
+        needed |= touched
+    return instructions[::-1]
+
+
+def execute(instructions: Sequence[Instruction], tensors: Locals) -> None:
+    for instruction in instructions:
+        instruction.run(tensors)
+        for value in instruction.last_uses:
+            del tensors[value]
+
+
+def _mover(move: Move) -> Callable[[Locals], None]:
+    (source,), (target,) = move.inputs, move.outputs
+
+    def run(tensors: Locals) -> None:
+        # Some kernels take it on trust that what another kernel made is contiguous.
+        tensors[target] = run_step(move.step, tensors[source]).contiguous()
+
+    return run
+
+
+def _caller(op: Op, rank: int, device: torch.device) -> Callable[[Locals], None]:
+    made = [(index, value) for index, value in enumerate(op.outputs) if value]
+    is_member = rank in made[0][1].layout.mesh.ranks
+    nothing = Box((0,), (0,))
+    shards = Shards(
+        tuple(value.layout.box(rank) or nothing for value in op.inputs),
+        tuple((value and value.layout.box(rank)) or nothing for value in op.outputs),
+    )
+    function = operator.attrgetter(op.target)(torch.ops)
+    if op.local:
+        function = functools.partial(op.local, shards)
+    # The trace ran on the CPU, so its constructors name that.
+    kwargs = {**op.kwargs, "device": device} if "device" in op.kwargs else op.kwargs
+    tensor_kwargs = any(instances(Value, kwargs))
+    holes = [index for index, arg in enumerate(op.args) if any(instances(Value, arg))]
+
+    def run(tensors: Locals) -> None:
+        if is_member:
+            args, look_up = list(op.args), tensors.__getitem__
+            for index in holes:
+                args[index] = substitute(Value, look_up, args[index])
+            results = function(
+                *args, **(substitute(Value, look_up, kwargs) if tensor_kwargs else kwargs)
+            )
+            if isinstance(results, Tensor):
+                results = (results,)
+        for index, value in made:
+            if is_member:
+                local = results[index]
+                if local.shape != shards.outputs[index].sizes:
+                    raise _wrong_shape(op, local, shards.outputs[index])
+            else:
+                local = torch.empty(0, dtype=value.dtype, device=device)
+            if op.is_random:
+                local = local.contiguous()
+                copy_from_leader(local, value.layout, value.layout.mesh_dims(Replicate))
+            tensors[value] = local
+
+    return run
+
+
+def _wrong_shape(op: Op, local: Tensor, box: Box) -> RuntimeError:
+    return RuntimeError(
+        f"{op.target} gave a local tensor of shape {tuple(local.shape)} where its rule promises "
+        f"{box.sizes}: mark the dim with _ in the equation, or give the Rule a local function"
+    )
