@@ -339,13 +339,6 @@ class Call:
 
 
 @dataclass(frozen=True)
-class NodeHello:
-    host: str
-    tests: tuple[str, ...]
-    gpus: int
-
-
-@dataclass(frozen=True)
 class Layout:
     """Where one node's ranks stand in the world."""
 
@@ -356,32 +349,3 @@ class Layout:
     master_addr: str = "127.0.0.1"
     master_port: int | None = None
     store: StoreAddress | None = None
-
-
-@dataclass(frozen=True)
-class Assign:
-    job: int
-    test: str
-    layout: Layout
-    device: str
-    backend: str
-
-
-@dataclass(frozen=True)
-class Relayed:
-    """A message to or from a rank on another node."""
-
-    job: int
-    rank: int
-    message: object
-
-
-@dataclass(frozen=True)
-class EndJob:
-    job: int
-
-
-@dataclass(frozen=True)
-class EndRun:
-    status: int
-    reason: str = ""

@@ -117,6 +117,13 @@ def _all(options: Any) -> Any:
 # Fixtures.
 
 
+def register_lowest(config: pytest.Config, plugin: object, name: str) -> None:
+    """Before the session starts: its fixtures are read first, so all others override them."""
+    config.pluginmanager.register(plugin, name)
+    history: Any = config.hook.pytest_plugin_registered._call_history
+    history.sort(key=lambda call: call[0]["plugin"] is not plugin)
+
+
 def definitions(node: Node, name: str) -> Sequence[Definition]:
     """Those of one name that `node` sees, the closest last."""
     info = getattr(node, "_fixtureinfo", None)
@@ -177,6 +184,11 @@ def fixtures_replaced(
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pytest.FixtureDef, "execute", execute)
         yield
+
+
+def tear_down_to(session: pytest.Session, item: pytest.Item | None) -> None:
+    """Ends the scopes that `item` is not in."""
+    session._setupstate.teardown_exact(item)
 
 
 def base_temp(config: pytest.Config) -> str | None:
@@ -256,6 +268,14 @@ def abandon_capture(config: pytest.Config) -> dict[int, int]:
         if hasattr(capture, "targetfd_save"):
             aliases[capture.targetfd_save] = aliases[capture.tmpfile.fileno()] = target
     return aliases
+
+
+def mute_terminal(config: pytest.Config) -> None:
+    """The reporter stays registered: assertion rewriting needs its writer."""
+    if config.pluginmanager.has_plugin("terminalreporter"):
+        null = open(os.devnull, "w", encoding="utf-8")  # noqa: SIM115
+        config.add_cleanup(null.close)
+        config.get_terminal_writer()._file = null
 
 
 def abandon_xdist(config: pytest.Config) -> None:

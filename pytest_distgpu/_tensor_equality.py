@@ -26,7 +26,7 @@ def assert_equal(
         if _is_array(a) or _is_array(b) or (rtol is not None and isinstance(a, int | float)):
             try:
                 torch.testing.assert_close(*_as_tensors(a, b), rtol=rtol, atol=atol)
-            except (AssertionError, TypeError) as error:
+            except (AssertionError, TypeError, ValueError, RuntimeError) as error:
                 raise AssertionError(f"{error}\n{note or ''}".rstrip()) from None
         elif rtol is None and not _holds_array(a) and not _holds_array(b):
             plain(a, b, note)

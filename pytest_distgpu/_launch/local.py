@@ -45,6 +45,8 @@ class LocalRanks:
         if isinstance(message, Kill):
             self._template.signal(process, signal.SIGKILL)
         elif isinstance(message, DumpStack):
+            # The signal can cut a C call short, and what the rank does next is not its fault.
+            self._live[rank].heard = False
             self._template.signal(process, STACK_SIGNAL)
         elif isinstance(message, Probe):
             self._live[rank].probe(message)
@@ -82,6 +84,7 @@ class _Reader:
         self._pipes: dict[int, Stream] = {process.stdout: "stdout", process.stderr: "stderr"}
         self._marks = {"stdout": 0, "stderr": 0}
         self._probed = False
+        self.heard = True
 
     def fds(self) -> list[int]:
         channels = (self.process.control, self.process.watch)
@@ -100,6 +103,7 @@ class _Reader:
         if ready is None or self.process.watch.fileno() in ready:
             said += self.process.watch.drain()
             self._probed = False
+        said = said if self.heard else []
         # Read second and given first: these then hold all that came before the messages.
         pipes = [fd for fd in self._pipes if said or ready is None or fd in ready]
         return [*(part for fd in pipes for part in self._printed(fd)), *self._logged(), *said]

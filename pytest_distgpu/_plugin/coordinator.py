@@ -54,6 +54,10 @@ class Coordinator:
     def request(self, item: pytest.Item) -> Request | None:
         return next(filter(None, (read(item, self.settings) for read in self.readers)), None)
 
+    def facts(self, item: pytest.Item) -> list[str]:
+        """Lines for the summary, which may be added to until the test's teardown."""
+        return item.stash[_FACTS]
+
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         self._reads.stop()
@@ -120,7 +124,7 @@ class Coordinator:
     def _size(self, item: pytest.Item | None) -> int:
         with contextlib.suppress(BadInput):
             request = self.request(item) if item else None
-            return (request and request.needs.world_size) or 0
+            return (request.needs.world_size or request.later) if request else 0
         return 0
 
     def _decide(
@@ -149,7 +153,7 @@ class Coordinator:
             facts.append("{} that asked for GPUs ran on CPU (--distgpu-missing-gpu=cpu)")
         if request.needs.world_size:
             assert isinstance(item, pytest.Function)
-            return functools.partial(self._launch, item, request, placement, nextitem, facts)
+            return functools.partial(self.launch, item, request, placement, nextitem, facts)
         if placement.gpus:
             from .._launch import claims
 
@@ -164,7 +168,7 @@ class Coordinator:
         machine = Inventory(asan=inventory.asan()) if only_asan else self.inventory()
         return devices.choose(needs, machine, self.settings)
 
-    def _launch(
+    def launch(
         self,
         item: pytest.Function,
         request: Request,

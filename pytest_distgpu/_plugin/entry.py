@@ -29,6 +29,9 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
 
 @pytest.hookimpl(wrapper=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None]:
+    # First, since it takes torchrun's variables out of the environment.
+    if not rank_session.is_booting and options.value(early_config, "multinode"):
+        _mode("multinode").before_conftests(early_config)
     if not rank_session.is_booting and (size := options.value(early_config, "unmarked")):
         _mode("unmarked").before_conftests(early_config, size)
     return (yield)
@@ -37,6 +40,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
 def pytest_configure(config: pytest.Config) -> None:
     for line in marks.MARKS.values():
         config.addinivalue_line("markers", line)
+    fixtures.register(config)
     settings = config.stash[_SETTINGS] = options.read(config)
     _settings.active.append(settings)
     config.add_cleanup(_settings.active.pop)  # type: ignore[arg-type]
@@ -55,11 +59,6 @@ def pytest_configure(config: pytest.Config) -> None:
 def _mode(name: str) -> Any:
     """Imported only when its option is on: these need torch."""
     return importlib.import_module(f"{__package__}.{name}")
-
-
-@pytest.hookimpl(trylast=True)
-def pytest_sessionstart(session: pytest.Session) -> None:
-    fixtures.register(session)
 
 
 @pytest.hookimpl(trylast=True)

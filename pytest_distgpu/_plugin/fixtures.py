@@ -34,14 +34,12 @@ def world_size() -> int:
     return context.require("the world_size fixture").start.world_size
 
 
-def register(session: pytest.Session) -> None:
-    """A name that another plugin has taken stays its own. Test files and conftests win anyway."""
+def register(config: pytest.Config) -> None:
     holder = types.ModuleType(__name__)
     for function in (with_comms, rank, world_size):
-        taken = _pytest_private.definitions(session, function.__name__)
-        if all(other.func.__module__.endswith("conftest") for other in taken):
-            setattr(holder, function.__name__, pytest.fixture(scope="session")(function))
-    session.config.pluginmanager.register(holder, "distgpu-fixtures")
+        setattr(holder, function.__name__, pytest.fixture(scope="session")(function))
+    # Any fixture of the same name wins, also one of a plugin that was loaded before us.
+    _pytest_private.register_lowest(config, holder, "distgpu-fixtures")
 
 
 def uses_with_comms(node: pytest.Function) -> bool:

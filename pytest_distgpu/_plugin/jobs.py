@@ -44,7 +44,7 @@ def make(
     base = _pytest_private.base_temp(item.config)
     handlers = _pytest_private.log_handlers(item.config)
     return ItemJob(
-        item_job.locate(item, index, with_params=not forked),
+        item_job.locate(item, index, with_params=not forked and not unmarked),
         settings,
         unmarked,
         frozenset(in_ranks),

@@ -36,6 +36,7 @@ class Request:
     ranked: bool = True  # ranks get torchrun's variables
     wrap: Callable[[Any], Job] | None = None  # builds another kind of job from the ItemJob
     exits_expected: bool = False
+    later: int = 0  # ranks that the test, which runs in the pytest process, is expected to launch
 
 
 def left_alone(node: pytest.Item, settings: Settings) -> set[str]:

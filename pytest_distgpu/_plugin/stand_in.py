@@ -54,10 +54,7 @@ class StandIn:
             pytest.exit("Quitting debugger")
         verdict, teardown = judge(result.run)
         self._verdicts = {verdict.phase: verdict, "teardown": teardown}
-        for when in ("setup", "teardown"):
-            phases = (record.phases.get(when) for record in result.run.ranks)
-            self._durations[when] = max((done.duration for done in phases if done), default=0.0)
-        self._durations["call"] = max(clock() - began - sum(self._durations.values()), 0.0)
+        self._durations = _durations(result, clock() - began)
         relays.warnings(self._item, result)
         relays.fixtures(self._item, result, teardown=False)
         self._tell("setup")
@@ -128,3 +125,15 @@ class StandIn:
         if self._result and call.when == "call":
             report.sections += relays.other_sections(item, self._result)
         return report
+
+
+def _durations(result: Result, total: float) -> dict[str, float]:
+    """Setup includes what came before the ranks: fixtures here, loading, waiting for a lease."""
+
+    def longest(when: When) -> float:
+        phases = (record.phases.get(when) for record in result.run.ranks)
+        return max((done.duration for done in phases if done), default=0.0)
+
+    teardown = longest("teardown")
+    call = max(result.run.elapsed - longest("setup") - teardown, 0.0)
+    return {"setup": max(total - call - teardown, 0.0), "call": call, "teardown": teardown}

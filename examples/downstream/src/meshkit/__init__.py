@@ -1,0 +1,1 @@
+"""Fixtures for tests on a 2-D device mesh."""

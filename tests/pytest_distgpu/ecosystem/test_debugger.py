@@ -1,0 +1,77 @@
+"""pdb in ranks, through a real pseudo-terminal."""
+
+import sys
+
+import pexpect
+import pytest
+
+SOURCE = """
+import pytest, torch.distributed as dist
+
+@pytest.mark.world_size(2, timeout=3)
+def test_fails(with_comms, rank):
+    secret = 40 + rank
+    assert rank == 0
+    dist.barrier()
+
+@pytest.mark.world_size(2, timeout=3)
+def test_breaks(with_comms, rank):
+    secret = 50 + rank
+    breakpoint()
+    dist.barrier()
+
+def test_after(with_comms):
+    pass
+"""
+
+
+@pytest.fixture
+def spawn(make_suite):
+    suite = make_suite(SOURCE)
+    children = []
+
+    def start(*args):
+        args = ["-m", "pytest", "--color=no", *args]
+        children.append(pexpect.spawn(sys.executable, args, 120, cwd=suite.path, env=suite.env))
+        return children[-1]
+
+    yield start
+    for child in children:
+        child.close(force=True)
+
+
+def test_pdb_opens_in_the_rank_at_fault_and_clocks_stand_still(spawn):
+    child = spawn("--pdb", "-k", "fails or after")
+    child.expect_exact("(Pdb rank 1) ")
+    assert b"assert 1 == 0" in child.before
+    child.sendline("import time; time.sleep(3.5); print(secret * 2)")
+    child.expect_exact("82")
+    child.sendline("c")
+    child.expect_exact("1 failed, 1 passed")
+    assert b"(Pdb rank 0" not in child.before
+    assert b"rank 1: assert 1 == 0" in child.before
+    assert b"timed out" not in child.before
+
+
+def test_breakpoints_take_turns(spawn):
+    child = spawn("-k", "breaks", "--distgpu-start=fresh")
+    seen = set()
+    for _ in range(2):
+        child.expect(r"\(Pdb rank (\d)\) ")
+        rank = int(child.match[1])
+        seen.add(rank)
+        child.sendline("p secret * 2")
+        child.expect_exact(str(100 + 2 * rank))
+        child.expect_exact(f"(Pdb rank {rank}) ")
+        child.sendline("c")
+    child.expect_exact("1 passed")
+    assert seen == {0, 1}
+
+
+def test_quitting_ends_the_run(spawn):
+    child = spawn("--pdb")
+    child.expect_exact("(Pdb rank 1) ")
+    child.sendline("q")
+    child.expect_exact("Quitting debugger")
+    child.expect(pexpect.EOF)
+    assert b"passed" not in child.before
