@@ -1,0 +1,38 @@
+"""Loading: every rank reads and checks all that it needs, and only then does any change a thing."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from torch import nn
+from torch.optim import Optimizer
+
+from . import optimizer_state
+from .model_state import ModelState
+from .ranks import Ranks
+from .reader import Reader
+
+
+def load(ranks: Ranks, path: Path, model: nn.Module, optimizer: Optimizer | None) -> None:
+    reader, state = ranks.together(lambda: (Reader(path), ModelState(model)))
+    sources = ranks.gather(lambda: (reader.data.name, str(path), optimizer is None))
+    for rank, (name, other_path, without_optimizer) in enumerate(sources):
+        if name != sources[0][0]:
+            raise ValueError(
+                f"Rank 0 and rank {rank} found different checkpoints, in {sources[0][1]} and "
+                f"{other_path}. Pass the same path on every rank, and do not save to it meanwhile."
+            )
+        if without_optimizer != sources[0][2]:
+            raise ValueError("Only some ranks passed an optimizer. Pass it on all, or on none.")
+    ranks.together(lambda: state.check(reader))
+    packed = ranks.together(
+        lambda: optimizer_state.read(reader, state, optimizer) if optimizer else {}
+    )
+    staged = ranks.together(lambda: state.read(reader))
+
+    def apply() -> None:
+        if optimizer is not None:
+            optimizer.load_state_dict(packed)
+        state.apply(staged)
+
+    ranks.together(apply)

@@ -1,0 +1,100 @@
+"""Keeps the ranks in step, so that an error on one is raised on all and none is left waiting."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from .._training import DDP
+from .._training.slots import flats_of
+
+T = TypeVar("T")
+
+
+class Ranks:
+    """Those that train the model: for one with no wrapper, all, or this process if it is alone."""
+
+    def __init__(self, model: object) -> None:
+        self._groups = _groups_of(model)
+        self.rank, self.size = 0, 1
+        for group in self._groups:
+            self.rank += self.size * group.rank()
+            self.size *= group.size()
+
+    def together(self, work: Callable[[], T]) -> T:
+        """This rank's result of `work`, once it has succeeded on every rank."""
+        kept: list[T] = []
+        self.gather(lambda: kept.append(work()))
+        return kept[0]
+
+    def gather(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result of `work`. If one raised, all raise the first such rank's error."""
+        if self.size == 1:
+            return [work()]
+        own_error = None
+        try:
+            message = pickle.dumps((None, work()))
+        except Exception as error:
+            own_error, message = error, pickle.dumps((_portable(error), None))
+        messages = [message]
+        for group in self._groups:
+            messages = [m for of_rank in _all_gather(messages, group) for m in of_rank]
+        outcomes = [pickle.loads(m) for m in messages]
+        failed = [rank for rank, (problem, _) in enumerate(outcomes) if problem]
+        if not failed:
+            return [result for _, result in outcomes]
+        kind, text, number = outcomes[failed[0]][0]
+        if len(failed) < self.size:
+            text = f"{text} (on rank {failed[0]})"
+        raise (kind(text) if number is None else kind(number, text)) from own_error
+
+
+def _groups_of(model: object) -> list[dist.ProcessGroup]:
+    """One group, or for HYBRID_SHARD on some of the ranks, the two that span them."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return []
+    modules = list(model.modules()) if isinstance(model, nn.Module) else []
+    used = [flat.groups for flat in flats_of(modules)]
+    used += [module._groups for module in modules if isinstance(module, DDP)]
+    widest = max(used, key=lambda groups: groups.size, default=None)
+    if widest is not None and widest.size < dist.get_world_size():
+        return widest.both
+    assert dist.group.WORLD is not None
+    return [dist.group.WORLD]
+
+
+def _all_gather(value: list[bytes], group: dist.ProcessGroup) -> list[list[bytes]]:
+    # torch's all_gather_object needs numpy.
+    kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    device = torch.device("cpu" if "cpu" in kinds else kinds[0])
+
+    def gathered(tensor: torch.Tensor) -> list[torch.Tensor]:
+        parts = [torch.empty_like(tensor, device=device) for _ in range(group.size())]
+        dist.all_gather(parts, tensor.to(device), group)
+        return parts
+
+    message = pickle.dumps(value)
+    longest = max(int(length) for length in gathered(torch.tensor([len(message)])))
+    buffer = bytearray(message.ljust(longest))  # pickle ignores what follows its last opcode
+    view = torch.frombuffer(buffer, dtype=torch.uint8)
+    values = []
+    for part in gathered(view):
+        view.copy_(part)
+        values.append(pickle.loads(buffer))
+    return values
+
+
+def _portable(error: Exception) -> tuple[type[Exception], str, int | None]:
+    kind = type(error)
+    if isinstance(error, OSError) and kind.__module__ == "builtins":
+        if error.errno is None:
+            return kind, str(error), None
+        return kind, str(error).removeprefix(f"[Errno {error.errno}] "), error.errno
+    if kind in (ValueError, TypeError, RuntimeError):
+        return kind, str(error), None
+    return RuntimeError, f"{kind.__name__}: {error}", None

@@ -1,0 +1,115 @@
+"""The format: torch's own tools read it, and so does every later release."""
+
+import math
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from fsdp_lite import FSDP, full_state_dict, load_checkpoint, save_checkpoint
+from fsdp_lite._checkpoint.pieces import chunks
+
+# Saved by `known_job` on 2 ranks under FSDP, after `known_step`. Never write it again: when the
+# format changes, add a directory beside it.
+VERSION_1 = Path(__file__).with_name("version_1")
+
+
+def known_job(wrap):
+    model = nn.Sequential(nn.Embedding(3, 5), nn.Linear(5, 3))
+    model[0].weight = model[1].weight = nn.Parameter(torch.arange(15.0).view(3, 5))
+    model[1].bias = nn.Parameter(torch.arange(3.0))
+    model.register_buffer("seen", torch.tensor(7))
+    model = wrap(model)
+    return model, torch.optim.Adam(model.parameters(), lr=0.25, betas=(0.5, 0.75), eps=0.5)
+
+
+def known_step(model, optimizer):
+    model(torch.arange(3)).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+@pytest.mark.world_size(1, 3, device="cpu")
+def test_version_1_still_loads(with_comms):
+    expected = known_job(lambda model: model)
+    known_step(*expected)
+    model, _ = known_job(FSDP)
+    model.module.seen.zero_()
+    optimizer = torch.optim.Adam(model.parameters())
+    load_checkpoint(VERSION_1, model, optimizer)
+    known_step(*expected)
+    known_step(model, optimizer)
+    torch.testing.assert_close(full_state_dict(model), expected[0].state_dict())
+
+
+@pytest.mark.world_size(2, device="cpu")
+def test_a_new_checkpoint_is_laid_out_as_version_1_and_holds_no_path(with_comms, tmp_path):
+    job = known_job(FSDP)
+    known_step(*job)
+    save_checkpoint(tmp_path, *job)
+
+    def layout(path):
+        entries = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+        return {k: getattr(v, "size", None) for k, v in entries.items() if "groups" not in k}
+
+    assert layout(tmp_path) == layout(VERSION_1)
+    for file in filter(Path.is_file, tmp_path.rglob("*")):
+        assert tmp_path.name.encode() not in file.read_bytes()
+
+
+@pytest.mark.world_size(3)
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_torch_converts_it_to_a_plain_state_dict(with_comms, kit, tmp_path):
+    job, plain = kit.Job().train([0]), kit.Job("plain").train([0])
+    save_checkpoint(tmp_path, job.model, job.optimizer)
+    file = tmp_path / f"{with_comms.rank}.pt"
+    dcp_to_torch_save(tmp_path, file)
+    state = torch.load(file, weights_only=True)
+    assert state.keys() == {"model", "optimizer"}
+    torch.testing.assert_close(state["model"], plain.weights())
+    named = plain.model.named_parameters()
+    moments = {name: plain.optimizer.state[p] for name, p in named if p in plain.optimizer.state}
+    torch.testing.assert_close(state["optimizer"]["state"], moments, check_device=False)
+    biases = state["optimizer"]["param_groups"][1]
+    assert biases["params"] == ["conv.bias", "module.bias", "head.bias"]
+    assert biases["lr"] == 0.008
+
+
+@pytest.mark.world_size(2, device="cpu")
+def test_torch_resumes_it_under_fully_shard(with_comms, tmp_path):
+    ours = known_job(FSDP)
+    known_step(*ours)
+    save_checkpoint(tmp_path, *ours)
+
+    mesh = init_device_mesh("cpu", (with_comms.world_size,))
+    model, optimizer = known_job(lambda model: fully_shard(model, mesh=mesh))
+    state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+    dcp.load(state, checkpoint_id=tmp_path)
+    set_state_dict(
+        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+    )
+    known_step(*ours)
+    known_step(model, optimizer)
+    torch.testing.assert_close(model[1].weight.full_tensor(), full_state_dict(ours[0])["1.weight"])
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=200)
+@given(shape=st.lists(st.integers(0, 4), max_size=4).map(tuple), data=st.data())
+def test_the_chunks_of_a_run_are_few_and_are_exactly_that_run(shape, data):
+    start = data.draw(st.integers(0, math.prod(shape)))
+    stop = data.draw(st.integers(start, math.prod(shape)))
+    numbers = torch.arange(math.prod(shape)).view(shape)
+    boxes = [
+        numbers[tuple(slice(at, at + size) for at, size in zip(*box, strict=True))]
+        for box in chunks(shape, start, stop)
+    ]
+    assert [n for box in boxes for n in box.flatten().tolist()] == list(range(start, stop))
+    assert len(boxes) <= max(1, 2 * len(shape) - 1)
