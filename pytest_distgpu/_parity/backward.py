@@ -52,7 +52,7 @@ class BackwardCheck:
         if judge.given_atol is None:
             # A loss that cancels to zero has no scale but its sensitivity to the weights' rounding.
             sensitivity = sum(
-                float((dense(p.grad) * dense(p)).abs().nansum())
+                float((dense(p.grad) * dense(p)).norm(1).nan_to_num())
                 for p in reference.parameters.values()
                 if p.grad is not None
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -31,7 +32,12 @@ def largest(tensor: torch.Tensor | None) -> float:
     """The largest finite magnitude."""
     if tensor is None or not tensor.numel():
         return 0.0
-    return float(dense(tensor).abs().nan_to_num_(0.0, 0.0).max())
+    tensor = dense(tensor)
+    if not tensor.is_complex():  # without a copy, which is most of the cost for a large model
+        low, high = map(float, tensor.aminmax())
+        if math.isfinite(high - low):
+            return max(abs(low), abs(high))
+    return float(tensor.abs().nan_to_num_(0.0, 0.0).max())
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,10 @@ def difference(
         return f"wrapped: shape {list(actual.shape)}; one process: shape {list(expected.shape)}"
     expected = dense(expected)
     actual = dense(actual).to(expected.device)
-    error = (actual - expected).abs()
+    error = actual - expected
+    error = error.abs() if error.is_complex() else error.abs_()
+    if not error.numel() or (error.max().isfinite() and (error <= allowed).all()):
+        return None
     # Equal infinities, as in a mask, pass. A NaN passes neither test.
     wrong = ~(((error <= allowed) & error.isfinite()) | (actual == expected))
     if not wrong.any():

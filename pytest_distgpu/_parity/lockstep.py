@@ -104,7 +104,7 @@ class Lockstep:
 def _last_bits(weight: torch.Tensor) -> torch.Tensor | float:
     if not (weight.is_floating_point() or weight.is_complex()):
         return 0.0
-    return 2 * torch.finfo(weight.dtype).eps * dense(weight).abs()
+    return dense(weight).abs().mul_(2 * torch.finfo(weight.dtype).eps)
 
 
 def _absence(actual: torch.Tensor | None, expected: torch.Tensor) -> str:
