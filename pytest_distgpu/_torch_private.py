@@ -25,7 +25,6 @@ _NATIVE_WAITS = {
         "_pre_forward",
         "_match_unused_params_allreduce",
     },
-    "torch.futures": {"wait", "wait_all"},
 }
 
 
@@ -104,6 +103,39 @@ def keys_below_backend_select() -> Any:
     return torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
 
+def redispatcher(op: Any) -> Any:
+    """`op.redispatch`, without a Python frame between ours and the backend."""
+    return op._handle.redispatch_boxed
+
+
+def no_torch_function() -> Any:
+    import torch
+
+    return torch._C.DisableTorchFunction
+
+
+def waitable_classes() -> tuple[Any, ...]:
+    import torch
+
+    return torch.distributed.Work, torch._C.Future
+
+
+def dense_parts(tensor: Any) -> tuple[Any, ...]:
+    return (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,)
+
+
+def hide_from_compiler(function: Callable[..., Any]) -> None:
+    """torch.compile traces any Python that runs at a graph break. This needs no import of it."""
+    import torch
+
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    else:
+        frames.skip_code(function.__code__)
+
+
 def destroy_library(library: Any) -> None:
     library._destroy()
 
@@ -113,6 +145,19 @@ def waits_natively(frame: FrameType) -> bool:
     if module == "torch._ops":
         return "wait_tensor" in str(frame.f_locals.get("self"))
     return frame.f_code.co_name in _NATIVE_WAITS.get(module, ())
+
+
+def runs_backward(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "_engine_run_backward"
+
+
+def calls_module(frame: FrameType) -> bool:
+    return frame.f_code.co_name in ("_wrapped_call_impl", "_call_impl")
+
+
+def serves_rpc() -> bool:
+    rpc = getattr(sys.modules.get("torch._C"), "_distributed_rpc", None)
+    return bool(rpc and rpc._is_current_rpc_agent_set())
 
 
 def suite_harness() -> Any:

@@ -32,17 +32,18 @@ from .._messages import (
 )
 from .._rank.context import clock
 from .._verdict import deadlock
-from .._verdict.ledger import Ledger
+from .._verdict.ledger import Ledger, Unmatched
 from .._verdict.records import RankRecord, Run
 from .plan import Host, Plan, Ranks, Result
 
 # Seconds.
 _TICK = 0.1
-_PROBE_EVERY = 0.25
+_PROBE_EVERY = 0.2
 _STARTUP = 120.0  # for importing torch, which the test's timeout does not cover
 _GRACE = 1.2  # for the other ranks to fail by themselves, or to end, once one has failed
 _RELEASE_AFTER = 0.4  # of a peer's idle waiting
-_DEADLOCK_AFTER = 0.7
+_DEADLOCK_AFTER = 0.55
+_STRANDED_AFTER = 0.7
 _MISMATCH_AFTER = 1.0
 _LAST_WORDS = 0.3
 
@@ -60,7 +61,8 @@ class Supervisor:
         self._released: set[int] = set()
         self._samples = [deque[deadlock.Sample](maxlen=12) for _ in self._records]
         self._troubles = itertools.count()
-        self._trouble_at = self._mismatch_at = math.inf
+        self._trouble_at = self._mismatch_at = self._gate_at = math.inf
+        self._suspected: dict[int, Unmatched] = {}
         self._votes: dict[int, Vote] = {}
         self._terminal_queue: deque[int] = deque()  # the first one has it
         self._post_mortem_held = False
@@ -207,8 +209,8 @@ class Supervisor:
             self._trouble_at = min(self._trouble_at, now)
             self._deadline = self._now() + 2 * _LAST_WORDS
         elif running and now >= self._probed + _PROBE_EVERY:
-            self._probed = now
-            if self._run.ledger and self._is_stuck(self._run.ledger):
+            asked, self._probed = self._probed, now
+            if self._run.ledger and self._is_stuck(self._run.ledger, asked):
                 self._stop([record for record in running if not record.finished])
                 self._trouble_at = min(self._trouble_at, now)
             for record in running:
@@ -223,7 +225,7 @@ class Supervisor:
             votes = Votes(tuple(cast))
             while self._votes:
                 self._ranks.send(self._votes.popitem()[0], votes)
-        elif self._votes and self._blocked(_DEADLOCK_AFTER):
+        elif self._votes and self._blocked(_STRANDED_AFTER):
             # A rank left the example before a collective: let it go on to fail or finish.
             while self._votes:
                 self._ranks.send(self._votes.popitem()[0], Votes(("stranded",)))
@@ -235,7 +237,8 @@ class Supervisor:
         troubled = self._trouble_at < math.inf
         if not at_gate:
             return
-        if working and not troubled and not self._blocked(_RELEASE_AFTER):
+        self._gate_at = min(self._gate_at, self._now())
+        if working and not troubled and not self._is_gate_in_the_way(at_gate, working):
             return
         keep = (
             self._plan.reuse
@@ -248,6 +251,16 @@ class Supervisor:
             self._released.add(record.rank)
             if not keep:
                 self._ranks.send(record.rank, Release())
+
+    def _is_gate_in_the_way(self, at_gate: list[RankRecord], working: list[RankRecord]) -> bool:
+        """A call that needs a finished rank fails when that rank leaves, as it would without us."""
+        if self._blocked(_RELEASE_AFTER):
+            return True
+        ledger = self._run.ledger
+        if ledger is None or self._now() < self._gate_at + _RELEASE_AFTER:
+            return False
+        pending = (item for record in working for item in ledger.unmatched(record.rank))
+        return any(record.rank in item.missing for item in pending for record in at_gate)
 
     def _blocked(self, span: float) -> dict[int, Snapshot]:
         return {
@@ -267,22 +280,24 @@ class Supervisor:
             or (record.passed_so_far and not (only_skips and record.phase in ("teardown", "exit")))
         ]
 
-    def _is_stuck(self, ledger: Ledger) -> bool:
+    def _is_stuck(self, ledger: Ledger, asked: float) -> bool:
         timeout = self._plan.timeout
+        # A rank that has not answered the last probe may be anywhere by now.
+        latest = {r: s[-1][1] for r, s in enumerate(self._samples) if s and s[-1][0] >= asked}
+        blocked = {r: s for r, s in self._blocked(_DEADLOCK_AFTER).items() if r in latest}
+        gone = [record.rank for record in self._records if record.exited]
         if found := ledger.mismatch(errors_were_caught=True):
             self._mismatch_at = min(self._mismatch_at, self._now())
-            calls = [entry.call for entry in found.entries.values()]
-            # The backend may yet raise an error that the test expects.
-            may_raise = any(deadlock.times_out(call, None, timeout) for call in calls) or (
-                not all(call.blocking for call in calls) and not self._blocked(_RELEASE_AFTER)
-            )
-            if self._now() >= self._mismatch_at + _MISMATCH_AFTER and not may_raise:
+            waited = self._now() >= self._mismatch_at + _MISMATCH_AFTER
+            if waited and deadlock.is_final(found, latest, blocked, gone, timeout):
                 return True
-        if self._trouble_at == math.inf:
-            gone = [record.rank for record in self._records if record.exited]
-            self._run.deadlock = deadlock.find(
-                ledger, self._blocked(_DEADLOCK_AFTER), gone, timeout
-            )
+        if self._trouble_at < math.inf:
+            return False
+        # Found twice running, since a call may have released a rank just after it answered.
+        before = self._suspected
+        self._suspected = deadlock.find(ledger, blocked, gone, len(self._records), timeout)
+        if self._suspected == before:
+            self._run.deadlock = before
         return bool(self._run.deadlock)
 
     def _stop(self, records: Collection[RankRecord]) -> None:

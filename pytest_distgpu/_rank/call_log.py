@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import json
+import math
 import os
 import sys
 import threading
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from os import write as _write  # tests replace the os module's functions (pyfakefs)
 from types import FrameType
 from typing import Any
 
 from .. import _torch_private
-from .._environment import is_library
-from .._messages import LOG_UNKNOWN, Call, Start
-from .._verdict.stacks import is_harness
-from . import signatures
+from .._messages import LOG_ENDED, LOG_UNKNOWN, Call, Start
+from .._verdict.ledger import ON_GPU
+from . import call_sites, jitter, signatures
 from .signatures import Operator
 
 _KNOWN_CALLS = 4096  # bounds memory here and in the supervisor
@@ -29,21 +29,23 @@ class _Group:
     group: Any
     name: str
     members: tuple[int, ...]
-    mixed: bool  # one backend for each device type, each with its own order of calls
+    gpu_apart: bool  # GPU tensors go to a backend of their own, with its own order of calls
 
 
+test_timeout = math.inf
 _fd: int | None = None
 _place = (0, 1)
 _groups: dict[int, _Group] = {}
+_worlds = 0
 _made: Counter[tuple[int, ...]] = Counter()
 _known: dict[tuple[Any, ...], bytes] = {}
 _lock = threading.RLock()
 
 
 def begin(start: Start) -> None:
-    global _fd, _place
+    global _fd, _place, test_timeout
     _known.clear()
-    _place = start.rank, start.world_size
+    _place, test_timeout = (start.rank, start.world_size), start.timeout
     end()
     if start.check:
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
@@ -58,10 +60,19 @@ def end() -> None:
         _fd = None
 
 
+def _in_child() -> None:
+    """A rank's child is no rank, whatever groups it opens."""
+    global _fd, _lock
+    _fd, _lock = None, threading.RLock()
+
+
+os.register_at_fork(after_in_child=_in_child)
+
+
 def write(line: str) -> None:
     with _lock:
         if _fd is not None:
-            os.write(_fd, f"{line}\n".encode())
+            _write(_fd, f"{line}\n".encode())
 
 
 @functools.cache
@@ -74,18 +85,26 @@ def _removed(group: Any) -> None:
 
 
 def _added(group: Any, ranks: dict[int, int]) -> None:
+    global _worlds
     import torch.distributed as dist
 
-    # Members create groups in the same order, so this names a group alike on all of them.
-    # torch's own names repeat after destroy_process_group().
-    members = tuple(sorted(ranks, key=ranks.__getitem__))
     if not isinstance(group, dist.ProcessGroup) or not dist.is_initialized():
         return
-    backend = str(dist.get_backend(group))
-    if (dist.get_rank(), dist.get_world_size()) == _place and "fake" not in backend:
+    config = str(dist.get_backend_config(group))
+    if dist.get_world_size() != _place[1] or "fake" in config:
+        return
+    if group is dist.group.WORLD:
+        _worlds += 1
+        _made.clear()
+    if dist.get_rank() == _place[0]:
+        # Members create groups in the same order, so this names a group alike on all of them.
+        # torch's own names repeat after destroy_process_group().
+        members = tuple(sorted(ranks, key=ranks.__getitem__))
         _made[members] += 1
-        name = f"{','.join(map(str, members))}#{_made[members]}"
-        _groups[id(group)] = _Group(group, name, members, "nccl" in backend and "gloo" in backend)
+        name = f"{_worlds}:{','.join(map(str, members))}#{_made[members]}"
+        apart = any(not pair.endswith(":gloo") for pair in config.split(","))
+        _groups[id(group)] = _Group(group, name, members, apart)
+    jitter.around_call()  # connecting lined the ranks up
 
 
 def timeouts() -> tuple[tuple[str, float], ...]:
@@ -93,20 +112,7 @@ def timeouts() -> tuple[tuple[str, float], ...]:
     return tuple((name, seconds) for name, seconds in found if seconds is not None)
 
 
-def member(members: Sequence[int], index: int | None) -> int | None:
-    return members[index] if index is not None and 0 <= index < len(members) else index
-
-
-def reduce_op(named: dict[str, Any]) -> str:
-    if "reduce_op" not in named or not hasattr(named["reduce_op"], "op"):
-        return ""
-    number = named["reduce_op"].op()
-    return signatures.REDUCE_OPS[number] if number < len(signatures.REDUCE_OPS) else str(number)
-
-
-def log(
-    operator: Operator, group: Any, arguments: Sequence[Any], named: dict[str, Any], data: list[Any]
-) -> None:
+def log(operator: Operator, group: Any, arguments: Sequence[Any], caller: FrameType | None) -> None:
     if _fd is None:
         return
     info = _groups.get(id(group))
@@ -114,76 +120,71 @@ def log(
         if group.size() > 1:
             write(LOG_UNKNOWN)
         return
-    on_gpu = signatures.tensors(arguments, 0)[:1] if info.mixed or "tag" in named else ()
-    cuda = any(tensor.is_cuda for tensor in on_gpu or data[:1])
-    all_to_all = operator.name.startswith("all_to_all")
-    error = sys.exc_info()[1]
-    # In the order of Call's fields, but for the timeout, which is slow to read.
-    key = (
-        info.name + ("/cuda" if cuda and info.mixed else ""),
-        info.members,
-        operator.name,
-        signatures.dtype_name(data),
-        signatures.shapes(signatures.tensors(arguments, operator.agreed)),
-        reduce_op(named),
-        member(info.members, named.get("root_rank")),
-        member(info.members, named.get("dst", named.get("src"))),
-        0 if cuda else named.get("tag", 0),  # NCCL ignores tags
-        *(signatures.exchanged(arguments, len(info.members)) if all_to_all else ((), ())),
-        not named.get("async_op", True),
-        named.get("timeout", -1),
-        *_caller(),
-        "" if error is None else _brief(error),
+    try:
+        site, inside = call_sites.find(caller)
+        error = sys.exc_info()[1]
+        # Most calls repeat an earlier one, so the key is what is quickest to read.
+        key = (
+            info.name,
+            operator.key(arguments),
+            site and (site.f_code.co_filename, site.f_lineno),
+            inside[-1].f_code.co_name if inside else "",
+            "" if error is None else _brief(error),
+        )
+        with _lock:
+            line = _known.get(key)
+            if line is None:
+                via = call_sites.entry_point(inside)
+                line = _define(key, _call(operator, info, arguments, site, via, key[-1]))
+            if _fd is not None:
+                _write(_fd, line)
+    except Exception:
+        # The call is for the backend to accept or refuse. Without it the log is out of step.
+        write(f"{LOG_UNKNOWN}\n{LOG_ENDED}")
+
+
+def _call(
+    operator: Operator,
+    info: _Group,
+    arguments: Sequence[Any],
+    site: FrameType | None,
+    via: str,
+    handling: str,
+) -> Call:
+    named = operator.named(arguments)
+    on_gpu = info.gpu_apart and not operator.any_tensor(arguments).is_cpu
+    limits = [_torch_private.group_timeout(info.group) or 0, named.get("timeout", 0) / 1000]
+    sends, receives = operator.exchanged(arguments, len(info.members))
+    return Call(
+        group=info.name + ON_GPU * on_gpu,
+        members=info.members,
+        op=operator.name,
+        dtype=signatures.dtype_name(signatures.tensors(arguments, operator.data)),
+        shapes=signatures.shapes(signatures.tensors(arguments, operator.agreed)),
+        reduce_op=signatures.reduce_op(named),
+        root=signatures.root(named, info.members),
+        peer=signatures.peer(named, info.members),
+        tag=0 if on_gpu else named.get("tag", 0),  # NCCL ignores tags
+        sends=sends,
+        receives=receives,
+        blocking=not named.get("async_op", True) or via in signatures.BLOCKING,
+        timeout=min((limit for limit in limits if limit > 0), default=None),
+        file=site.f_code.co_filename if site else "",
+        line=(site.f_lineno or 0) if site else 0,
+        via=via,
+        handling=handling,
     )
-    with _lock:
-        line = _known.get(key) or _define(key, group)
-        if _fd is not None:
-            os.write(_fd, line)
 
 
-def _define(key: tuple[Any, ...], group: Any) -> bytes:
+def _define(key: tuple[Any, ...], call: Call) -> bytes:
     if len(_known) == _KNOWN_CALLS:
         _known.clear()
-    call = Call(*key)
-    limits = [_torch_private.group_timeout(group), (call.timeout or -1) / 1000]
-    timeout = min((limit for limit in limits if limit and limit > 0), default=None)
-    fields = vars(dataclasses.replace(call, timeout=timeout))
     number = len(_known)
+    text = f"={number} {json.dumps(list(vars(call).values()))}\n{number}\n".encode()
     _known[key] = f"{number}\n".encode()
-    return f"={number} {json.dumps(list(fields.values()))}\n{number}\n".encode()
+    return text
 
 
 def _brief(error: BaseException) -> str:
     words = error.args[0] if error.args and isinstance(error.args[0], str) else ""
     return f"{type(error).__name__}: {words}".splitlines()[0][:120].rstrip(": ")
-
-
-@functools.cache
-def _owner(file: str) -> str:
-    if is_harness(file):
-        return "harness"
-    package = file.split(os.sep)
-    return "library" if is_library(file) or "torch" in package or "fsdp_lite" in package else "user"
-
-
-def _caller() -> tuple[str, int, str]:
-    """The user's line that led here, and the library function that it called."""
-    frame: FrameType | None = sys._getframe(3)
-    outermost = None
-    via = ""
-    while frame is not None:
-        code = frame.f_code
-        owner = _owner(code.co_filename)
-        if owner == "user":
-            return code.co_filename, frame.f_lineno, via
-        if owner == "harness":
-            if outermost and code.co_name in ("pytest_pyfunc_call", "call_fixture_func", "serve"):
-                break  # the test itself is installed code
-        else:
-            outermost = frame
-            if code.co_filename.endswith("parallel/distributed.py"):
-                via = "DistributedDataParallel"
-            elif via != "DistributedDataParallel" and code.co_name[0] not in "_<":
-                via = via if "wrap" in code.co_name else code.co_name
-        frame = frame.f_back
-    return (outermost.f_code.co_filename, outermost.f_lineno, "") if outermost else ("", 0, "")

@@ -6,7 +6,8 @@ Patching `torch.distributed` would miss C++ callers such as DDP's reducer.
 from __future__ import annotations
 
 import contextlib
-import functools
+import dataclasses
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -36,7 +37,7 @@ class Collective:
 
 _recordings: list[list[Collective]] = []
 _library: Any = None
-_plain_wait: Any = None
+_plain_waits: dict[Any, Any] = {}
 unavailable: str | None = None
 
 
@@ -56,21 +57,24 @@ def record_collectives() -> Iterator[list[Collective]]:
 
 def attach() -> None:
     """Registers the kernels, or leaves the reason in `unavailable`."""
-    global _library, _plain_wait, unavailable
+    global _library, unavailable
     if _library is not None or unavailable:
         return
     import torch
-    import torch.distributed as dist
 
     try:
-        _plain_wait = dist.Work.wait
         _library = torch.library.Library("c10d", "IMPL")
-        for name, (op, argument_names) in _torch_private.collective_ops().items():
-            if name in signatures.OPERATORS:
-                kernel = _kernel(op, signatures.OPERATORS[name], argument_names)
-                _library.impl(name, kernel, "BackendSelect", with_keyset=True)
+        ops = _torch_private.collective_ops()
+        if "allreduce_" not in ops:
+            raise LookupError("collectives do not go through the dispatcher")
+        for name in sorted(ops.keys() & signatures.OPERATORS.keys()):
+            op, arguments = ops[name]
+            operator = dataclasses.replace(signatures.OPERATORS[name], arguments=tuple(arguments))
+            _library.impl(name, _kernel(op, operator), "BackendSelect", with_keyset=True)
+        for kind in _torch_private.waitable_classes():
+            _plain_waits[kind] = kind.wait
+            kind.wait = _wait(kind.wait)
         call_log.watch_groups()
-        dist.Work.wait = wait  # type: ignore[method-assign, assignment]
     except Exception as error:
         unavailable = f"{type(error).__name__}: {error}".splitlines()[0]
         detach()
@@ -78,69 +82,86 @@ def attach() -> None:
 
 def detach() -> None:
     global _library
-    import torch.distributed as dist
-
     if _library is not None:
         _torch_private.destroy_library(_library)
-        dist.Work.wait = _plain_wait  # type: ignore[method-assign]
         _library = None
+    while _plain_waits:
+        kind, plain = _plain_waits.popitem()
+        kind.wait = plain
 
 
-def wait(work: Any, *limit: Any, **named_limit: Any) -> Any:
-    """`Work.wait`. Its frame shows the watcher that a thread waits, and with what limit."""
-    __tracebackhide__ = True
-    try:
-        return _plain_wait(work, *limit, **named_limit)
-    except Exception:
-        call_log.write(LOG_ERROR)
-        raise
+def is_attached() -> bool:
+    return _library is not None
 
 
-def _kernel(op: Any, operator: Operator, argument_names: Sequence[str]) -> Callable[..., Any]:
-    import torch.distributed as dist
-
-    below = _torch_private.keys_below_backend_select()
-    unbox = dist.ProcessGroup.unbox
-    group_at = argument_names.index("process_group")
-
-    def kernel(keyset: Any, *arguments: Any) -> Any:
+def _wait(plain: Callable[..., Any]) -> Callable[..., Any]:
+    def wait(work: Any, *limit: Any, **named_limit: Any) -> Any:
+        """Its frame shows the watcher that a thread waits, and with what limit."""
         __tracebackhide__ = True
-        data = signatures.tensors(arguments, operator.data)
-        if data and data[0].is_meta:  # tracing: nothing is sent
-            return op.redispatch(keyset & below, *arguments)
-        group = unbox(arguments[group_at])
-        # The dispatcher leaves out trailing arguments that have their default value.
-        named = dict(zip(argument_names, arguments, strict=False))
-        jitter.around_call()
-        call_log.log(operator, group, arguments, named, data)
-        for records in _recordings:
-            records.append(_record(operator, group, named, data))
         try:
-            result = op.redispatch(keyset & below, *arguments)
+            result = plain(work, *limit, **named_limit)
         except Exception:
             call_log.write(LOG_ERROR)
             raise
         jitter.around_call()
         return result
 
+    _torch_private.hide_from_compiler(wait)
+    return wait
+
+
+def _kernel(op: Any, operator: Operator) -> Callable[..., Any]:
+    import torch.distributed as dist
+
+    below = _torch_private.keys_below_backend_select()
+    redispatch = _torch_private.redispatcher(op)
+    unobserved = _torch_private.no_torch_function()
+    unbox = dist.ProcessGroup.unbox
+    group_at = operator.arguments.index("process_group")
+
+    def kernel(keyset: Any, *arguments: Any) -> Any:
+        __tracebackhide__ = True
+        with unobserved():  # a tensor subclass or a mode must not see us read shapes
+            if not _is_traced(operator, arguments):
+                group = unbox(arguments[group_at])
+                jitter.around_call()
+                call_log.log(operator, group, arguments, sys._getframe().f_back)
+                for records in _recordings:
+                    records.append(_record(operator, group, arguments))
+        try:
+            return redispatch(keyset & below, *arguments)
+        except Exception:
+            call_log.write(LOG_ERROR)
+            raise
+
+    _torch_private.hide_from_compiler(kernel)
     return kernel
 
 
-def _record(operator: Operator, group: Any, named: dict[str, Any], data: list[Any]) -> Collective:
+def _is_traced(operator: Operator, arguments: Sequence[Any]) -> bool:
+    """Nothing is sent for meta and fake tensors."""
+    try:
+        return bool(operator.any_tensor(arguments).is_meta)
+    except IndexError:  # no tensors, which the backend is about to refuse
+        return False
+
+
+def _record(operator: Operator, group: Any, arguments: Sequence[Any]) -> Collective:
     import torch.distributed as dist
 
     try:
         ranks = tuple(dist.get_process_group_ranks(group))
     except KeyError:  # built by hand, outside torch's registry
         ranks = tuple(range(group.size()))
-    member = functools.partial(call_log.member, ranks)
+    named = operator.named(arguments)
+    data = signatures.tensors(arguments, operator.data)
     return Collective(
         operator.name,
         signatures.shapes(data),
         data[0].dtype if data else None,
-        sum(tensor.numel() * tensor.element_size() for tensor in data),
+        sum(part.nbytes for tensor in data for part in _torch_private.dense_parts(tensor)),
         ranks,
-        call_log.reduce_op(named) or None,
-        member(named.get("root_rank")),
-        member(named.get("dst", named.get("src"))),
+        signatures.reduce_op(named) or None,
+        signatures.root(named, ranks),
+        signatures.peer(named, ranks),
     )

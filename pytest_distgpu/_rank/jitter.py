@@ -7,23 +7,25 @@ from time import sleep
 
 from .._messages import Start
 
-_AT_START = 0.05
-_AROUND_CALL = 0.02
-_FULL_CALLS = 40  # later delays shrink, so that a long test stays usable
+# Seconds, for the rank that goes last. They differ so that one delay does not cancel another.
+_AT_START = 0.06
+_AROUND_CALL = 0.025
+_FULL_CALLS = 20  # later delays get rarer, so that a long test stays usable
 
 _generator: random.Random | None = None
+_place = (0, 1)
 _calls = 0
 
 
 def configure(start: Start) -> None:
-    global _generator, _calls
-    seed = f"{start.jitter}:{start.seed}:{start.rank}"
-    _generator, _calls = None if start.jitter is None else random.Random(seed), 0
+    global _generator, _place, _calls
+    _generator = None if start.jitter is None else random.Random(f"{start.jitter}:{start.seed}")
+    _place, _calls = (start.rank, start.world_size), 0
 
 
 def at_start() -> None:
     if _generator:
-        sleep(_generator.random() * _AT_START)
+        _take_turns(_generator, _AT_START)
 
 
 def around_call() -> None:
@@ -31,4 +33,11 @@ def around_call() -> None:
     if _generator:
         _calls += 1
         if _generator.random() < _FULL_CALLS / _calls:
-            sleep(_generator.random() * _AROUND_CALL)
+            _take_turns(_generator, _AROUND_CALL)
+
+
+def _take_turns(generator: random.Random, longest: float) -> None:
+    # All ranks draw the same order. Independent delays are often too close for a seed to repeat.
+    rank, size = _place
+    if turn := generator.sample(range(size), size)[rank]:
+        sleep(longest * turn / (size - 1))

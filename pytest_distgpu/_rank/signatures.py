@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,39 @@ class Operator:
     name: str  # as in torch.distributed
     data: int | None = 0  # the argument with this rank's contribution, or its buffer
     agreed: int | None = 0  # the argument whose shapes are the same on every rank
+    arguments: tuple[str, ...] = ()  # their names in this version of torch
+
+    def named(self, arguments: Sequence[Any]) -> dict[str, Any]:
+        # The dispatcher leaves out trailing arguments that have their default value.
+        return dict(zip(self.arguments, arguments, strict=False))
+
+    def any_tensor(self, arguments: Sequence[Any]) -> Any:
+        return (tensors(arguments, 0) or tensors(arguments, self.data))[0]
+
+    def key(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        """Equal for calls that differ only in their tensors' values."""
+        key: list[Any] = [self.name]
+        for name, value in zip(self.arguments, arguments, strict=False):
+            if name == "reduce_op":
+                key.append(_reduce_number(value))
+            elif name != "process_group":
+                key.append(_key(value))
+        return tuple(key)
+
+    def exchanged(self, arguments: Sequence[Any], members: int) -> tuple[tuple[int, ...], ...]:
+        """The elements that an all-to-all sends to, and expects from, each member."""
+
+        def sizes(value: Any, splits: int) -> tuple[int, ...]:
+            if not self.name.startswith("all_to_all"):
+                return ()
+            if isinstance(value, list):
+                return tuple(tensor.numel() for tensor in value)
+            if arguments[splits]:
+                row = math.prod(value.shape[1:])
+                return tuple(rows * row for rows in arguments[splits])
+            return (value.numel() // members,) * members
+
+        return sizes(arguments[1], 4), sizes(arguments[0], 3)
 
 
 OPERATORS = {
@@ -40,8 +73,19 @@ OPERATORS = {
     "monitored_barrier_": Operator("monitored_barrier", None, None),
 }
 
+# Functions that wait for an operator which has no `async_op` argument to say so.
+BLOCKING = ("send", "recv", "send_object_list", "recv_object_list", "monitored_barrier")
+
 # c10d::ReduceOp::RedOpType
-REDUCE_OPS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR", "PREMUL_SUM")
+_REDUCE_OPS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR", "PREMUL_SUM")
+
+
+def _key(value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple([_key(item) for item in value])
+    if value is None or isinstance(value, int):
+        return value
+    return value.dtype, value.shape, value.is_cpu, value.is_sparse
 
 
 def tensors(arguments: Sequence[Any], index: int | None) -> list[Any]:
@@ -54,24 +98,33 @@ def tensors(arguments: Sequence[Any], index: int | None) -> list[Any]:
 
 
 def shapes(found: Sequence[Any]) -> Shapes:
-    return tuple([tuple(tensor.shape) for tensor in found])
+    return tuple(tuple(tensor.shape) for tensor in found)
 
 
 def dtype_name(found: Sequence[Any]) -> str:
-    if not found:
+    names = ("sparse " * t.is_sparse + str(t.dtype).removeprefix("torch.") for t in found)
+    return "/".join(dict.fromkeys(names))
+
+
+def reduce_op(named: Mapping[str, Any]) -> str:
+    number = _reduce_number(named.get("reduce_op"))
+    if number is None:
         return ""
-    return ("sparse " if found[0].is_sparse else "") + str(found[0].dtype).removeprefix("torch.")
+    return _REDUCE_OPS[number] if number < len(_REDUCE_OPS) else str(number)
 
 
-def exchanged(arguments: Sequence[Any], members: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The elements that an all-to-all sends to, and expects from, each member."""
+def _reduce_number(value: Any) -> int | None:
+    read = getattr(value, "op", None)  # an older torch does not tell
+    return None if read is None else int(read())
 
-    def sizes(value: Any, splits: int) -> tuple[int, ...]:
-        if isinstance(value, list):
-            return tuple(tensor.numel() for tensor in value)
-        if arguments[splits]:
-            row = math.prod(value.shape[1:])
-            return tuple(rows * row for rows in arguments[splits])
-        return (value.numel() // members,) * members
 
-    return sizes(arguments[1], 4), sizes(arguments[0], 3)
+def root(named: Mapping[str, Any], members: Sequence[int]) -> int | None:
+    return _global_rank(named.get("root_rank"), members)
+
+
+def peer(named: Mapping[str, Any], members: Sequence[int]) -> int | None:
+    return _global_rank(named.get("dst", named.get("src")), members)
+
+
+def _global_rank(index: int | None, members: Sequence[int]) -> int | None:
+    return members[index] if index is not None and 0 <= index < len(members) else index

@@ -8,6 +8,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from datetime import timedelta
 from time import process_time
 from types import FrameType
 
@@ -16,6 +17,7 @@ from .._channel import Channel
 from .._messages import Frame, Probe, Snapshot
 from . import call_log, collectives
 
+_C10D = "torch.distributed.distributed_c10d"
 # Threads that start in these modules never make a collective.
 _BYSTANDERS = (
     "tqdm",
@@ -44,7 +46,7 @@ def _snapshot(main: int) -> Snapshot:
     del frames[threading.get_ident()]
     active = {ident: f for ident, f in frames.items() if ident == main or not _is_bystander(f)}
     waits = [frame for frame in active.values() if _waits_for_peers(frame)]
-    others = [f for f in active.values() if f not in waits and not _joins_thread(f)]
+    others = [f for f in active.values() if f not in waits and not _waits_for_threads(f)]
     shown = frames[main] if frames[main] in waits or not waits else waits[0]
     stack = [
         Frame(frame.f_code.co_filename, line or 0, frame.f_code.co_name)
@@ -56,23 +58,38 @@ def _snapshot(main: int) -> Snapshot:
         task.state in "RD" and task.id != me and task.name != "gloo_tcp_loop"
         for task in _procfs.threads()
     )
-    waiting = bool(waits) and not others
+    # A remote call can start a collective at any time, in a thread that we cannot see yet.
+    waiting = bool(waits) and not others and not _torch_private.serves_rpc()
     return Snapshot(
         tuple(reversed(stack[:200])), process_time(), runnable, waiting, call_log.timeouts()
     )
 
 
 def _waits_for_peers(frame: FrameType) -> bool:
-    if frame.f_code is collectives.wait.__code__:
-        limits = [*frame.f_locals["limit"], *frame.f_locals["named_limit"].values()]
-        return not any(limits)
-    return _torch_private.waits_natively(frame)
+    if frame.f_globals is not vars(collectives):
+        # With the check off, `Work.wait` has no frame of its own.
+        unseen = not collectives.is_attached() and frame.f_globals.get("__name__") == _C10D
+        return unseen or _torch_private.waits_natively(frame)
+    if frame.f_code.co_name == "wait":
+        limits = [*frame.f_locals.get("limit", ()), *frame.f_locals.get("named_limit", {}).values()]
+        return not any(map(_expires, limits))
+    # This one waits in its kernel. Its limit is in the log.
+    return getattr(frame.f_locals.get("operator"), "name", "") == "monitored_barrier"
 
 
-def _joins_thread(frame: FrameType) -> bool:
+def _expires(limit: object) -> bool:
+    seconds = limit.total_seconds() if isinstance(limit, timedelta) else limit
+    return isinstance(seconds, int | float) and 0 < seconds < call_log.test_timeout
+
+
+def _waits_for_threads(frame: FrameType) -> bool:
+    """Only another thread can wake it: an idle pool, or an untimed join, queue, event or future."""
+    module, name = frame.f_globals.get("__name__"), frame.f_code.co_name
+    if module == "concurrent.futures.thread":
+        return name == "_worker"
     return (
-        frame.f_globals.get("__name__") == "threading"
-        and frame.f_code.co_name in ("join", "_wait_for_tstate_lock")
+        module == "threading"
+        and name in ("join", "wait", "_wait_for_tstate_lock")
         and frame.f_locals.get("timeout") in (None, -1)
     )
 

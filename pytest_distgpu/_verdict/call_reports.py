@@ -7,15 +7,34 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from .._messages import Call
-from .ledger import POINT_TO_POINT, Entry, Ledger, Mismatch, Unmatched, difference, squeezed
+from .ledger import (
+    POINT_TO_POINT,
+    Entry,
+    Ledger,
+    Mismatch,
+    Unmatched,
+    difference,
+    is_on_gpu,
+    squeezed,
+)
 from .stacks import grouped, name_ranks, short_path
 
 _UNEVEN_BATCHES = (
-    "The ranks seem to have run different numbers of training steps. Each backward() of a\n"
-    "data-parallel model waits for the same backward() on every other rank, so a rank with more\n"
-    "batches waits for ever. Give all ranks the same number of batches (DistributedSampler does),\n"
-    "or put the loop under `with model.join():`."
+    "The usual cause is uneven batch counts. Each training step of a data-parallel model waits\n"
+    "for the same step on every other rank, so a rank with more batches waits for ever. Give all\n"
+    "ranks the same number of batches (DistributedSampler does) or, with torch's\n"
+    "DistributedDataParallel, put the loop under `with model.join():`."
 )
+_LONE_FORWARD = (
+    "Only some ranks call the model at this line, but the forward pass of a data-parallel model\n"
+    "communicates too. Call it on every rank or, with DistributedDataParallel, call\n"
+    "`model.module(...)`."
+)
+_HANDLING = (
+    "A rank made its call while handling an exception, which may have made it skip earlier calls."
+)
+_SAME_CALLS = "All ranks of a group must make the same calls on it, in the same order."
+_PASSES = ("forward", "backward")
 
 
 @dataclass(frozen=True)
@@ -30,6 +49,8 @@ def describe(call: Call) -> str:
     if len(shapes) > 1 and len(set(shapes)) == 1:
         shapes = [f"{shapes[0]} x {len(shapes)}"]
     parts = [f"{call.dtype}{', '.join(shapes[:4])}{', ...' * (len(shapes) > 4)}", call.reduce_op]
+    if call.sends:
+        parts.append(f"sends={list(call.sends)}")
     if call.root is not None:
         parts.append(f"root={call.root}")
     if call.op in POINT_TO_POINT:
@@ -42,14 +63,14 @@ def describe(call: Call) -> str:
 
 
 def _where(call: Call) -> str:
-    place = f"{short_path(call.file)}:{call.line}" if call.file else "a thread of torch's"
-    if call.via and call.via not in (call.op, f"i{call.op}"):
-        place += f" in {call.via}"
+    place = f"{short_path(call.file)}:{call.line}" if call.file else "a background thread"
+    if call.file and call.via and call.via not in (call.op, f"i{call.op}"):
+        place += f" in {call.via}()"
     return f"{place}, while handling {call.handling}" if call.handling else place
 
 
 def _group(call: Call) -> str:
-    return f"the group of {name_ranks(call.members)}"
+    return f"the group of {name_ranks(call.members)}{' (on the GPU)' * is_on_gpu(call)}"
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:
@@ -68,29 +89,41 @@ def _value(call: Call, field: str) -> str:
     }[field]
 
 
-def _uneven_batches(calls: Iterable[Call | None]) -> list[str]:
-    steps = {
-        call is not None and call.via in ("backward", "DistributedDataParallel") for call in calls
-    }
-    return ["", _UNEVEN_BATCHES] if steps == {True, False} else []
+def _advice(entries: Sequence[Entry], ledger: Ledger, absent: bool) -> list[str]:
+    """For ranks that are at different places in the program; `absent` ones have finished."""
+    if any(entry.call.handling for entry in entries):
+        return ["", _HANDLING]
+    in_step = [entry.call for entry in entries if entry.call.via in _PASSES]
+    if not in_step or (len({entry.call.via for entry in entries}) == 1 and not absent):
+        return []
+    for call in in_step:
+        counts = {rank: ledger.calls_from[rank, call.file, call.line] for rank in call.members}
+        if call.via == "forward" and not min(counts.values()):
+            return ["", _LONE_FORWARD]
+        if len(sides := grouped(sorted(counts), counts.__getitem__)) > 1:
+            made = ", ".join(f"{counts[side[0]]} on {name_ranks(side)}" for side in sides)
+            return ["", f"Collectives from {_where(call)}: {made}.", _UNEVEN_BATCHES]
+    return []
 
 
-def mismatch(found: Mismatch) -> Finding:
+def mismatch(found: Mismatch, ledger: Ledger, hung: bool = False) -> Finding:
     entries = sorted(found.entries.values())
     field = next(filter(None, itertools.starmap(difference, itertools.combinations(entries, 2))))
     call = entries[0].call
     alike = grouped(entries, lambda e: (describe(e.call), _value(e.call, field), _where(e.call)))
-    rows = [["", "call", field if field != "op" else "", "where"]]
+    rows = [["", "call", field, "where"]]
     for same in alike:
         one = same[0].call
-        value = _value(one, field) if field != "op" else ""
-        rows.append([name_ranks(e.rank for e in same), describe(one), value, _where(one)])
+        rows.append(
+            [name_ranks(e.rank for e in same), describe(one), _value(one, field), _where(one)]
+        )
     if call.op in POINT_TO_POINT:
         subject = "send and recv"
-        place = f"message {found.number} between {name_ranks(found.entries)}"
+        which = f"Message {found.number}" if found.number else "A message"
+        place = f"{which} between {name_ranks(found.entries)}"
     else:
         subject = "the op" if field == "op" else call.op
-        place = f"call {found.number} of {_group(call)}"
+        place = f"Call {found.number} of {_group(call)}"
         if absent := set(call.members) - found.entries.keys():
             rows.append([name_ranks(absent), "(had not got there)", "", ""])
     sides = grouped(
@@ -99,13 +132,15 @@ def mismatch(found: Mismatch) -> Finding:
     values = " against ".join(
         f"{_value(side[0].call, field)} on {name_ranks(e.rank for e in side)}" for side in sides[:3]
     )
-    lines = [f"At {place}:", _table(rows)]
+    rows = [[*row[:2], row[3]] for row in rows] if field == "op" else rows
+    lines = [f"{place} does not match:", _table(rows)]
+    lines += ["These calls wait for each other and cannot finish: a deadlock."] * hung
     if found.agreed:
         lines += [
             "Last calls that agreed:",
             _table([[describe(c), _where(c)] for c in found.agreed]),
         ]
-    lines += _uneven_batches(entry.call for entry in entries)
+    lines += _advice(entries, ledger, absent=False) or ["", _SAME_CALLS] * (field == "op")
     what = "the op" if field == "op" else f"the {field} of {subject}"
     fewest_first = [entry.rank for side in sorted(sides, key=len) for entry in side]
     return Finding(
@@ -120,6 +155,7 @@ def never_matched(item: Unmatched) -> Finding:
         f"which {name_ranks(item.missing)} never called"
     )
     text = f"Call {item.number} of {_group(call)}:\n  {describe(call)}  {_where(call)}"
+    text += f"\n\n{_SAME_CALLS}"
     return Finding(summary, text, (item.entry.rank,))
 
 
@@ -137,10 +173,9 @@ def deadlock(waits: Mapping[int, Unmatched], finished: Iterable[int], ledger: Le
             whom += f", which {'has' if len(item.missing) == 1 else 'have'} finished"
         clauses.append(f"{who} in {call.op} for {whom}")
         number = "" if call.op in POINT_TO_POINT else f", call {item.number} of {_group(call)}"
-        lines.append(f"{who} in {describe(call)}{number}\n  at {_where(call)}")
-    lines += [last_calls(ledger, gone)] if gone else []
-    calls = [item.entry.call for item in waits.values()]
-    lines += _uneven_batches([*calls, *(None for _ in gone)])
+        lines.append(f"{who} in {describe(call)}{number}\n  from {_where(call)}")
+    lines += _advice([item.entry for item in waits.values()], ledger, absent=bool(gone))
+    lines += ["", last_calls(ledger, gone)] if gone else []
     summary = f"deadlock: {'; '.join(clauses[:4])}{'; ...' * (len(clauses) > 4)}"
     return Finding(summary, "\n".join(lines), (*sorted(gone), *sorted(waits)))
 

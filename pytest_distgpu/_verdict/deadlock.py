@@ -1,15 +1,17 @@
-"""Which waiting ranks nothing can release."""
+"""Which ranks are stuck for good. Whatever is in doubt here is left to the timeout."""
 
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Collection, Mapping, Sequence
 
 from .._messages import Call, Snapshot
-from .ledger import POINT_TO_POINT, Ledger, Unmatched
+from .ledger import Ledger, Mismatch, Unmatched, is_on_gpu
 
 # Of one core. gloo's idle loops take about 0.2% each.
 _IDLE_SHARE = 0.1
+_HOOKS = os.path.join("pytest_distgpu", "_rank", "collectives.py")
 
 Sample = tuple[float, Snapshot]
 
@@ -35,7 +37,11 @@ def times_out(call: Call, snapshot: Snapshot | None, within: float) -> bool:
 
 
 def find(
-    ledger: Ledger, blocked: Mapping[int, Snapshot], finished: Collection[int], timeout: float
+    ledger: Ledger,
+    blocked: Mapping[int, Snapshot],
+    finished: Collection[int],
+    world_size: int,
+    timeout: float,
 ) -> dict[int, Unmatched]:
     """Of the `blocked` ranks, those that wait only for each other or for finished ones."""
     if ledger.incomplete:
@@ -46,15 +52,50 @@ def find(
         pending = ledger.unmatched(rank)
         if not pending or any(times_out(u.entry.call, snapshot, timeout) for u in pending):
             continue
-        # We cannot see which call it waits for, so a party to any of them might release it.
-        helpers[rank] = set().union(*(item.missing for item in pending))
-        last = ledger.recent[rank][-1]
-        waits[rank] = pending[-1] if last.call.blocking else pending[0]
-        if pending[-1].entry != last or ledger.any_source_pending:
-            direct = last.call.op in POINT_TO_POINT and last.call.peer is not None
-            parties = {last.call.peer or 0} if direct and not ledger.any_source_pending else None
-            helpers[rank] |= parties or set(last.call.members)
+        waits[rank] = awaited(pending)
+        known = (
+            _is_in_blocking_call(snapshot)
+            and waits[rank].entry == ledger.recent[rank][-1]
+            and not (ledger.any_source_pending or ledger.saw_error)
+        )
+        # A handle does not say which call it stands for, so then any rank might release it.
+        parties = [item.missing for item in pending] if known else [range(world_size)]
+        helpers[rank] = set().union(*parties)
     while free := [r for r in waits if helpers[r] - waits.keys() - set(finished)]:
         for rank in free:
             del waits[rank]
     return waits
+
+
+def awaited(pending: Sequence[Unmatched]) -> Unmatched:
+    """The call that a rank most likely waits in."""
+    return pending[-1] if pending[-1].entry.call.blocking else pending[0]
+
+
+def is_final(
+    found: Mismatch,
+    latest: Mapping[int, Snapshot],
+    blocked: Collection[int],
+    finished: Collection[int],
+    timeout: float,
+) -> bool:
+    """Whether the backend can no longer answer a mismatch with an error that the test expects."""
+    calls = {rank: entry.call for rank, entry in found.entries.items() if rank not in finished}
+    if any(times_out(call, latest.get(rank), timeout) for rank, call in calls.items()):
+        return False
+
+    def has_returned(rank: int) -> bool:
+        if rank not in latest:
+            return False
+        top = latest[rank].stack[-1]
+        if is_on_gpu(calls[rank]):  # NCCL says nothing, and hangs wherever the host next syncs
+            return not (top.file.endswith(_HOOKS) and top.name == "kernel")
+        return calls[rank].blocking and not top.file.endswith(_HOOKS)
+
+    # With some of each, one that goes on may leave, and so fail the call of one that waits.
+    return all(rank in blocked for rank in calls) or all(map(has_returned, calls))
+
+
+def _is_in_blocking_call(snapshot: Snapshot) -> bool:
+    *_, caller, top = snapshot.stack
+    return top.file.endswith(_HOOKS) and caller.file.endswith("distributed_c10d.py")

@@ -6,7 +6,7 @@ import signal
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from .._messages import Outcome, Phase, PhaseDone
+from .._messages import Call, Outcome, Phase, PhaseDone
 from . import call_reports, deadlock
 from .call_reports import Finding
 from .ledger import POINT_TO_POINT
@@ -186,21 +186,30 @@ def _mismatch(run: Run, failed: bool) -> Finding | None:
     if ledger is None:
         return None
     healthy = not failed and not run.timed_out and not run.deadlock
-    # A wait inside C++ can time out, and the test catch that, without our seeing it.
+
+    def may_have_expired(call: Call) -> bool:
+        # A wait inside C++ can time out, and the test catch that, without our seeing it.
+        return healthy and not call.blocking and deadlock.times_out(call, None, run.elapsed)
+
     found = ledger.mismatch(errors_were_caught=not failed)
-    if found and not (
-        healthy
-        and any(deadlock.times_out(e.call, None, run.elapsed) for e in found.entries.values())
-    ):
-        return call_reports.mismatch(found)
-    clean = all(record.passed_so_far and _completed(record, run) for record in run.ranks)
-    if healthy and clean and not (ledger.saw_error or ledger.incomplete or run.exits_expected):
+    if found and not any(may_have_expired(entry.call) for entry in found.entries.values()):
+        hung = all(
+            run.ranks[rank].stopped and run.ranks[rank].waiting and ledger.recent[rank][-1] == entry
+            for rank, entry in found.entries.items()
+        )
+        complete = len(found.entries) == len(next(iter(found.entries.values())).call.members)
+        return call_reports.mismatch(found, ledger, hung and complete)
+    if ledger.saw_error or ledger.incomplete or run.exits_expected:
+        return None
+    if all(record.finished for record in run.ranks) and (found := ledger.any_source_mismatch()):
+        return call_reports.mismatch(found, ledger)
+    if healthy and all(record.passed_so_far and _completed(record, run) for record in run.ranks):
         for record in run.ranks:
             for item in ledger.unmatched(record.rank):
                 call = item.entry.call
                 # A wait inside C++ (DDP, a functional collective) hides its error from us.
                 direct = call.via in ("", call.op) and not call.blocking
-                if direct and call.op not in POINT_TO_POINT:
+                if direct and call.op not in POINT_TO_POINT and not may_have_expired(call):
                     return call_reports.never_matched(item)
     return None
 
@@ -215,7 +224,7 @@ def _deadlock(run: Run, victims: Sequence[_Fault]) -> Finding | None:
     for fault in victims:
         rank = fault.record.rank
         if rank not in waits and (pending := run.ledger.unmatched(rank)):
-            waits[rank] = pending[0]
+            waits[rank] = deadlock.awaited(pending)
             stacks[rank] = fault.done.error.frames if fault.done and fault.done.error else ()
     if not run.deadlock and not any(item.missing & set(finished) for item in waits.values()):
         return None

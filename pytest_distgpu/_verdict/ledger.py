@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 from .._messages import LOG_ENDED, LOG_ERROR, LOG_UNKNOWN, Call
 
 _HISTORY = 3
+_IDLE_SEQUENCES = 1024  # a new tag or group for each call must not grow memory
+ON_GPU = "/gpu"  # ends a group's name in the calls that go to its GPU backend
 POINT_TO_POINT = ("send", "recv")
 
 
@@ -46,6 +48,32 @@ class _Sequence:
     broken: bool = False
 
 
+@dataclass
+class _Inbox:
+    """Messages to a rank that receives from any source, where who pairs with whom is unknown."""
+
+    balance: int = 0  # sends less receives
+    unpaired: dict[object, deque[Entry]] = field(default_factory=dict)  # by dtype and shape
+
+    def add(self, entry: Entry) -> None:
+        call = entry.call
+        self.balance += 1 if call.op == "send" else -1
+        kind = None if _is_empty(call) else (call.dtype, squeezed(call))
+        alike = self.unpaired.setdefault(kind, deque())
+        if not alike or alike[0].call.op == call.op:
+            alike.append(entry)
+        elif alike.popleft() and not alike:
+            del self.unpaired[kind]
+
+
+def is_on_gpu(call: Call) -> bool:
+    return call.group.endswith(ON_GPU)
+
+
+def _is_empty(call: Call) -> bool:
+    return all(0 in shape for shape in call.shapes)
+
+
 def squeezed(call: Call) -> tuple[tuple[int, ...], ...]:
     # A scalar against a one-element tensor is the same data.
     return tuple(tuple(size for size in shape if size != 1) for shape in call.shapes)
@@ -56,20 +84,29 @@ def difference(one: Entry, other: Entry) -> str | None:
     a, b = one.call, other.call
     if a.op != b.op and a.op not in POINT_TO_POINT:
         return "op"
-    if a.dtype != b.dtype:
-        return "dtype"
-    if a.shapes != b.shapes and squeezed(a) != squeezed(b):
-        return "shape"
+    if a.sends:
+        return _exchange_difference(one, other)
+    if (a.dtype, a.shapes) != (b.dtype, b.shapes) and not (_is_empty(a) and _is_empty(b)):
+        if a.dtype != b.dtype:
+            return "dtype"
+        if squeezed(a) != squeezed(b):
+            return "shape"
     if a.reduce_op != b.reduce_op:
         return "reduce op"
     if a.root != b.root:
         return "root"
-    size = len(a.members)
-    if a.sends and all(len(v) == size for v in (a.sends, a.receives, b.sends, b.receives)):
-        i, j = a.members.index(one.rank), a.members.index(other.rank)
-        if a.sends[j] != b.receives[i] or b.sends[i] != a.receives[j]:
-            return "split sizes"
     return None
+
+
+def _exchange_difference(one: Entry, other: Entry) -> str | None:
+    """In an all-to-all, two ranks need agree only on what passes between them."""
+    a, b = one.call, other.call
+    if any(len(sizes) != len(a.members) for sizes in (a.sends, a.receives, b.sends, b.receives)):
+        return None  # the backend refuses this itself
+    i, j = a.members.index(one.rank), a.members.index(other.rank)
+    if a.sends[j] != b.receives[i] or b.sends[i] != a.receives[j]:
+        return "split sizes"
+    return "dtype" if a.dtype != b.dtype and (a.sends[j] or b.sends[i]) else None
 
 
 def _tuples(value: Any) -> Any:
@@ -80,12 +117,13 @@ class Ledger:
     def __init__(self) -> None:
         self._known: dict[int, dict[str, Call]] = defaultdict(dict)
         self._sequences: dict[tuple[Any, ...], _Sequence] = {}
-        # Receives from any rank: who pairs with whom is unknown, so only a balance is kept.
-        self._any_source: dict[tuple[str, int, int], int] = {}
+        self._any_source: dict[tuple[str, int, int], _Inbox] = {}
+        self._sweep_at = _IDLE_SEQUENCES
         self._mismatches: list[Mismatch] = []
         self._first_error: dict[int, int] = {}
         self._ended: set[int] = set()
         self.positions: Counter[int] = Counter()
+        self.calls_from: Counter[tuple[int, str, int]] = Counter()  # by rank, file and line
         self.recent: dict[int, deque[Entry]] = defaultdict(lambda: deque(maxlen=_HISTORY))
         self.incomplete = False  # some calls are not in the logs
 
@@ -104,7 +142,7 @@ class Ledger:
         for line in text.splitlines():
             if rank in self._ended:
                 return
-            if call := known.get(line):
+            if (call := known.get(line)) is not None:
                 self.positions[rank] += 1
                 self._enter(Entry(rank, call, self.positions[rank]))
             elif line.startswith("="):
@@ -129,6 +167,15 @@ class Ledger:
         found = [m for m in self._mismatches if not any(map(excused, m.entries.values()))]
         return min(found, key=lambda m: min(e.position for e in m.entries.values()), default=None)
 
+    def any_source_mismatch(self) -> Mismatch | None:
+        """Once every call is in: a message that fits none of the receives from any source."""
+        for inbox in self._any_source.values():
+            if inbox.unpaired and not inbox.balance:
+                left = {alike[0].call.op: alike[0] for alike in inbox.unpaired.values()}
+                if len(entries := {entry.rank: entry for entry in left.values()}) == 2:
+                    return Mismatch(entries, 0, ())
+        return None
+
     def unmatched(self, rank: int) -> list[Unmatched]:
         """The calls of `rank` that some party has yet to make, oldest first."""
         found = [
@@ -140,7 +187,7 @@ class Ledger:
         for entry in self.recent[rank]:
             call = entry.call
             if call.op in POINT_TO_POINT:
-                balance = self._any_source.get(self._inbox(entry), 0)
+                balance = self._any_source.get(self._inbox(entry), _Inbox()).balance
                 if balance > 0 if call.op == "send" else balance < 0:
                     peers = set(call.members) - {rank} if call.peer is None else {call.peer}
                     found.append(Unmatched(entry, frozenset(peers), 0))
@@ -148,7 +195,7 @@ class Ledger:
 
     @property
     def any_source_pending(self) -> bool:
-        return any(self._any_source.values())
+        return any(inbox.balance for inbox in self._any_source.values())
 
     @staticmethod
     def _inbox(entry: Entry) -> tuple[str, int, int]:
@@ -159,18 +206,19 @@ class Ledger:
     def _enter(self, entry: Entry) -> None:
         rank, call, _ = entry
         self.recent[rank].append(entry)
+        self.calls_from[rank, call.file, call.line] += 1
         if call.op not in POINT_TO_POINT:
             self._pair((call.group,), call.members, entry)
             return
         inbox = self._inbox(entry)
         if call.peer is None and inbox not in self._any_source:
-            self._any_source[inbox] = 0
+            self._sweep()
+            self._any_source[inbox] = _Inbox()
             for key in [key for key in self._sequences if key[:3] == inbox]:
                 for slot in self._sequences.pop(key).open:
-                    (pending,) = slot.values()
-                    self._any_source[inbox] += 1 if pending.call.op == "send" else -1
+                    self._any_source[inbox].add(*slot.values())
         if inbox in self._any_source:
-            self._any_source[inbox] += 1 if call.op == "send" else -1
+            self._any_source[inbox].add(entry)
         elif call.peer is not None and call.peer != rank:
             sender = rank if call.op == "send" else call.peer
             self._pair((*inbox, sender), (rank, call.peer), entry)
@@ -178,6 +226,7 @@ class Ledger:
     def _pair(self, key: tuple[Any, ...], parties: tuple[int, ...], entry: Entry) -> None:
         sequence = self._sequences.get(key)
         if sequence is None:
+            self._sweep()
             sequence = self._sequences[key] = _Sequence(frozenset(parties))
         index = sequence.made[entry.rank] - sequence.closed
         sequence.made[entry.rank] += 1
@@ -198,5 +247,17 @@ class Ledger:
             sequence.open.popleft()
             sequence.closed += 1
             sequence.agreed.append(entry.call)
-            if len(key) > 1 and not sequence.open and len(self._sequences) > 1024:
-                del self._sequences[key]  # a new tag for each message must not grow memory
+
+    def _sweep(self) -> None:
+        """Drops what has nothing pending, which loses only its numbering and history."""
+        if len(self._sequences) + len(self._any_source) < self._sweep_at:
+            return
+        settled = [key for key, inbox in self._any_source.items() if not inbox.unpaired]
+        for old in settled[: len(settled) // 2]:
+            del self._any_source[old]
+        idle = [key for key, sequence in self._sequences.items() if not sequence.open]
+        for key in idle[_IDLE_SEQUENCES // 4 :]:  # the first ones are the likeliest to go on
+            del self._sequences[key]
+        self._sweep_at = max(
+            _IDLE_SEQUENCES, 3 * (len(self._sequences) + len(self._any_source)) // 2
+        )
