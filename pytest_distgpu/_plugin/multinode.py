@@ -170,7 +170,7 @@ class _Following(_Node):
         count = self._serving.served if self._serving else 0
         tests = f"{count} test{'s' * (count != 1)}"
         said = self._reason or f"the report is on {self._follower.leader}"
-        print(f"distgpu: node {self._place.node} ran ranks of {tests}; {said}", file=sys.stderr)
+        print(f"distgpu: node {self._place.node} took part in {tests}; {said}", file=sys.stderr)
 
 
 class _Assigning:
@@ -199,9 +199,11 @@ class _Assigning:
         # Followers first: node 0's fixtures were set up before theirs.
         leaves_scope = nextitem is None or nextitem.parent is not item.parent
         errors = self._leader.tear_down(_id(nextitem), leaves_scope)
-        yield
-        if errors:
-            pytest.fail("\n\n".join(errors), pytrace=False)
+        try:
+            yield
+        finally:
+            if errors:
+                pytest.fail("\n\n".join(errors), pytrace=False)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
@@ -311,7 +313,7 @@ class _Quiet:
     @pytest.hookimpl(tryfirst=True)
     def pytest_configure(self, config: pytest.Config) -> None:
         options = vars(config.option)
-        off = (*_REPORT_FILES, *_BY_CACHE)
+        off = (*_REPORT_FILES, *_BY_CACHE, "cacheclear")
         options.update({name: None for name in off if name in options}, maxfail=0)
         if options.get("basetemp"):  # pytest empties it
             options["basetemp"] = f"{os.path.abspath(options['basetemp'])}-node{self._node}"

@@ -43,6 +43,7 @@ class Follower:
         self.link = Link(place, 0)
         self.machines: tuple[Machine, ...] = ()
         self._interface: str | None = None
+        self._last_test: str | None = None
 
     @property
     def leader(self) -> str:
@@ -56,6 +57,7 @@ class Follower:
             if isinstance(message, Welcome):
                 self.machines = message.machines
             elif isinstance(message, Assign | Advance):  # the rest is for a job that we declined
+                self._last_test = message.test if isinstance(message, Assign) else self._last_test
                 yield message
 
     def run(self, plan: Plan, launcher: Launcher, host: Host) -> None:
@@ -98,7 +100,8 @@ class Follower:
             return None
         while not self.link.ended:
             self.link.receive()
-        return self.link.goodbye or Goodbye(1, f"{self.leader} was lost: {self.link.ended}")
+        last = f". The last test here was {self._last_test}" if self._last_test else ""
+        return self.link.goodbye or Goodbye(1, f"{self.leader} was lost: {self.link.ended}{last}")
 
     def close(self, goodbye: Goodbye) -> None:
         self.link.leave(goodbye)
