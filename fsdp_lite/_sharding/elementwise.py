@@ -21,7 +21,7 @@ _BINARY = ["add", "and", "mul", "or", "pow", "sub", "truediv"]
 _COPIES = {"clone", "contiguous", "detach", "copy_"}
 
 METHODS = frozenset(
-    [*_MATH, *_COMPARISONS, *_COPIES, "fill_", "zero_", "bfloat16", "double", "float", "half"]
+    [*_MATH, *_COMPARISONS, *_COPIES, "fill_", "zero_", "bfloat16", "double", "float", "half", "to"]
     + [f"{name}_" for name in _MATH]
     + [f"__{name}__" for name in [*_COMPARISONS, "abs", "invert", "neg"]]
     + [f"__{side}{name}__" for name in _BINARY for side in ("", "r", "i")]

@@ -84,7 +84,7 @@ def _caller(op: Op, rank: int, device: torch.device) -> Callable[[Locals], None]
         for index, value in made:
             if is_member:
                 local = results[index]
-                if local.shape != shards.outputs[index].sizes:
+                if op.has_rule and local.shape != shards.outputs[index].sizes:
                     raise _wrong_shape(op, local, shards.outputs[index])
             else:
                 local = torch.empty(0, dtype=value.dtype, device=device)

@@ -73,6 +73,8 @@ def build_graph(module: fx.GraphModule, names: list[str], returned: Returned) ->
             known[item] = args[0]
         elif not hasattr(item.target, "overloadpacket"):
             raise ValueError(f"trace does not support {item.target}, which is no ATen op")
+        elif item.target is aten._conj.default and not isinstance(args[0], Var):
+            known[item] = args[0].conjugate()  # backward conjugates plain numbers too
         else:
             if item.target in _DRAWS:
                 nodes.append(_empty_like(args[0]))

@@ -99,3 +99,23 @@ def _unchanged(shards: Shards, x: Tensor, *args: Any) -> Tensor:
 def slice_scatter(x: Tensor, source: Tensor, dim: int, *bounds: Any) -> Rule:
     dims = term(x.ndim, whole=[dim])
     return Rule(f"{dims},{dims}->{dims}", [(0, 1)])
+
+
+def _aligned(dim: int, *tensors: Tensor) -> str | None:
+    """Index tensors may be smaller than the data: only dims of one size can be split."""
+    if len({tensor.ndim for tensor in tensors}) > 1:
+        return None
+    ndim = tensors[0].ndim
+    uneven = [d for d in range(ndim) if len({tensor.shape[d] for tensor in tensors}) > 1]
+    dims = term(ndim, whole=[dim, *uneven])
+    return f"{_times(dims, len(tensors))}->{dims}"
+
+
+@register_rule(aten.gather.default)
+def gather(x: Tensor, dim: int, index: Tensor, **kwargs: Any) -> str | None:
+    return _aligned(dim, x, index)
+
+
+@register_rule(aten.scatter.src, aten.scatter_add.default)
+def scatter(x: Tensor, dim: int, index: Tensor, source: Tensor) -> str | None:
+    return _aligned(dim, x, index, source)
