@@ -60,9 +60,7 @@ def reduce_scatter(whole: torch.Tensor, group: Group = None) -> Pending:
         return Pending((), lambda: shard)
     if _is_gloo(group, whole.device):
         # gloo's own reduce-scatter is an all-reduce of a copy.
-        rows = whole.new_empty(whole.shape)
-        work = dist.all_to_all_single(_wire(rows), _wire(whole), group=group, async_op=True)
-        return Pending([work], lambda: rows.sum(0, dtype=rows.dtype))
+        return _swap_and_add(whole, group) if size == 2 else _exchange_and_sum(whole, group)
     shard = whole.new_empty(whole.shape[1:])
     scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
     work = scatter(_wire(shard), _wire(whole), group=group, async_op=True)
@@ -74,6 +72,22 @@ def all_reduce(tensor: torch.Tensor, group: Group = None) -> Pending:
     if dist.get_world_size(group) == 1 or not tensor.numel():
         return Pending((), lambda: tensor)
     return Pending([dist.all_reduce(tensor, group=group, async_op=True)], lambda: tensor)
+
+
+def _exchange_and_sum(whole: torch.Tensor, group: Group) -> Pending:
+    rows = whole.new_empty(whole.shape)
+    work = dist.all_to_all_single(_wire(rows), _wire(whole), group=group, async_op=True)
+    return Pending([work], lambda: rows.sum(0, dtype=rows.dtype))
+
+
+def _swap_and_add(whole: torch.Tensor, group: Group) -> Pending:
+    """With two members, the rows to send are contiguous without one's own, which needs no copy."""
+    own = dist.get_rank(group)
+    shard = whole.new_empty(whole.shape[1:])
+    sent = _wire(whole[1 - own])
+    sizes = [0 if member == own else sent.numel() for member in range(2)]
+    work = dist.all_to_all_single(_wire(shard), sent, sizes, sizes, group, async_op=True)
+    return Pending([work], lambda: shard.add_(whole[own]))
 
 
 def _wire(tensor: torch.Tensor) -> torch.Tensor:

@@ -144,7 +144,7 @@ def attach(origin: Origin) -> list[torch.Tensor]:
     guard_shards(origin.visit.flat)
     # A call under no_grad may turn gradients on further in.
     with torch.enable_grad():
-        weights = list(_Weights.apply(origin, *parameters))
+        weights = list(_Weights.apply(origin, *parameters))  # type: ignore[no-untyped-call]
     for weight, parameter in zip(weights, parameters, strict=True):
         # `_is_param` is how a plain tensor passes isinstance(..., nn.Parameter).
         vars(weight).update(vars(parameter), _is_param=True)

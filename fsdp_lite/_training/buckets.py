@@ -82,7 +82,7 @@ class Round:
                 buckets[self._sent].send(self._groups)
             self._sent += 1
 
-    def finish(self, sparse: set[nn.Parameter]) -> list[nn.Parameter]:
+    def finish(self, sparse: set[torch.Tensor]) -> list[nn.Parameter]:
         """Sets the gradients. Returns the parameters for which some rank had none."""
         buckets, parameters = self._buckets.all, self._buckets.parameters
         votes = [(p.grad is not None, p.grad is None, p in self._late) for p in parameters]

@@ -29,7 +29,7 @@ def is_plain_backward() -> bool:
 
 def will_run(node: Any) -> bool:
     """Raises RuntimeError for a leaf that `torch.autograd.grad()` was asked about."""
-    return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+    return bool(torch._C._will_engine_execute_node(node))
 
 
 def after_task(callback: Callable[[], None]) -> None:

@@ -62,7 +62,7 @@ class FullyShardedDataParallel(nn.Module):
         options = Options(groups, strategy, auto_wrap_policy, precision, param_init_fn, device)
         plan = Plan(module, options, lambda child: isinstance(child, FullyShardedDataParallel))
         plan.shard()
-        units = {unit: forward.Unit(flats_of(plan.members(unit))) for unit in plan.units}
+        units = {unit: forward.Unit(plan.flats(unit)) for unit in plan.units}
 
         def wrap(inner: nn.Module) -> nn.Module:
             wrapper = FullyShardedDataParallel.__new__(FullyShardedDataParallel)
@@ -77,7 +77,7 @@ class FullyShardedDataParallel(nn.Module):
         nn.Module.__init__(self)
         vars(self).update(_unit=unit, _input_dtype=precision.param_dtype, training=module.training)
         self._modules[CHILD] = module
-        self.register_load_state_dict_post_hook(_unwrap_reported_keys)
+        self.register_load_state_dict_post_hook(_unwrap_reported_keys)  # type: ignore[no-untyped-call]
 
     def _name_flats(self) -> None:
         for name, module in reversed(list(self.named_modules())):

@@ -66,12 +66,14 @@ class Reducer:
         active = {flat.groups for flat in self._used}
         for flat in [flat for flat in _deferred if flat.syncs and flat.groups in active]:
             self.reduce(flat)
-        self._collect()
         by_groups = defaultdict(list)
         for flat in self._used:
             by_groups[flat.groups].append(flat)
-        for groups, flats in by_groups.items():
-            self._settle_unclaimed(groups, flats)
+        # Before the last reduction is collected, so that the two overlap.
+        votes = [(flats, self._vote(groups, flats)) for groups, flats in by_groups.items()]
+        self._collect()
+        for flats, result in votes:
+            self._settle_unclaimed(flats, result)
 
     def _collect(self) -> None:
         if self._running is None:
@@ -95,12 +97,15 @@ class Reducer:
             else:
                 self._unclaimed[flat, index] = shard
 
-    def _settle_unclaimed(self, groups: Groups, flats: list[Flat]) -> None:
-        keys = [(flat, index) for flat in flats for index in range(len(flat.parameters))]
+    def _vote(self, groups: Groups, flats: list[Flat]) -> torch.Tensor:
+        """Whether any rank used each parameter; then the bounds of a digest of the order."""
         order = zlib.crc32(repr([flat.serial for flat in flats]).encode())
-        flags = [self._used[flat][index] for flat, index in keys]
+        flags = [used for flat in flats for used in self._used[flat]]
         votes = torch.tensor([*flags, order, -order]).to(flats[0].chunk.device, non_blocking=True)
         groups.all_reduce(votes, dist.ReduceOp.MAX)
+        return votes
+
+    def _settle_unclaimed(self, flats: list[Flat], votes: torch.Tensor) -> None:
         if not (self._unclaimed or votes.is_cpu):  # reading the votes would stall the host
             torch._assert_async(votes[-1] == -votes[-2], SAME_UNITS)
             return
@@ -108,6 +113,7 @@ class Reducer:
         if highest != -lowest:
             names = ", ".join(flat.unit_name for flat in flats)
             raise RuntimeError(f"this rank's backward ran {names}; another's did not. {SAME_UNITS}")
+        keys = [(flat, index) for flat in flats for index in range(len(flat.parameters))]
         for key, used in zip(keys, anywhere, strict=True):
             if used and key in self._unclaimed:
                 install(*key, self._unclaimed[key])

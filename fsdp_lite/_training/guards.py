@@ -66,7 +66,7 @@ class GradShard(torch.Tensor):
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         return plain(self).clone()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(plain(self))
 
 
@@ -104,7 +104,7 @@ class PendingGrad(torch.Tensor):
                         require_reduced(grad)
             return func(*args, **(kwargs or {}))
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return "<gradient not yet reduced>"
 
 

@@ -9,6 +9,7 @@ import torch
 
 from . import engine
 from .backward import Origin
+from .tape import Visit
 
 
 class _WeightView(NamedTuple):
@@ -47,7 +48,7 @@ class Saver:
 
 def _unpack(saved: Any) -> torch.Tensor:
     if type(saved) is _WeightView:
-        visit = saved.origin.visit
+        visit: Visit = saved.origin.visit
         visit.require_unchanged(visit.flat.index_at(saved.offset))
         saved.origin.reach()
         return visit.fetch().as_strided(saved.shape, saved.strides, saved.offset)

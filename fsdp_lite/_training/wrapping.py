@@ -53,11 +53,10 @@ class Plan:
         self._device = options.device or self._default_device()
         self._check()
 
-    def members(self, unit: nn.Module) -> Iterator[nn.Module]:
-        yield unit
-        for child in self._children(unit).values():
-            if child not in self._inner:
-                yield from self.members(child)
+    def flats(self, unit: nn.Module) -> list[Flat]:
+        """Those that a sharded unit owns, and those with a parameter that is tied to one of its."""
+        owned = [home[0] for p in self._owned(unit) if (home := home_of(p))]
+        return list(dict.fromkeys(owned + slots.flats_of(self._members(unit))))
 
     def shard(self) -> None:
         options = self._options
@@ -82,6 +81,15 @@ class Plan:
         for module in self._names:
             for key, child in self._children(module).items():
                 module._modules[key] = wrappers.get(child, child)
+
+    def _owned(self, unit: nn.Module) -> list[nn.Parameter]:
+        return [parameter for parameter, owner in self._owners.items() if owner is unit]
+
+    def _members(self, unit: nn.Module) -> Iterator[nn.Module]:
+        yield unit
+        for child in self._children(unit).values():
+            if child not in self._inner:
+                yield from self._members(child)
 
     def _children(self, module: nn.Module) -> dict[str, nn.Module]:
         items = module._modules.items()
@@ -169,7 +177,7 @@ class Plan:
         global _next_serial
         options = self._options
         kinds: dict[Any, list[nn.Parameter]] = defaultdict(list)
-        for parameter in (p for p, owner in self._owners.items() if owner is unit):
+        for parameter in self._owned(unit):
             # Batch norm's kernels want weights in the dtype of the running statistics.
             exact = any(isinstance(holder, _NormBase) for holder, _ in self._holders[parameter])
             precision = MixedPrecision() if exact else options.precision

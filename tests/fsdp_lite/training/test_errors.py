@@ -1,0 +1,142 @@
+"""What cannot equal plain training is refused, with the way out."""
+
+import copy
+import functools
+
+import pytest
+import torch
+from torch import nn
+
+from fsdp_lite import DDP, FSDP, MixedPrecision, ModuleWrapPolicy, ShardingStrategy, SizeWrapPolicy
+from pytest_distgpu import RankFailure, run
+
+by_layer = functools.partial(FSDP, auto_wrap_policy=ModuleWrapPolicy({nn.Linear}))
+X = torch.ones(2, 6)
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6), nn.LayerNorm(6))
+
+
+def steps_before_backward(model):
+    model(X).sum().backward()
+    loss = model(X).sum()
+    torch.optim.SGD(model.parameters()).step()
+    loss.backward()
+
+
+def changes_a_saved_activation(model):
+    model[1].module.register_forward_hook(lambda module, args, output: args[0].add_(1) * output)
+    model(X).sum().backward()
+
+
+def trains_while_summoned(model):
+    with FSDP.summon_full_params(model):
+        model(X).sum().backward()
+
+
+def trained(model):
+    model(X).sum().backward()
+    return model
+
+
+MISUSES = [
+    (lambda m: nn.utils.clip_grad_norm_(trained(m).parameters(), 1), "model.clip_grad_norm_"),
+    (lambda m: trained(m)[0].weight.grad.detach().norm(), "its norm is not the gradient's"),
+    (lambda m: torch.optim.LBFGS(m.parameters()).step(lambda: 0), "LBFGS needs whole parameters"),
+    (lambda m: (m(X).sum() + m[0].weight.norm()).backward(), "uses '0.weight' outside"),
+    (lambda m: torch.autograd.grad(m(X).sum(), list(m.parameters())), "cannot return the grad"),
+    (lambda m: (m[0].bias.register_hook(print), m(X)), "'0.bias' has a gradient hook"),
+    (lambda m: m.module(X), "'2.weight' was called outside the forward"),
+    (lambda m: m.module.state_dict(), "only a shard of '2.weight'"),
+    (lambda m: m.double()(X), "Move and cast a model before wrapping"),
+    (lambda m: setattr(m[2], "bias", nn.Parameter(X)), "replace or remove the parameter 'bias'"),
+    (lambda m: (m.append(nn.Linear(6, 1)), m(X)), "'3' got its parameters after"),
+    (steps_before_backward, "modified by an inplace operation between a forward and its backward"),
+    (changes_a_saved_activation, "needed for gradient computation has been modified"),
+    (trains_while_summoned, "Run forward and backward outside it"),
+]
+
+
+def test_misuse_of_a_wrapped_model(with_comms):
+    for misuse, message in MISUSES:
+        with pytest.raises(RuntimeError, match=message):
+            misuse(by_layer(mlp()))
+    model = by_layer(mlp())
+    for module in (model, model.module):
+        with pytest.raises(TypeError, match="full_state_dict"):
+            copy.deepcopy(module)
+
+
+def test_models_that_cannot_be_wrapped(with_comms):
+    aliased = mlp()
+    aliased[1].weight = nn.Parameter(aliased[0].weight.t())
+    bare = nn.ParameterList([torch.empty(3, device="meta")])
+    for module, options, message in [
+        (FSDP(mlp()), {}, "already wrapped by FSDP"),
+        (DDP(mlp()), {}, "already wrapped by DDP"),
+        (nn.LazyLinear(3), {}, "run one forward before wrapping"),
+        (nn.Embedding(3, 3, max_norm=1), {}, "has max_norm"),
+        (aliased, {}, "'0.weight' and '1.weight' are two parameters in the same memory"),
+        (bare, {}, "ParameterList has no reset_parameters"),
+        (nn.Linear(2, 2, device="meta"), {"param_init_fn": id}, "gave it no value"),
+        (mlp()[: 2 + with_comms.rank], {}, "where rank 1 has '2.weight'"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            FSDP(module, **options)
+    assert aliased[0].weight.shape == (6, 6)
+
+
+def test_bad_options(with_comms):
+    model = mlp()
+    hybrid = {"sharding_strategy": ShardingStrategy.HYBRID_SHARD}
+    for options, message in [
+        ({"sharding_strategy": "full"}, "FULL_SHARD, SHARD_GRAD_OP, HYBRID_SHARD, NO_SHARD"),
+        ({"mixed_precision": torch.bfloat16}, "must be a fsdp_lite.MixedPrecision"),
+        ({"auto_wrap_policy": {nn.Linear}}, "such as ModuleWrapPolicy"),
+        ({"process_group": [0, 1]}, "must be a ProcessGroup"),
+        ({"process_group": with_comms.group, **hybrid}, "shard_group, replicate_group"),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            FSDP(model, **options)
+    with pytest.raises(ValueError, match="only this rank in common"):
+        FSDP(model, (with_comms.group, with_comms.group), **hybrid)
+    assert model[0].weight.shape == (6, 6)
+
+
+def test_bad_input_without_ranks():
+    for wrap in (FSDP, DDP):
+        with pytest.raises(RuntimeError, match="init_process_group"):
+            wrap(mlp())
+        with pytest.raises(TypeError, match=r"expected an nn\.Module"):
+            wrap(mlp)
+    with pytest.raises(TypeError, match="a set of module classes"):
+        ModuleWrapPolicy(nn.Linear)
+    with pytest.raises(ValueError, match="at least 1"):
+        SizeWrapPolicy(0)
+    with pytest.raises(TypeError, match="param_dtype must be a floating-point dtype"):
+        MixedPrecision("bf16")
+
+
+class ByRank(nn.ModuleDict):
+    def forward(self, x, rank):
+        return self["left" if rank == 0 else "right"](x)
+
+
+def runs_different_units(comms, width, strategy):
+    model = ByRank({"left": nn.Linear(6, 6), "right": nn.Linear(6, width)})
+    by_layer(model, sharding_strategy=ShardingStrategy[strategy])(X, comms.rank).sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("width", "strategy", "message"),
+    [
+        (6, "FULL_SHARD", "needs unit 'left' while another rank needs unit 'right'"),
+        (6, "NO_SHARD", "backward ran unit 'left'; another's did not"),
+        (8, "FULL_SHARD", r"collective mismatch .* \[22\] on rank 0 against \[29\] on rank 1"),
+    ],
+    ids=["same_size", "same_size_unsharded", "other_size"],
+)
+def test_ranks_that_run_different_units_are_named(width, strategy, message):
+    with pytest.raises(RankFailure, match=message):
+        run(runs_different_units, world_size=2, args=(width, strategy), device="cpu")

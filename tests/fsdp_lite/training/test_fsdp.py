@@ -1,0 +1,274 @@
+"""Strategies, wrapping, and the methods of the wrapper."""
+
+import copy
+import functools
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy
+
+from fsdp_lite import (
+    FSDP,
+    MixedPrecision,
+    ModuleWrapPolicy,
+    ShardingStrategy,
+    SizeWrapPolicy,
+    full_state_dict,
+)
+from pytest_distgpu import assert_parity, record_collectives
+
+by_layer = functools.partial(FSDP, auto_wrap_policy=ModuleWrapPolicy({nn.Linear}))
+
+
+def mlp():
+    inner = nn.Sequential(nn.Linear(7, 7), nn.LayerNorm(7))
+    return nn.Sequential(nn.Linear(6, 7), nn.Tanh(), inner, nn.Linear(7, 1))
+
+
+def unit_names(model):
+    return [name for name, module in model.named_modules() if isinstance(module, FSDP)]
+
+
+def held(model):
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def check_parity(comms, wrap):
+    def two_groups(parameters):
+        groups = [{"params": parameters[::2]}, {"params": parameters[1::2], "lr": 0.03}]
+        return torch.optim.AdamW(groups, lr=0.01)
+
+    batches = torch.randn(4, 12, 6, device=comms.device)
+    model = mlp().to(comms.device)
+    options = {"optimizer": two_groups, "accumulate": 2, "max_norm": 0.1}
+    assert_parity(model, wrap, batches, lambda model, x: model(x).square().mean(), **options)
+
+
+@pytest.mark.world_size(1, 3)
+@pytest.mark.parametrize("strategy", ShardingStrategy, ids=lambda strategy: strategy.name)
+def test_parity(with_comms, strategy):
+    check_parity(with_comms, functools.partial(by_layer, sharding_strategy=strategy))
+
+
+@pytest.mark.world_size(2)
+@pytest.mark.gpu
+@pytest.mark.parametrize("strategy", ShardingStrategy, ids=lambda strategy: strategy.name)
+def test_parity_on_gpus(with_comms, strategy):
+    check_parity(with_comms, functools.partial(by_layer, sharding_strategy=strategy))
+
+
+@pytest.mark.world_size(4)
+@pytest.mark.parametrize("groups", ["by_node", "given"])
+def test_hybrid_shard(with_comms, monkeypatch, groups):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    layouts = [[0, 2], [1, 3]], [[0, 1], [2, 3]]
+    given = groups == "given" and tuple(dist.new_subgroups_by_enumeration(x)[0] for x in layouts)
+    options = {"process_group": given or None, "sharding_strategy": ShardingStrategy.HYBRID_SHARD}
+    check_parity(with_comms, functools.partial(by_layer, **options))
+    assert held(FSDP(nn.Linear(9, 4).to(with_comms.device), **options)) == 20
+
+
+@pytest.mark.world_size(2, 3)
+def test_parameters_gradients_and_optimizer_state_are_split(with_comms):
+    plain = nn.Sequential(nn.Linear(31, 17), nn.Linear(17, 5))
+    before = dict(plain.named_parameters())
+    optimizer = torch.optim.Adam(plain.parameters())  # made before wrapping
+    model = by_layer(plain)
+    assert [(n, id(p)) for n, p in model.named_parameters()] == [
+        (n, id(p)) for n, p in before.items()
+    ]
+    model(torch.randn(2, 31)).sum().backward()
+    optimizer.step()
+    parameters = list(model.parameters())
+    moments = [optimizer.state[p]["exp_avg"] for p in parameters]
+    for tensors in (parameters, [p.grad for p in parameters], moments):
+        storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}
+        assert sum(storages.values()) <= 4 * (634 / with_comms.world_size + 4)
+    total = torch.tensor(held(model))
+    dist.all_reduce(total)
+    assert total == 634
+
+
+@pytest.mark.world_size(4)
+def test_more_ranks_than_elements(twins):
+    twins(lambda: nn.Sequential(nn.PReLU(), nn.Linear(6, 1)), by_layer).train()
+
+
+def test_policies(with_comms):
+    torchs = functools.partial(size_based_auto_wrap_policy, min_num_params=50)
+    for policy, names in [
+        (None, [""]),
+        (ModuleWrapPolicy({nn.Linear}), ["", "0", "2.0", "3"]),
+        (ModuleWrapPolicy([nn.Sequential, nn.LayerNorm]), ["", "2", "2.1"]),
+        (SizeWrapPolicy(50), ["", "2.0"]),
+        (SizeWrapPolicy(57), ["", "2"]),
+        (torchs, ["", "2.0"]),
+    ]:
+        assert unit_names(FSDP(mlp(), auto_wrap_policy=policy)) == names
+
+
+def test_nested_by_hand_with_other_strategies_and_ties(twins):
+    def build():
+        model = nn.Sequential(*(nn.Linear(6, 6) for _ in range(5)))
+        model[4].weight = model[1].weight = model[0].weight
+        return model
+
+    def wrap(model):
+        for index, strategy in enumerate(ShardingStrategy):
+            model[index] = FSDP(model[index], sharding_strategy=strategy)
+        return FSDP(model)
+
+    pair = twins(build, wrap)
+    pair.train()
+    assert pair.wrapped[0].weight is pair.wrapped[4].weight
+
+
+def test_tied_parameters_go_to_the_nearest_common_unit(with_comms):
+    pair = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Linear(8, 8, bias=False))
+    pair[1].weight = pair[0].weight
+    model = FSDP(nn.Sequential(pair), auto_wrap_policy=ModuleWrapPolicy({nn.Linear, nn.Sequential}))
+    with record_collectives() as once, FSDP.summon_full_params(model):
+        pass
+    with record_collectives() as calls:
+        model(torch.randn(8))
+    assert calls == once
+
+
+def test_outermost_wrappers_side_by_side(twins):
+    def build():
+        return nn.Sequential(nn.Linear(6, 6), nn.Tanh(), mlp())
+
+    twins(build, lambda m: nn.Sequential(FSDP(m[0]), m[1], by_layer(m[2]))).train()
+
+
+def test_the_wrapper_stands_in_for_its_module(with_comms):
+    model = FSDP(mlp(), auto_wrap_policy=ModuleWrapPolicy({nn.Linear, nn.Sequential}))
+    assert (len(model), len(list(model[2])), model[0].in_features) == (4, 2, 6)
+    assert model.get_parameter("2.0.bias") is model[2][0].module.bias
+    model[0].note = "kept"
+    assert model[0].module.note == "kept"
+    assert not any(module.training for module in model.eval().modules())
+    with pytest.raises(AttributeError, match="'Linear' object has no attribute 'absent'"):
+        model[0].absent  # noqa: B018
+
+
+def test_apply_sees_whole_parameters(twins):
+    pair = twins(mlp, by_layer)
+    for model in pair.models:
+        torch.manual_seed(2)
+        model.apply(lambda m: isinstance(m, nn.Linear) and nn.init.orthogonal_(m.weight))
+    pair.assert_same_state()
+
+
+@pytest.mark.world_size(3)
+def test_clip_grad_norm(twins):
+    pair = twins(mlp, by_layer)
+    for max_norm, norm_type in [(0.1, 2), (0.1, 1), (0.01, math.inf), (1e3, 3), (math.inf, 2)]:
+        pair.both()
+        expected = nn.utils.clip_grad_norm_(pair.plain.parameters(), max_norm, norm_type)
+        torch.testing.assert_close(pair.wrapped.clip_grad_norm_(max_norm, norm_type), expected)
+        pair.step()
+    assert pair.wrapped.clip_grad_norm_(1) == 0
+
+
+def test_summon_keeps_what_is_written(twins):
+    pair = twins(mlp, by_layer)
+    pair.both()
+    for model in pair.models:
+        with FSDP.summon_full_params(model, with_grads=True), FSDP.summon_full_params(model[0]):
+            model[0].weight.data[:, 1] = 3
+            model[0].weight.grad[2] = 0
+            model[3].bias.grad = None
+    assert pair.wrapped[0].weight.dim() == 1
+    pair.step()
+
+
+def test_one_rank_can_run_the_summoned_model(with_comms, twins):
+    pair = twins(mlp, by_layer)
+    x, _ = pair.batches()
+    with FSDP.summon_full_params(pair.wrapped), torch.no_grad():
+        if with_comms.rank == 1:
+            torch.testing.assert_close(pair.wrapped(x), pair.plain(x))
+            torch.testing.assert_close(pair.wrapped.module(x), pair.plain(x))
+
+
+def test_updates_by_hand(twins):
+    pair = twins(mlp, by_layer)
+    for _ in range(2):
+        pair.both()
+        for model in pair.models:
+            nn.utils.clip_grad_value_(model.parameters(), 0.05)
+            for parameter in model.parameters():
+                parameter.data = parameter.data - 0.1 * parameter.grad.data
+            model.zero_grad()
+    pair.assert_same_state()
+
+
+@pytest.mark.parametrize("how", ["foreach", "fused"])
+def test_batched_optimizers(twins, how):
+    pair = twins(mlp, by_layer)
+    pair.optimizers = [torch.optim.AdamW(m.parameters(), **{how: True}) for m in pair.models]
+    pair.train()
+
+
+def test_a_grad_scaler_skips_the_step_on_every_rank(with_comms):
+    model = FSDP(nn.Linear(8, 1, bias=False).to(with_comms.device))
+    before = full_state_dict(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    scaler = torch.amp.GradScaler(with_comms.device.type, init_scale=4)
+    x = torch.tensor([math.inf] + [1.0] * 7, device=with_comms.device)  # in rank 0's shard
+    scaler.scale(model(x).sum()).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    assert scaler.get_scale() == 2
+    torch.testing.assert_close(full_state_dict(model), before)
+
+
+@pytest.mark.parametrize("strategy", [ShardingStrategy.FULL_SHARD, ShardingStrategy.NO_SHARD])
+@pytest.mark.parametrize("reduce_dtype", [None, torch.float32, torch.float16], ids=str)
+def test_mixed_precision(with_comms, strategy, reduce_dtype):
+    torch.manual_seed(0)
+    plain, x = mlp().to(with_comms.device), torch.randn(2, 4, 6, device=with_comms.device)
+    precision = MixedPrecision(torch.bfloat16, reduce_dtype)
+    model = by_layer(copy.deepcopy(plain), mixed_precision=precision, sharding_strategy=strategy)
+    with record_collectives() as calls:
+        output = model(x[with_comms.rank])
+        output.sum().backward()
+    sent = {call.dtype for call in calls if call.dtype.is_floating_point}
+    assert sent - {torch.bfloat16} == {reduce_dtype} - {None}
+    torch.testing.assert_close(full_state_dict(model), plain.state_dict(), rtol=0, atol=0)
+
+    low = plain.bfloat16()
+    assert torch.equal(output, low(x[with_comms.rank].bfloat16()))
+    grads = [torch.autograd.grad(low(rows.bfloat16()).sum(), low.parameters()) for rows in x]
+    dtype = reduce_dtype or torch.bfloat16
+    with FSDP.summon_full_params(model, with_grads=True):
+        for parameter, one, other in zip(model.parameters(), *grads, strict=True):
+            expected = (one.to(dtype) + other.to(dtype)).float() / 2
+            torch.testing.assert_close(parameter.grad, expected)
+
+
+def test_mixed_precision_with_buffers_and_batch_norm(with_comms):
+    model = nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
+    model.register_buffer("table", torch.ones(3))
+    model = FSDP(model, mixed_precision=MixedPrecision(torch.bfloat16, None, torch.bfloat16))
+    model(torch.randn(5, 6)).sum().backward()
+    dtypes = [buffer.dtype for buffer in model.buffers()]
+    assert dtypes == [torch.bfloat16, torch.float32, torch.float32, torch.int64]
+    assert model[1].running_mean.any()
+    assert all(parameter.grad.dtype == torch.float32 for parameter in model.parameters())
+
+
+def test_autocast(with_comms):
+    torch.manual_seed(0)
+    plain, x = mlp(), torch.randn(4, 6)
+    model = by_layer(copy.deepcopy(plain))
+    for module in (plain, model):
+        with torch.autocast("cpu"):
+            loss = module(x).float().square().mean()
+        loss.backward()
+    with FSDP.summon_full_params(model, with_grads=True):
+        torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, plain)))
