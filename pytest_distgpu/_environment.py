@@ -91,24 +91,32 @@ class RankReads:
 
 class _WatchedEnviron(os._Environ):  # type: ignore[type-arg]
     def __getitem__(self, key: str) -> str:
-        if key in _RANK_VARIABLES and (file := _reader()) and not file.startswith(_PACKAGE):
-            _tell(file, key)
+        # Going through the whole environment reads each variable that is set: __iter__ judges that.
+        site = _reader() if key in _RANK_VARIABLES else None
+        if site and site not in _iterations and not site[0].startswith(_PACKAGE):
+            _tell(site[0], key)
         return super().__getitem__(key)  # type: ignore[no-any-return]
 
     def __iter__(self) -> Iterator[str]:
-        # A copy can be asked for RANK later. Libraries copy for subprocesses all the time.
-        if (file := _reader()) and not is_library(file):
-            _tell(file, "the whole environment")
+        if site := _reader():
+            _iterations.add(site)
+            # A copy can be asked for RANK later. Libraries copy for subprocesses all the time.
+            if not is_library(site[0]):
+                _tell(site[0], "the whole environment")
         return super().__iter__()
 
 
-def _reader() -> str | None:
+_Site = tuple[str, int, int]  # a file, the first line of a function, and an instruction in it
+_iterations: set[_Site] = set()
+
+
+def _reader() -> _Site | None:
     frame: FrameType | None = sys._getframe(2)
     while frame and frame.f_globals.get("__name__") in ("os", "collections.abc", __name__):
         if frame.f_globals["__name__"] == __name__:
             return None
         frame = frame.f_back
-    return frame.f_code.co_filename if frame else None
+    return (frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti) if frame else None
 
 
 def _tell(file: str, what: str) -> None:

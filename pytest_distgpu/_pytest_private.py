@@ -308,3 +308,8 @@ def log_handlers(config: pytest.Config) -> dict[str, tuple[Any, int | None]]:
     if plugin and plugin.log_file_handler.baseFilename != os.devnull:
         found["file"] = plugin.log_file_handler, plugin.log_file_level
     return found
+
+
+def log_formatter(config: pytest.Config, destination: str) -> Any:
+    plugin: Any = config.pluginmanager.get_plugin("logging-plugin")
+    return (plugin.log_file_handler if destination == "file" else plugin.log_cli_handler).formatter

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import pickle
 import unittest
 
 import pytest
@@ -50,7 +49,7 @@ def make(
         frozenset(in_ranks),
         values,
         base and f"{base}/distgpu/{next(_numbers)}",
-        {name: (pickle.dumps(h.formatter), level) for name, (h, level) in handlers.items()},
+        {destination: level for destination, (_, level) in handlers.items()},
     )
 
 

@@ -114,7 +114,7 @@ class ItemJob:
     fixtures: frozenset[str]  # those that the rank sets up
     values: dict[Key, bytes]  # of fixtures that ran in the pytest process
     base_temp: str | None
-    logs: dict[str, tuple[bytes, int | None]]  # formatter and level, by destination
+    logs: dict[str, int | None]  # the level of live logs and of the log file, if in use
 
     def run(self, rank: Rank) -> int:
         try:

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import json
 import logging
-import pickle
 import re
 import warnings
 from collections.abc import Generator, Iterator
@@ -29,9 +28,7 @@ _SCOPES = ("session", "package", "module", "class", "function")
 class Protocol:
     """A plugin, for the length of one test."""
 
-    def __init__(
-        self, item: pytest.Function, rank: Rank, logs: dict[str, tuple[bytes, int | None]]
-    ) -> None:
+    def __init__(self, item: pytest.Function, rank: Rank, logs: dict[str, int | None]) -> None:
         self._item, self._rank, self._logs = item, rank, logs
         self._config = item.config
         self._sections = 0  # already sent
@@ -40,7 +37,8 @@ class Protocol:
         session.silence(self._config)
         with contextlib.ExitStack() as stack:
             stack.enter_context(_pytest_private.hooked(self._config, self))
-            for destination, (formatter, level) in self._logs.items():
+            for destination, level in self._logs.items():
+                formatter = _pytest_private.log_formatter(self._config, destination)
                 stack.enter_context(_relaying(self._rank, destination, formatter, level))
             if isinstance(seed := getattr(self._config.option, "randomly_seed", None), int):
                 # pytest-randomly would give every rank the same generators.
@@ -166,7 +164,9 @@ def _message(report: pytest.TestReport, raised: BaseException) -> str | None:
 
 
 @contextlib.contextmanager
-def _relaying(rank: Rank, destination: str, formatter: bytes, level: int | None) -> Iterator[None]:
+def _relaying(
+    rank: Rank, destination: str, formatter: logging.Formatter, level: int | None
+) -> Iterator[None]:
     """Sends log records on to pytest's live log or log file."""
 
     class Relay(logging.Handler):
@@ -175,7 +175,7 @@ def _relaying(rank: Rank, destination: str, formatter: bytes, level: int | None)
                 rank.send(Note(errors.printable(self.format(record)), destination == "file"))
 
     root, relay = logging.getLogger(), Relay(level or 0)
-    relay.setFormatter(pickle.loads(formatter))
+    relay.setFormatter(formatter)
     before = root.level
     root.setLevel(min(before, level or before))
     root.addHandler(relay)

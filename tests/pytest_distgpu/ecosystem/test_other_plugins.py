@@ -102,7 +102,7 @@ def test_the_timeout_plugins_limit_gives_our_report(run):
 
 def test_hypothesis_shrinks_on_the_rank_at_fault(run):
     test = run["test_shrinks"]
-    assert test.message.startswith("rank 1: assert (1 == 0 or 10 < 10)")
+    assert test.message.startswith("rank 1: AssertionError: assert (1 == 0 or 10 < 10)")
     assert "n=10," in test.text
 
 

@@ -48,7 +48,7 @@ def test_one_report_for_each_test(make_suite, args):
     copies = 2 if "each" in args else 1
     assert set(Counter((r["nodeid"], r["when"]) for r in run.reports).values()) == {copies}
     assert Counter(run.statuses.values()) == {"passed": 6, "failed": 1}, run.output
-    assert "rank 1 failed at test_it.py:23" in run.output
+    assert "rank 1 failed at test_it.py:22" in run.output
     assert "said 1" in run.output
     route = "fresh" if "fresh" in args else "fork"
     assert f"distgpu: 7 tests on cpu with gloo, start: {route}" in run.output
