@@ -13,6 +13,8 @@ import torch.distributed as dist
 
 Group = dist.ProcessGroup | None  # None is the default group
 
+_LARGE = 1 << 20  # bytes from which a copy costs more than a few more messages
+
 
 class Pending:
     """An exchange under way."""
@@ -33,13 +35,13 @@ class Pending:
 
 def all_gather(shard: torch.Tensor, group: Group = None) -> Pending:
     """Stacks the members' shards, which have one shape, into `(group size, *shard.shape)`."""
-    size = dist.get_world_size(group)
+    size = _size(group)
     whole = shard.new_empty((size, *shard.shape))
     works = []
     if size == 1 or not shard.numel():
         whole.copy_(shard.detach())
-    elif _is_gloo(group, shard.device):
-        # gloo's own all-gather goes through a second buffer, and takes twice as long.
+    elif whole.nbytes >= _LARGE and _is_gloo(group, shard.device):
+        # gloo's own all-gather goes through a second buffer.
         whole[dist.get_rank(group)].copy_(shard.detach())
         for row, source in zip(_wire(whole).view(size, -1), _members(group), strict=True):
             works.append(dist.broadcast(row, source, group, async_op=True))
@@ -51,7 +53,7 @@ def all_gather(shard: torch.Tensor, group: Group = None) -> Pending:
 
 def reduce_scatter(whole: torch.Tensor, group: Group = None) -> Pending:
     """Sums `whole`, of shape `(group size, ...)`, over the members; member i gets row i."""
-    size = dist.get_world_size(group)
+    size = _size(group)
     if whole.shape[:1] != (size,):
         raise ValueError(f"expected one row for each of {size} ranks, not {tuple(whole.shape)}")
     whole = whole.detach()
@@ -69,7 +71,7 @@ def reduce_scatter(whole: torch.Tensor, group: Group = None) -> Pending:
 
 def all_reduce(tensor: torch.Tensor, group: Group = None) -> Pending:
     """Sums a contiguous tensor over the members, in place."""
-    if dist.get_world_size(group) == 1 or not tensor.numel():
+    if _size(group) == 1 or not tensor.numel():
         return Pending((), lambda: tensor)
     return Pending([dist.all_reduce(tensor, group=group, async_op=True)], lambda: tensor)
 
@@ -82,7 +84,7 @@ def _exchange_and_sum(whole: torch.Tensor, group: Group) -> Pending:
 
 def _swap_and_add(whole: torch.Tensor, group: Group) -> Pending:
     """With two members, the rows to send are contiguous without one's own, which needs no copy."""
-    own = dist.get_rank(group)
+    own = dist.get_rank() if group is None else group.rank()
     shard = whole.new_empty(whole.shape[1:])
     sent = _wire(whole[1 - own])
     sizes = [0 if member == own else sent.numel() for member in range(2)]
@@ -92,8 +94,12 @@ def _swap_and_add(whole: torch.Tensor, group: Group) -> Pending:
 
 def _wire(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor as one run of real numbers; a view of it, if it is contiguous."""
-    flat = tensor.contiguous().view(-1)
+    flat = tensor.ravel()
     return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
+
+
+def _size(group: Group) -> int:
+    return dist.get_world_size() if group is None else group.size()
 
 
 def _members(group: Group) -> list[int]:

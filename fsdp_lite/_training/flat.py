@@ -11,6 +11,8 @@ weight   a full-shaped parameter in a buffer: what the module's code sees
 from __future__ import annotations
 
 import bisect
+import functools
+import itertools
 import math
 import weakref
 from collections.abc import Sequence
@@ -42,7 +44,7 @@ class Place:
     shape: torch.Size
     strides: tuple[int, ...]
     offset: int  # in the flat
-    local: slice  # of the chunk
+    local: tuple[int, int]  # where its shard starts and ends in the chunk
     start: int  # of the shard, in the flattened parameter
 
     def within(self, buffer: torch.Tensor) -> torch.Tensor:
@@ -78,6 +80,8 @@ class Flat:
         self.compute_dtype = low.param_dtype or dtype
         self.reduce_dtype = low.reduce_dtype or self.compute_dtype
         self.chunk_size, self.places = _lay_out(parameters, groups, device)
+        edges = [0, *(edge for place in self.places for edge in place.local), self.chunk_size]
+        self._local_sizes = [end - start for start, end in itertools.pairwise(edges)]
         self._offsets = [place.offset for place in self.places]
 
         whole = torch.zeros(self.chunk_size * groups.shard_count, dtype=dtype, device=device)
@@ -88,7 +92,7 @@ class Flat:
         whole[0] = whole[-1] = 1 + serial % _TAGS
         self._tag = whole[0].item()
         self.chunk = self.own_part(whole).clone() if self.sharded else whole
-        self._shards = [self.shard_of(self.chunk, index) for index in range(len(parameters))]
+        self._shards = self.split(self.chunk)
         self._addresses = [shard.data_ptr() for shard in self._shards]
         for index, parameter in enumerate(parameters):
             parameter.grad = None
@@ -99,9 +103,24 @@ class Flat:
     def own_part(self, buffer: torch.Tensor) -> torch.Tensor:
         return buffer.narrow(0, self.groups.shard_index * self.chunk_size, self.chunk_size)
 
-    def shard_of(self, chunk: torch.Tensor, index: int) -> torch.Tensor:
-        place = self.places[index]
-        return chunk[place.local] if self.sharded else place.within(chunk)
+    def split(self, chunk: torch.Tensor) -> Sequence[torch.Tensor]:
+        """The shards in a chunk, as views."""
+        if self.sharded:
+            return chunk.split_with_sizes(self._local_sizes)[1::2]
+        return [place.within(chunk) for place in self.places]
+
+    def join(self, fulls: Sequence[torch.Tensor | None]) -> torch.Tensor:
+        """A new buffer from full-shaped tensors, with zeros for None and between them."""
+        zeros = functools.partial(self.chunk.new_zeros, dtype=self.compute_dtype)
+        parts, end = [], 0
+        for place, full in zip(self.places, fulls, strict=True):
+            if full is not None:
+                if end < place.offset:
+                    parts.append(zeros(place.offset - end))
+                parts.append(full.reshape(-1) if len(place.shape) != 1 else full)
+                end = place.offset + full.numel()
+        parts.append(zeros(self.chunk_size * self.groups.shard_count - end))
+        return torch.cat(parts)
 
     def cut(self, full: torch.Tensor, index: int) -> torch.Tensor:
         """This rank's part of a tensor that has the full shape of a parameter."""
@@ -129,7 +148,7 @@ class Flat:
         if not buffer.is_cpu:  # reading the tags would stall the host
             torch._assert_async((buffer[0] == self._tag) & (buffer[-1] == self._tag), SAME_UNITS)
             return buffer
-        for tag in (buffer[0].item(), buffer[-1].item()):
+        for tag in buffer[:: len(buffer) - 1].tolist():
             if tag != self._tag:
                 others = [flat for flat in _flats if flat._tag == tag]
                 other = min(others, key=lambda f: abs(f.serial - self.serial), default=None)
@@ -192,7 +211,8 @@ def _lay_out(
     places = []
     for parameter, offset in zip(parameters, offsets, strict=True):
         shape, numel = parameter.shape, parameter.numel()
-        local = slice(*(min(max(edge - low, 0), size) for edge in (offset, offset + numel)))
+        first, last = (min(max(edge - low, 0), size) for edge in (offset, offset + numel))
         strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
-        places.append(Place(shape, strides, offset, local, min(max(low - offset, 0), numel)))
+        start = min(max(low - offset, 0), numel)
+        places.append(Place(shape, strides, offset, (first, last), start))
     return size, places

@@ -145,8 +145,13 @@ class FullyShardedDataParallel(nn.Module):
         return any(flat.summoned for flat in flats)
 
     def _require_all_sharded(self) -> None:
-        for name, module in self.named_modules():
+        modules: list[nn.Module | None] = [self]
+        for module in modules:  # several times quicker than modules(), and each step pays for it
+            if module is None:
+                continue
+            modules += module._modules.values()
             if module._parameters and slots_of(module) is None and stored_parameters(module):
+                name = next(name for name, found in self.named_modules() if found is module)
                 raise RuntimeError(
                     f"{name or 'the module'!r} got its parameters after FSDP wrapped the model, "
                     "so each rank would train them on its own. Add them before wrapping."

@@ -86,8 +86,8 @@ class Reducer:
         chunk = chunk.to(flat.chunk.dtype)
         if not _divides_first(flat):
             chunk /= flat.groups.size
-        for index, parameter in enumerate(flat.parameters):
-            shard = flat.shard_of(chunk, index)
+        for index, shard in enumerate(flat.split(chunk)):
+            parameter = flat.parameters[index]
             if (flat, index) in self._unclaimed:
                 shard += self._unclaimed.pop((flat, index))
             if parameter.grad is not None:
@@ -133,15 +133,7 @@ def _divides_first(flat: Flat) -> bool:
 
 def _start(flat: Flat, grads: Grads) -> _collectives.Pending:
     groups = flat.groups
-    whole = flat.chunk.new_empty(groups.shard_count * flat.chunk_size, dtype=flat.reduce_dtype)
-    end = 0
-    for place, grad in zip(flat.places, grads, strict=True):
-        if grad is not None:
-            if end < place.offset:
-                whole[end : place.offset].zero_()
-            place.within(whole).copy_(grad)
-            end = place.offset + grad.numel()
-    whole[end:].zero_()
+    whole = flat.join(grads).to(flat.reduce_dtype)
     if _divides_first(flat):
         whole /= groups.size
     if flat.sharded:

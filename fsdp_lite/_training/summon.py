@@ -45,10 +45,10 @@ def _gather(flat: Flat, with_grads: bool) -> list[nn.Parameter]:
         wholes.append(whole)
     if with_grads:
         chunk = torch.zeros_like(flat.chunk)
-        for index, shard in enumerate(flat.parameters):
+        for shard, part in zip(flat.parameters, flat.split(chunk), strict=True):
             if shard.grad is not None:
                 require_reduced(shard.grad)
-                flat.shard_of(chunk, index).copy_(plain(shard.grad))
+                part.copy_(plain(shard.grad))
         buffer = flat.start_gather_of(chunk).wait().view(-1)
         for whole, shard, place in zip(wholes, flat.parameters, flat.places, strict=True):
             if shard.grad is not None:

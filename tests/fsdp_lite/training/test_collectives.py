@@ -5,8 +5,10 @@ from fsdp_lite import _collectives
 
 
 @pytest.mark.world_size(1, 2, 3)
-@pytest.mark.parametrize("algorithms", ["gloo", "native"])
+@pytest.mark.parametrize("algorithms", ["small", "large", "native"])
 def test_gather_and_scatter(with_comms, monkeypatch, algorithms):
+    if algorithms == "large":
+        monkeypatch.setattr(_collectives, "_LARGE", 0)
     if algorithms == "native":  # the calls that NCCL gets, which gloo also has
         monkeypatch.setattr(_collectives, "_is_gloo", lambda group, device: False)
     rank, size = with_comms.rank, with_comms.world_size
