@@ -34,7 +34,6 @@ _PLACE = pytest.StashKey[Place]()
 _BY_CACHE = ("lf", "stepwise", "stepwise_skip", "stepwise_reset")  # each node has its own cache
 _REPORT_FILES = ("xmlpath", "htmlpath", "report_log", "pastebin")
 _LEADERS_ONLY = ("_cov", "lfplugin", "nfplugin", "stepwiseplugin")  # plugins that write files
-_TESTS = "distgpu-node-tests"  # registered after the template is forked, so that no rank has it
 
 
 def before_conftests(config: pytest.Config) -> None:
@@ -73,6 +72,8 @@ class _Node:
         self._session: pytest.Session | None = None
         self._errors: dict[str, str] = {}
         self._reason = ""  # for ending early
+        self._tests: _Assigning | _Serving | None = None
+        coordinator.inventory, coordinator.run_plan = self._inventory, self._run
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
@@ -89,6 +90,18 @@ class _Node:
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         self._reason = self._reason or f"pytest was interrupted ({excinfo.exconly()})"
+
+    def _begin(self, tests: _Assigning | _Serving) -> None:
+        """Not before the template is forked: ranks must not have these hooks."""
+        self._tests = tests
+        self._config.pluginmanager.register(tests, "distgpu-node-tests")
+
+    def _inventory(self) -> Inventory:
+        return self._tests.inventory() if self._tests else inventory.take()
+
+    def _run(self, plan: Plan, item_host: Host, result: Result) -> None:
+        assert self._tests is not None
+        self._tests.run(plan, item_host, result)
 
     def _goodbye(self) -> Goodbye:
         status = self._session.exitstatus if self._session else pytest.ExitCode.USAGE_ERROR
@@ -126,7 +139,7 @@ class _Leading(_Node):
         if objections:
             self._reason = "\n".join(["the nodes cannot run together.", *objections])
             raise pytest.UsageError(self._reason)
-        self._config.pluginmanager.register(_Assigning(self._coordinator, self._leader), _TESTS)
+        self._begin(_Assigning(self._coordinator, self._leader))
 
     @pytest.hookimpl(trylast=True)
     def pytest_unconfigure(self) -> None:
@@ -137,8 +150,6 @@ class _Leading(_Node):
 
 
 class _Following(_Node):
-    _serving: _Serving | None = None
-
     @functools.cached_property
     def _follower(self) -> Follower:
         return Follower(self._place)
@@ -146,11 +157,11 @@ class _Following(_Node):
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         hello = self._hello(session)
-        self._serving = _Serving(self._coordinator, self._follower, session)
-        self._config.pluginmanager.register(self._serving, _TESTS)
+        serving = _Serving(self._coordinator, self._follower, session)
+        self._begin(serving)
         with self._follower.interruptible():
             for order in self._follower.orders(hello):
-                self._serving.obey(order)
+                serving.obey(order)
         return True
 
     def pytest_internalerror(self, excrepr: object) -> None:
@@ -167,7 +178,10 @@ class _Following(_Node):
     @pytest.hookimpl(trylast=True)
     def pytest_unconfigure(self) -> None:
         self._follower.close(self._goodbye())
-        count = self._serving.served if self._serving else 0
+        if not isinstance(self._tests, _Serving):
+            print(f"distgpu: node {self._place.node} ended before the tests", file=sys.stderr)
+            return
+        count = self._tests.served
         tests = f"{count} test{'s' * (count != 1)}"
         said = self._reason or f"the report is on {self._follower.leader}"
         print(f"distgpu: node {self._place.node} took part in {tests}; {said}", file=sys.stderr)
@@ -178,15 +192,15 @@ class _Assigning:
 
     def __init__(self, coordinator: Coordinator, leader: Leader) -> None:
         self._coordinator, self._leader = coordinator, leader
-        coordinator.inventory, coordinator.run_plan = self._inventory, self._run
-        self._item: pytest.Item
-        self._next_test: str | None = None
+        self._assign: Assign | None = None  # None while the test stays on node 0
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)  # outside the coordinator's
     def pytest_runtest_protocol(
         self, item: pytest.Item, nextitem: pytest.Item | None
     ) -> Generator[None, object, object]:
-        self._item, self._next_test = item, _id(nextitem)
+        self._assign = None  # reading the size may ask for the inventory
+        if size := _spanning_size(self._coordinator, item):
+            self._assign = Assign(item.nodeid, _id(nextitem), size)
         done = yield
         if loss := self._leader.loss():
             item.session.shouldfail = loss
@@ -215,18 +229,18 @@ class _Assigning:
             del report.wasxfail
         return report
 
-    def _inventory(self) -> Inventory:
-        size = _spanning_size(self._coordinator, self._item)
-        return shares.pool(self._leader.machines, size) if size else inventory.take()
+    def inventory(self) -> Inventory:
+        if self._assign is None:
+            return inventory.take()
+        return shares.pool(self._leader.machines, self._assign.world_size)
 
-    def _run(self, plan: Plan, item_host: Host, result: Result) -> None:
+    def run(self, plan: Plan, item_host: Host, result: Result) -> None:
         launcher = self._coordinator.launcher
-        if not _spanning_size(self._coordinator, self._item):
+        if self._assign is None:
             launcher.run(plan, item_host, result)
             return
-        assign = Assign(self._item.nodeid, self._next_test, plan.world_size)
         try:
-            self._leader.run(assign, plan, launcher, item_host, result)
+            self._leader.run(self._assign, plan, launcher, item_host, result)
         except NodeLost as lost:
             raise BadInput(str(lost)) from None
         except NodeDeclined as declined:
@@ -245,7 +259,6 @@ class _Serving:
     ) -> None:
         self.served = 0
         self._coordinator, self._follower, self._session = coordinator, follower, session
-        coordinator.inventory, coordinator.run_plan = self._inventory, self._run
         self._items = {_id(item): item for item in session.items}
         self._item: pytest.Item  # the last one assigned
         self._world_size = 0
@@ -281,19 +294,18 @@ class _Serving:
         link.send(TornDown(_failure(report) if teardown.excinfo else ""))
         return True
 
-    def _inventory(self) -> Inventory:
+    def inventory(self) -> Inventory:
         return shares.pool(self._follower.machines, self._world_size)
 
-    def _run(self, plan: Plan, item_host: Host, result: Result) -> None:
+    def run(self, plan: Plan, item_host: Host, result: Result) -> None:
         if plan.world_size != self._world_size:
             raise BadInput(f"its world size is {plan.world_size}, and node 0's {self._world_size}")
         self.served += 1
         self._follower.run(plan, self._coordinator.launcher, item_host)
 
     def _refusal(self, item: pytest.Item) -> str:
-        with contextlib.suppress(BadInput):
-            if not _spanning_size(self._coordinator, item):
-                return "the test is not distributed there"
+        if not _spanning_size(self._coordinator, item):
+            return "the test is not distributed there, or its marks are not valid"
         error = _call(item.runtest, "call").excinfo  # the stand-in keeps a refusal for this phase
         return str(error.value) if error else "the test started no ranks"
 
@@ -338,8 +350,10 @@ def _id(item: pytest.Item | None) -> str | None:
 
 def _spanning_size(coordinator: Coordinator, item: pytest.Item) -> int | None:
     """None for a test that stays on node 0. torch's own harness meets in a local file."""
-    request = coordinator.request(item)
-    return request.needs.world_size if request and request.ranked else None
+    with contextlib.suppress(BadInput):  # the coordinator fails the test for it
+        request = coordinator.request(item)
+        return request.needs.world_size if request and request.ranked else None
+    return None
 
 
 def _call(work: Callable[[], object], when: When = "teardown") -> pytest.CallInfo[Any]:

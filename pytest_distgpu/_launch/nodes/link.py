@@ -26,7 +26,7 @@ from .torchrun import PATIENCE, Place
 _PIECE = 1 << 20  # bytes; the store refuses values above 8 MB
 _WINDOW = 4 * _PIECE  # bytes that may be on their way
 _POLL = 0.02  # seconds, while the two ends look for each other
-_FLUSH = 3.0  # seconds for the last words to reach the store
+_FLUSH = 2.0  # seconds for the last words to reach the store
 _FOREVER = timedelta(days=20)  # a wait that times out is logged by torch
 
 
@@ -112,6 +112,8 @@ class Link:
         self._end("the link is closed")
         for thread in self._threads:
             thread.join(_FLUSH)
+            if thread.is_alive():  # the store is frozen, and holds the others too
+                break
         with self._lock:
             for fd in self._wakeup:
                 os.close(fd)

@@ -281,3 +281,21 @@ def test_coverage_includes_remote_ranks(leader, suite):
     files = json.loads((suite.path / "coverage.json").read_text())["files"]
     line = SECOND.splitlines().index('        print("only on node 1")') + 1
     assert line in files["test_second.py"]["executed_lines"]
+
+
+def test_a_suite_written_for_torchrun(make_suite, run_nodes):
+    suite = make_suite("""
+        import os, pytest, torch, torch.distributed as dist
+
+        @pytest.fixture(scope="session", autouse=True)
+        def group():
+            dist.init_process_group("gloo")
+
+        def test_nodes():
+            x = torch.tensor([int(os.environ["NODE"])])
+            dist.all_reduce(x)
+            assert (dist.get_world_size(), x.item()) == (4, 2)
+    """)
+    leader, follower = run_nodes(suite, "--distgpu-unmarked=4", torchrun=False)
+    leader.assert_all_passed(1)
+    assert follower.code == 0
