@@ -143,7 +143,9 @@ def destroy_library(library: Any) -> None:
 def waits_natively(frame: FrameType) -> bool:
     module = frame.f_globals.get("__name__", "")
     if module == "torch._ops":
-        return "wait_tensor" in str(frame.f_locals.get("self"))
+        # Other frames there may hold a half-built op, whose str() fails.
+        called = frame.f_code.co_name == "__call__"
+        return called and "wait_tensor" in str(frame.f_locals.get("self"))
     return frame.f_code.co_name in _NATIVE_WAITS.get(module, ())
 
 

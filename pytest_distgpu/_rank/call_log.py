@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import math
@@ -85,6 +86,12 @@ def _removed(group: Any) -> None:
 
 
 def _added(group: Any, ranks: dict[int, int]) -> None:
+    # A group that torch knows only in part is left unnamed, and so unchecked.
+    with contextlib.suppress(AssertionError, KeyError, TypeError, ValueError):
+        _name(group, ranks)
+
+
+def _name(group: Any, ranks: dict[int, int]) -> None:
     global _worlds
     import torch.distributed as dist
 

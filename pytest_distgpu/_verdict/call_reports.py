@@ -34,6 +34,7 @@ _HANDLING = (
     "A rank made its call while handling an exception, which may have made it skip earlier calls."
 )
 _SAME_CALLS = "All ranks of a group must make the same calls on it, in the same order."
+_ENDINGS = {1: "st", 2: "nd", 3: "rd"}
 _PASSES = ("forward", "backward")
 
 
@@ -70,7 +71,11 @@ def _where(call: Call) -> str:
 
 
 def _group(call: Call) -> str:
-    return f"the group of {name_ranks(call.members)}{' (on the GPU)' * is_on_gpu(call)}"
+    """Groups with the same members are told apart by the order in which they were made."""
+    number = int(call.group.partition("#")[2].partition("/")[0] or 1)
+    ending = "th" if number % 100 in (11, 12, 13) else _ENDINGS.get(number % 10, "th")
+    which = f"{number}{ending} " * (number > 1)
+    return f"the {which}group of {name_ranks(call.members)}{' (on the GPU)' * is_on_gpu(call)}"
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:
@@ -97,7 +102,8 @@ def _advice(entries: Sequence[Entry], ledger: Ledger, absent: bool) -> list[str]
     if not in_step or (len({entry.call.via for entry in entries}) == 1 and not absent):
         return []
     for call in in_step:
-        counts = {rank: ledger.calls_from[rank, call.file, call.line] for rank in call.members}
+        site = call.file, call.line, call.via
+        counts = {rank: ledger.calls_from[(rank, *site)] for rank in call.members}
         if call.via == "forward" and not min(counts.values()):
             return ["", _LONE_FORWARD]
         if len(sides := grouped(sorted(counts), counts.__getitem__)) > 1:

@@ -123,7 +123,7 @@ class Ledger:
         self._first_error: dict[int, int] = {}
         self._ended: set[int] = set()
         self.positions: Counter[int] = Counter()
-        self.calls_from: Counter[tuple[int, str, int]] = Counter()  # by rank, file and line
+        self.calls_from: Counter[tuple[int, str, int, str]] = Counter()  # rank, file, line, via
         self.recent: dict[int, deque[Entry]] = defaultdict(lambda: deque(maxlen=_HISTORY))
         self.incomplete = False  # some calls are not in the logs
 
@@ -206,7 +206,7 @@ class Ledger:
     def _enter(self, entry: Entry) -> None:
         rank, call, _ = entry
         self.recent[rank].append(entry)
-        self.calls_from[rank, call.file, call.line] += 1
+        self.calls_from[rank, call.file, call.line, call.via] += 1
         if call.op not in POINT_TO_POINT:
             self._pair((call.group,), call.members, entry)
             return

@@ -1,0 +1,149 @@
+"""What the collective check costs: on against off, taking turns, on two gloo ranks.
+
+Off means that torch is untouched. Each figure is the median over pairs of turns.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import timeit
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from pytest_distgpu import run
+from pytest_distgpu._rank import collectives
+
+TESTS = """
+import os, pytest, torch, torch.distributed as dist
+
+@pytest.mark.parametrize("turn", range(int(os.environ["TURNS"])))
+def test_sum(with_comms, turn):
+    dist.all_reduce(x := torch.ones(1))
+    assert x.item() == 2
+"""
+
+# Two pytest processes pass a token, so that their tests alternate.
+CONFTEST = """
+import json, os, time, pytest
+from pytest_distgpu._rank import collectives
+
+if os.environ["CHECK"] == "off":
+    collectives.attach = lambda: None  # else ranks would pay for detaching
+mine, other = map(int, os.environ["TOKEN"].split())
+pid, seconds = os.getpid(), []
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol():
+    if os.getpid() != pid:
+        return (yield)
+    os.read(mine, 1)
+    began = time.perf_counter()
+    result = yield
+    seconds.append(time.perf_counter() - began)
+    time.sleep(0.01)  # for the ranks that are forked ahead of the next test
+    os.write(other, b".")
+    return result
+
+def pytest_sessionfinish():
+    with open(os.environ["CHECK"], "w") as file:
+        json.dump(seconds, file)
+"""
+
+
+def training_step(width, batch):
+    layers = [layer for _ in range(4) for layer in (nn.Linear(width, width), nn.ReLU())]
+    model = DistributedDataParallel(nn.Sequential(*layers))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    inputs = torch.randn(batch, width)
+
+    def step():
+        optimizer.zero_grad()
+        model(inputs).square().mean().backward()
+        optimizer.step()
+
+    return step
+
+
+def lone_all_reduce():
+    x = torch.zeros(1)
+    return lambda: dist.all_reduce(x)
+
+
+def take_turns(comms, make_step, arguments, turns, steps):
+    step = make_step(*arguments)
+    seconds = {"on": [], "off": []}
+    for turn in range(turns):
+        for check in sorted(seconds, reverse=turn % 2):
+            collectives.attach() if check == "on" else collectives.detach()
+            step()
+            seconds[check].append(statistics.median(timeit.repeat(step, number=1, repeat=steps)))
+    return seconds
+
+
+def trivial_tests(turns):
+    with tempfile.TemporaryDirectory() as directory:
+        Path(directory, "test_trivial.py").write_text(TESTS)
+        Path(directory, "conftest.py").write_text(CONFTEST)
+        on, off = os.pipe(), os.pipe()
+        os.write(on[1], b".")
+        sides = {"on": ((on[0], off[1]), []), "off": ((off[0], on[1]), ["--distgpu-no-check"])}
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-p",
+            "no:randomly",
+            "-p",
+            "no:asyncio",
+            "--distgpu-device=cpu",
+        ]
+        processes = [
+            subprocess.Popen(
+                [*command, *options],
+                cwd=directory,
+                env=dict(os.environ, CHECK=check, TURNS=str(turns), TOKEN=f"{fds[0]} {fds[1]}"),
+                pass_fds=fds,
+                stdout=subprocess.DEVNULL,
+            )
+            for check, (fds, options) in sides.items()
+        ]
+        for fd in (on[1], off[1]):
+            os.close(fd)
+        if any([process.wait() for process in processes]):  # noqa: C419  (wait for both)
+            sys.exit("a trivial test failed")
+        return {check: json.loads(Path(directory, check).read_text()) for check in sides}
+
+
+def show(name, seconds, target=None):
+    on, off = seconds["on"][2:], seconds["off"][2:]
+    cost = statistics.median(a / b for a, b in zip(on, off, strict=True)) - 1
+    times = f"off {statistics.median(off) * 1e3:6.2f} ms, on {statistics.median(on) * 1e3:6.2f} ms"
+    goal = f" (target {target:.0%}: {'met' if cost <= target else 'MISSED'})" if target else ""
+    print(f"{name:<32} {times}, {cost:+.1%}{goal}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--turns", type=int, default=150)
+    turns = parser.parse_args().turns
+    cases = [
+        ("DDP step, 4 x 512 wide", training_step, (512, 32), 5, 0.05),
+        ("DDP step, 4 x 128 wide", training_step, (128, 32), 10, 0.05),
+        ("all_reduce of one float", lone_all_reduce, (), 30, None),
+    ]
+    for name, make_step, arguments, steps, target in cases:
+        args = make_step, arguments, turns, steps
+        show(name, run(take_turns, world_size=2, args=args, device="cpu")[0], target)
+    show("trivial test", trivial_tests(turns), 0.10)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""Memory does not grow with the number of calls, and the last one is still checked."""
+
+import json
+import tracemalloc
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+from pytest_distgpu._messages import Call
+from pytest_distgpu._verdict.ledger import Ledger
+
+
+def test_a_mismatch_after_100000_collectives(failure):
+    def body(comms):
+        # Empty tensors spare the network's time. Each new shape is a new call for the log.
+        def calls(numbers):
+            for number in numbers:
+                x = torch.empty(0, number // 10)
+                work = comms.group.allreduce([x])
+                if number % 100 == 99:
+                    work.wait()
+            return psutil.Process().memory_info().rss
+
+        early, late = calls(range(50_000)), calls(range(50_000, 100_000))
+        print("grew by", late - early)
+        dist.all_reduce(torch.ones(1), [dist.ReduceOp.SUM, dist.ReduceOp.MAX][comms.rank])
+
+    before = psutil.Process().memory_info().rss
+    report = failure(body, timeout=600)
+    assert report.summary.endswith("SUM on rank 0 against MAX on rank 1")
+    assert "Call 100001 of" in report
+    growth = [int(line.split()[-1]) for line in report.splitlines() if "grew by" in line]
+    assert len(growth) == 2
+    assert max(growth) < 3e6
+    assert psutil.Process().memory_info().rss - before < 30e6
+
+
+def message(number, rank):
+    return Call("g", (0, 1), ["send", "recv"][rank], "int8", ((1,),), peer=1 - rank, tag=number)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda number, rank: Call("g", (0, 1), "all_reduce", "int8", ((number,),)),
+        lambda number, rank: Call(f"g{number}", (0, 1), "barrier"),
+        message,
+        lambda number, rank: (
+            message(number, rank)
+            if rank == 0
+            else Call("g", (0, 1), "recv", "int8", ((1,),), tag=number)
+        ),
+    ],
+    ids=["shapes", "groups", "tags", "tags from any source"],
+)
+def test_the_ledger_forgets_calls_that_never_repeat(call):
+    ledger = Ledger()
+
+    def peak(numbers):
+        tracemalloc.reset_peak()
+        for number in numbers:
+            for rank in (0, 1):
+                fields = json.dumps(list(vars(call(number, rank)).values()))
+                ledger.feed(rank, f"=0 {fields}\n0")
+        return tracemalloc.get_traced_memory()[1]
+
+    tracemalloc.start()
+    try:
+        assert peak(range(1500)) * 1.2 > peak(range(1500, 4000))
+    finally:
+        tracemalloc.stop()
+    assert ledger.positions == {0: 4000, 1: 4000}
+    assert ledger.is_settled
