@@ -1,4 +1,4 @@
-"""What Linux tells of threads and children. Elsewhere these find nothing."""
+"""What Linux offers on threads, children and memory. Elsewhere these do nothing."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import re
 import sys
 from dataclasses import dataclass
 
@@ -13,6 +14,12 @@ LINUX = sys.platform == "linux"
 libc = ctypes.CDLL(None, use_errno=True)
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_MADV_COLLAPSE = 25
+_HUGE_PAGE = 2 << 20
+_MOST_COLLAPSED = 512  # pages; each stops being shared with the process that we were forked from
+_PRIVATE_MEMORY = re.compile(
+    r"^(\w+)-(\w+) rw-p \S+ \S+ 0 +(?:\[heap\])?\n(?:.*\n)*?Rss: +(\d+)", re.MULTILINE
+)
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,23 @@ def signal_on_parent_death(number: int) -> None:
 def adopt_orphans() -> None:
     if LINUX:
         libc.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
+
+
+def use_huge_pages() -> None:
+    """Backs the heap with 2 MiB pages, so that a fork copies, and an exit frees, few entries.
+
+    Linux 6.1 and later can; elsewhere the call fails and nothing changes.
+    """
+    with contextlib.suppress(OSError), open("/proc/self/smaps") as file:
+        budget = _MOST_COLLAPSED
+        for start, end, resident in _PRIVATE_MEMORY.findall(file.read()):
+            first, last = -(-int(start, 16) // _HUGE_PAGE), int(end, 16) // _HUGE_PAGE
+            # A region that is mostly untouched, such as a stack, would grow to its full size.
+            if int(resident) * 1024 * 2 >= (last - first) * _HUGE_PAGE:
+                for page in range(first, min(last, first + budget)):
+                    address = ctypes.c_void_p(page * _HUGE_PAGE)
+                    libc.madvise(address, ctypes.c_size_t(_HUGE_PAGE), _MADV_COLLAPSE)
+                    budget -= 1
 
 
 @functools.cache

@@ -92,14 +92,13 @@ def drop_hooks(config: pytest.Config, names: Iterable[str]) -> None:
 
 
 @contextlib.contextmanager
-def hooked(config: pytest.Config, plugin: object) -> Iterator[None]:
+def hooked(config: pytest.Config, plugin: object, hooks: Iterable[str]) -> Iterator[None]:
     """Adds a plugin's hooks. Registering it would replay old warnings and search for fixtures."""
     added = []
-    for name, function in vars(type(plugin)).items():
-        if name.startswith("pytest_"):
-            options = config.pluginmanager.parse_hookimpl_opts(plugin, name)
-            impl = pluggy.HookImpl(plugin, "distgpu-rank", function.__get__(plugin), _all(options))
-            added.append((getattr(config.hook, name), impl))
+    for name in hooks:
+        options = _all(config.pluginmanager.parse_hookimpl_opts(plugin, name))
+        impl = pluggy.HookImpl(plugin, "distgpu-rank", getattr(plugin, name), options)
+        added.append((getattr(config.hook, name), impl))
     for caller, impl in added:
         caller._add_hookimpl(impl)
     try:

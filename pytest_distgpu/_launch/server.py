@@ -20,6 +20,7 @@ from .._rank import exits, main
 from . import hazards, preparing
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+_HUGE_PAGES_AFTER = 10  # forks: making them takes about 0.1 s, which a short run would not win back
 
 
 def command(module: str, *arguments: object) -> list[str]:
@@ -59,6 +60,7 @@ class _Server:
         self._pid = os.getpid()
         self._ranks: dict[int, int] = {}  # tokens by process id
         self._own: set[int] = set()  # children that imports started
+        self._forks = 0  # since the last step
         self._wakeup = os.pipe()
         self._handlers: dict[int, Any] = {}
 
@@ -103,10 +105,14 @@ class _Server:
             prepared = preparing.prepare(message, self._channel.fileno())
             self._own |= _procfs.children() - before
             self._take_signals()
+            self._forks = 0
             gc.freeze()
             self._channel.send(prepared)
 
     def _fork(self, token: int, fds: list[int]) -> None:
+        self._forks += 1
+        if self._forks == _HUGE_PAGES_AFTER:
+            _procfs.use_huge_pages()
         pid = hazards.fork()
         if pid == 0:
             self._become_rank(stack_file(self._directory, token), fds)

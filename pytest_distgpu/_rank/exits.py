@@ -28,6 +28,7 @@ def forget_inherited_handlers() -> None:
     # These register once, on import, for objects that a test may yet create.
     process: Any = multiprocessing.process
     process._children.clear()
+    logging._handlerList.clear()  # type: ignore[attr-defined]
     atexit.register(logging.shutdown)
     atexit.register(multiprocessing.util._exit_function)  # type: ignore[attr-defined]
 

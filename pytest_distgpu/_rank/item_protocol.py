@@ -22,6 +22,7 @@ from .context import Rank
 When = Literal["setup", "call", "teardown"]
 _STRICT_XPASS = "[XPASS(strict)] "
 _TORCHS_LOG = re.compile(r"\n?^.*c10d_logger\.py.*$", re.MULTILINE)
+_HOOKS = ("pytest_runtest_protocol", "pytest_runtest_logreport", "pytest_warning_recorded")
 _SCOPES = ("session", "package", "module", "class", "function")
 
 
@@ -36,7 +37,11 @@ class Protocol:
     def run(self) -> None:
         session.silence(self._config)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_pytest_private.hooked(self._config, self))
+            hooks = [
+                *_HOOKS,
+                *["pytest_fixture_setup"] * self._config.getoption("setupshow", False),
+            ]
+            stack.enter_context(_pytest_private.hooked(self._config, self, hooks))
             for destination, level in self._logs.items():
                 formatter = _pytest_private.log_formatter(self._config, destination)
                 stack.enter_context(_relaying(self._rank, destination, formatter, level))
@@ -71,14 +76,12 @@ class Protocol:
             return (yield)
         finally:
             self._show("SETUP", fixturedef)
-            if self._config.getoption("setupshow", False):
-                fixturedef.addfinalizer(lambda: self._show("TEARDOWN", fixturedef))
+            fixturedef.addfinalizer(lambda: self._show("TEARDOWN", fixturedef))
 
     def _show(self, action: str, definition: Any) -> None:
-        if self._config.getoption("setupshow", False):
-            indent = "  " * _SCOPES.index(definition.scope)
-            text = f"{indent}{action:<8} {definition.scope[0].upper()} {definition.argname}"
-            self._rank.send(FixtureShown(text, action == "TEARDOWN"))
+        indent = "  " * _SCOPES.index(definition.scope)
+        text = f"{indent}{action:<8} {definition.scope[0].upper()} {definition.argname}"
+        self._rank.send(FixtureShown(text, action == "TEARDOWN"))
 
     def _phase(self, when: When, **arguments: object) -> bool:
         item = self._item
