@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
-
-from ._errors import BadInput
 
 SUITE_MODULE = "torch.testing._internal.common_distributed"
 
@@ -57,12 +54,17 @@ def open_groups() -> list[Any]:
 def watch_groups(
     added: Callable[[Any, dict[int, int]], None], removed: Callable[[Any], None]
 ) -> None:
-    """Reports each group as torch registers it, with its map of global ranks to its own."""
+    """Reports each group as torch registers it, with its map of global ranks to its own.
+
+    Code that registers a group by hand links the rank to outside processes, such as an inference
+    server. Its map does not hold our ranks, so it is not reported.
+    """
 
     class Registry(dict[Any, dict[int, int]]):
         def __setitem__(self, group: Any, ranks: dict[int, int]) -> None:
             super().__setitem__(group, ranks)
-            added(group, ranks)
+            if sys._getframe(1).f_globals is vars(_c10d()):
+                added(group, ranks)
 
         def __delitem__(self, group: Any) -> None:
             super().__delitem__(group)
@@ -114,10 +116,10 @@ def no_torch_function() -> Any:
     return torch._C.DisableTorchFunction
 
 
-def waitable_classes() -> tuple[Any, ...]:
+def future_class() -> Any:
     import torch
 
-    return torch.distributed.Work, torch._C.Future
+    return torch._C.Future
 
 
 def dense_parts(tensor: Any) -> tuple[Any, ...]:
@@ -141,12 +143,15 @@ def destroy_library(library: Any) -> None:
 
 
 def waits_natively(frame: FrameType) -> bool:
-    module = frame.f_globals.get("__name__", "")
-    if module == "torch._ops":
+    if calls_operator(frame):
         # Other frames there may hold a half-built op, whose str() fails.
-        called = frame.f_code.co_name == "__call__"
+        called = frame.f_code.co_name in ("__call__", "redispatch")
         return called and "wait_tensor" in str(frame.f_locals.get("self"))
-    return frame.f_code.co_name in _NATIVE_WAITS.get(module, ())
+    return frame.f_code.co_name in _NATIVE_WAITS.get(frame.f_globals.get("__name__", ""), ())
+
+
+def calls_operator(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == "torch._ops"
 
 
 def runs_backward(frame: FrameType) -> bool:
@@ -160,31 +165,3 @@ def calls_module(frame: FrameType) -> bool:
 def serves_rpc() -> bool:
     rpc = getattr(sys.modules.get("torch._C"), "_distributed_rpc", None)
     return bool(rpc and rpc._is_current_rpc_agent_set())
-
-
-def suite_harness() -> Any:
-    """torch's harness module, if it has been imported and has the shape that we know."""
-    module = sys.modules.get(SUITE_MODULE)
-    if module is None:
-        return None
-    base = getattr(module, "MultiProcessTestCase", None)
-    shapes = {
-        "_start_processes": ["self", "proc"],
-        "_join_processes": ["self", "fn"],
-        "join_or_run": ["self", "fn"],
-        "_run": ["rank", "test_name", "file_name", "parent_pipe"],
-        "_check_return_codes": ["self"],
-        "_current_test_name": ["self"],
-    }
-    wrong = [name for name in ("TEST_SKIPS", "get_timeout") if not hasattr(module, name)]
-    for name, arguments in shapes.items():
-        method = getattr(base, name, None)
-        if not method or list(inspect.signature(method).parameters)[: len(arguments)] != arguments:
-            wrong.append(f"MultiProcessTestCase.{name}({', '.join(arguments)})")
-    if wrong:
-        raise BadInput(
-            f"--distgpu-torch-suites does not know the harness of torch "
-            f"{sys.modules['torch'].__version__}: it has no {', '.join(wrong)}. "
-            "Run without the option, on torch's own launcher."
-        )
-    return module

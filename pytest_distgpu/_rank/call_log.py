@@ -12,7 +12,7 @@ import threading
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from os import write as _write  # tests replace the os module's functions (pyfakefs)
+from io import FileIO
 from types import FrameType
 from typing import Any
 
@@ -34,7 +34,9 @@ class _Group:
 
 
 test_timeout = math.inf
-_fd: int | None = None
+# Not os.write() and json.dumps(), which a test may replace with mocks.
+_file: FileIO | None = None
+_to_json = json.JSONEncoder().encode
 _place = (0, 1)
 _groups: dict[int, _Group] = {}
 _worlds = 0
@@ -44,27 +46,28 @@ _lock = threading.RLock()
 
 
 def begin(start: Start) -> None:
-    global _fd, _place, test_timeout
+    global _file, _place, test_timeout
     _known.clear()
     _place, test_timeout = (start.rank, start.world_size), start.timeout
     end()
     if start.check:
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-        _fd = os.open(f"{start.directory}/calls-{start.rank}", flags, 0o600)
+        _file = FileIO(os.open(f"{start.directory}/calls-{start.rank}", flags, 0o600), "w")
 
 
 def end() -> None:
-    global _fd
+    global _file
     with _lock:
-        if _fd is not None:
-            os.close(_fd)
-        _fd = None
+        if _file is not None:
+            _file.close()
+        _file = None
 
 
 def _in_child() -> None:
     """A rank's child is no rank, whatever groups it opens."""
-    global _fd, _lock
-    _fd, _lock = None, threading.RLock()
+    global _lock
+    _lock = threading.RLock()
+    end()
 
 
 os.register_at_fork(after_in_child=_in_child)
@@ -72,8 +75,8 @@ os.register_at_fork(after_in_child=_in_child)
 
 def write(line: str) -> None:
     with _lock:
-        if _fd is not None:
-            _write(_fd, f"{line}\n".encode())
+        if _file is not None:
+            _file.write(f"{line}\n".encode())
 
 
 @functools.cache
@@ -120,7 +123,7 @@ def timeouts() -> tuple[tuple[str, float], ...]:
 
 
 def log(operator: Operator, group: Any, arguments: Sequence[Any], caller: FrameType | None) -> None:
-    if _fd is None:
+    if _file is None:
         return
     info = _groups.get(id(group))
     if info is None:
@@ -141,10 +144,10 @@ def log(operator: Operator, group: Any, arguments: Sequence[Any], caller: FrameT
         with _lock:
             line = _known.get(key)
             if line is None:
-                via = call_sites.entry_point(inside)
+                via = call_sites.entry_point(inside, operator.name)
                 line = _define(key, _call(operator, info, arguments, site, via, key[-1]))
-            if _fd is not None:
-                _write(_fd, line)
+            if _file is not None:
+                _file.write(line)
     except Exception:
         # The call is for the backend to accept or refuse. Without it the log is out of step.
         write(f"{LOG_UNKNOWN}\n{LOG_ENDED}")
@@ -187,7 +190,7 @@ def _define(key: tuple[Any, ...], call: Call) -> bytes:
     if len(_known) == _KNOWN_CALLS:
         _known.clear()
     number = len(_known)
-    text = f"={number} {json.dumps(list(vars(call).values()))}\n{number}\n".encode()
+    text = f"={number} {_to_json(list(vars(call).values()))}\n{number}\n".encode()
     _known[key] = f"{number}\n".encode()
     return text
 

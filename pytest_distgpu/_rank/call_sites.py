@@ -40,8 +40,16 @@ def find(frame: FrameType | None) -> tuple[FrameType | None, list[FrameType]]:
     return None, inside
 
 
-def entry_point(inside: list[FrameType]) -> str:
+def entry_point(inside: list[FrameType], op: str) -> str:
     """What the user called: "backward", "forward", "all_gather_object", a class, ..."""
+    name = _outermost(inside)
+    # A functional collective shares its name with the plain one, but its wait is out of our sight.
+    if name in ("", op) and inside and _torch_private.calls_operator(inside[0]):
+        return f"functional {op}"
+    return name
+
+
+def _outermost(inside: list[FrameType]) -> str:
     for frame in reversed(inside):
         name = frame.f_code.co_name
         if _torch_private.calls_module(frame):

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import _torch_private
 from .._messages import LOG_ERROR
+from .._verdict.ledger import LOG_REFUSED
 from . import call_log, jitter, signatures
 from .signatures import Operator
 
@@ -37,7 +38,7 @@ class Collective:
 
 _recordings: list[list[Collective]] = []
 _library: Any = None
-_plain_waits: dict[Any, Any] = {}
+_replaced: dict[tuple[Any, str], Any] = {}
 unavailable: str | None = None
 
 
@@ -71,9 +72,9 @@ def attach() -> None:
             op, arguments = ops[name]
             operator = dataclasses.replace(signatures.OPERATORS[name], arguments=tuple(arguments))
             _library.impl(name, _kernel(op, operator), "BackendSelect", with_keyset=True)
-        for kind in _torch_private.waitable_classes():
-            _plain_waits[kind] = kind.wait
-            kind.wait = _wait(kind.wait)
+        _replace(torch.distributed.Work, "wait", _wait)
+        _replace(_torch_private.future_class(), "wait", _wait)
+        _replace(_torch_private.future_class(), "value", _value)
         call_log.watch_groups()
     except Exception as error:
         unavailable = f"{type(error).__name__}: {error}".splitlines()[0]
@@ -85,13 +86,20 @@ def detach() -> None:
     if _library is not None:
         _torch_private.destroy_library(_library)
         _library = None
-    while _plain_waits:
-        kind, plain = _plain_waits.popitem()
-        kind.wait = plain
+    while _replaced:
+        (kind, name), plain = _replaced.popitem()
+        setattr(kind, name, plain)
 
 
 def is_attached() -> bool:
     return _library is not None
+
+
+def _replace(kind: Any, name: str, wrap: Callable[[Any], Callable[..., Any]]) -> None:
+    plain = _replaced[kind, name] = getattr(kind, name)
+    wrapper = wrap(plain)
+    _torch_private.hide_from_compiler(wrapper)
+    setattr(kind, name, wrapper)
 
 
 def _wait(plain: Callable[..., Any]) -> Callable[..., Any]:
@@ -106,8 +114,19 @@ def _wait(plain: Callable[..., Any]) -> Callable[..., Any]:
         jitter.around_call()
         return result
 
-    _torch_private.hide_from_compiler(wait)
     return wait
+
+
+def _value(plain: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def value(future: Any) -> Any:
+        __tracebackhide__ = True
+        try:
+            return plain(future)
+        except Exception:
+            call_log.write(LOG_ERROR)
+            raise
+
+    return value
 
 
 def _kernel(op: Any, operator: Operator) -> Callable[..., Any]:
@@ -131,7 +150,7 @@ def _kernel(op: Any, operator: Operator) -> Callable[..., Any]:
         try:
             return redispatch(keyset & below, *arguments)
         except Exception:
-            call_log.write(LOG_ERROR)
+            call_log.write(LOG_REFUSED)
             raise
 
     _torch_private.hide_from_compiler(kernel)

@@ -4,19 +4,28 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import functools
+import os
 import sys
-import threading
-import traceback
 from collections.abc import Callable
 from datetime import timedelta
+from io import FileIO
+from itertools import islice
+from signal import ITIMER_REAL, getitimer
 from time import process_time
-from types import FrameType
+from traceback import walk_stack
+from types import CodeType, FrameType
 
-from .. import _procfs, _torch_private
+from .. import _torch_private
 from .._channel import Channel
 from .._messages import Frame, Probe, Snapshot
+from .._procfs import LINUX
 from . import call_log, collectives
 
+_DEEPEST = 200
+_THREADS = "/proc/self/task"
+# This thread runs during the test, and must not call its mocks of open() or os.listdir().
+_list_threads = functools.partial(os.listdir, _THREADS)
 _C10D = "torch.distributed.distributed_c10d"
 # Threads that start in these modules never make a collective.
 _BYSTANDERS = (
@@ -30,7 +39,7 @@ _BYSTANDERS = (
 
 def start(channel: Channel, last_words: Callable[[], object | None]) -> None:
     # Not a threading.Thread, so that tests which count or join threads do not meet it.
-    _thread.start_new_thread(_answer, (channel, threading.get_ident(), last_words))
+    _thread.start_new_thread(_answer, (channel, _thread.get_ident(), last_words))
 
 
 def _answer(channel: Channel, main: int, last_words: Callable[[], object | None]) -> None:
@@ -42,27 +51,42 @@ def _answer(channel: Channel, main: int, last_words: Callable[[], object | None]
 
 
 def _snapshot(main: int) -> Snapshot:
-    frames = sys._current_frames()
-    del frames[threading.get_ident()]
-    active = {ident: f for ident, f in frames.items() if ident == main or not _is_bystander(f)}
-    waits = [frame for frame in active.values() if _waits_for_peers(frame)]
-    others = [f for f in active.values() if f not in waits and not _waits_for_threads(f)]
-    shown = frames[main] if frames[main] in waits or not waits else waits[0]
-    stack = [
-        Frame(frame.f_code.co_filename, line or 0, frame.f_code.co_name)
-        for frame, line in traceback.walk_stack(shown)
-    ]
-    me = threading.get_native_id()
-    runnable = any(
-        # gloo's loop wakes 100 times a second, with or without work.
-        task.state in "RD" and task.id != me and task.name != "gloo_tcp_loop"
-        for task in _procfs.threads()
-    )
+    places, waiting = _look(main)
     # A remote call can start a collective at any time, in a thread that we cannot see yet.
-    waiting = bool(waits) and not others and not _torch_private.serves_rpc()
-    return Snapshot(
-        tuple(reversed(stack[:200])), process_time(), runnable, waiting, call_log.timeouts()
-    )
+    waiting = waiting and not _torch_private.serves_rpc()
+    stack = tuple(Frame(code.co_filename, line or 0, code.co_name) for code, line in places[::-1])
+    runnable = waiting and _has_runnable_thread()
+    return Snapshot(stack, process_time(), runnable, waiting, call_log.timeouts())
+
+
+def _look(main: int) -> tuple[list[tuple[CodeType, int]], bool]:
+    """The most telling stack, innermost first, and whether only a peer can wake the rank.
+
+    A frame that we hold keeps its locals alive after its function has returned, and a test may
+    check that they are freed. So this is brief, and does nothing that gives up the GIL.
+    """
+    frames = sys._current_frames()
+    del frames[_thread.get_ident()]
+    active = [f for ident, f in frames.items() if ident == main or not _is_bystander(f)]
+    waits = [frame for frame in active if _waits_for_peers(frame)]
+    others = [frame for frame in active if frame not in waits and not _is_idle_worker(frame)]
+    # A bystander or a signal handler makes no collective, but may wake a thread that does.
+    may_be_woken = len(active) < len(frames) or _expires(getitimer(ITIMER_REAL)[0])
+    stuck = not others or (not may_be_woken and all(map(_waits_for_threads, others)))
+    shown = frames[main] if frames[main] in waits or not waits else waits[0]
+    places = [(frame.f_code, line) for frame, line in islice(walk_stack(shown), _DEEPEST)]
+    return places, bool(waits) and stuck
+
+
+def _has_runnable_thread() -> bool:
+    me = str(_thread.get_native_id())
+    for thread in _list_threads() if LINUX else ():
+        with contextlib.suppress(OSError), FileIO(f"{_THREADS}/{thread}/stat") as file:
+            head, _, rest = file.readall().rpartition(b") ")
+            # gloo's loop wakes 100 times a second, with or without work.
+            if rest[:1] in (b"R", b"D") and thread != me and not head.endswith(b"gloo_tcp_loop"):
+                return True
+    return False
 
 
 def _waits_for_peers(frame: FrameType) -> bool:
@@ -82,19 +106,21 @@ def _expires(limit: object) -> bool:
     return isinstance(seconds, int | float) and 0 < seconds < call_log.test_timeout
 
 
+def _is_idle_worker(frame: FrameType) -> bool:
+    in_pool = frame.f_globals.get("__name__") == "concurrent.futures.thread"
+    return in_pool and frame.f_code.co_name == "_worker"
+
+
 def _waits_for_threads(frame: FrameType) -> bool:
-    """Only another thread can wake it: an idle pool, or an untimed join, queue, event or future."""
-    module, name = frame.f_globals.get("__name__"), frame.f_code.co_name
-    if module == "concurrent.futures.thread":
-        return name == "_worker"
+    """In an untimed wait for a thread, a queue, an event or a future."""
     return (
-        module == "threading"
-        and name in ("join", "wait", "_wait_for_tstate_lock")
+        frame.f_globals.get("__name__") == "threading"
+        and frame.f_code.co_name in ("join", "wait", "_wait_for_tstate_lock")
         and frame.f_locals.get("timeout") in (None, -1)
     )
 
 
 def _is_bystander(frame: FrameType) -> bool:
-    modules = [f.f_globals.get("__name__", "") for f, _ in traceback.walk_stack(frame)]
+    modules = [f.f_globals.get("__name__", "") for f, _ in walk_stack(frame)]
     entry = next((name for name in reversed(modules) if name != "threading"), "")
     return entry.startswith(_BYSTANDERS)

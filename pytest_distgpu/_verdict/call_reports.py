@@ -104,7 +104,9 @@ def _advice(entries: Sequence[Entry], ledger: Ledger, absent: bool) -> list[str]
     for call in in_step:
         site = call.file, call.line, call.via
         counts = {rank: ledger.calls_from[(rank, *site)] for rank in call.members}
-        if call.via == "forward" and not min(counts.values()):
+        # DDP sends its bucket order in the second step's forward pass, and nothing in the first.
+        second_step = (call.op, call.dtype) == ("broadcast", "int32")
+        if call.via == "forward" and not min(counts.values()) and not second_step:
             return ["", _LONE_FORWARD]
         if len(sides := grouped(sorted(counts), counts.__getitem__)) > 1:
             made = ", ".join(f"{counts[side[0]]} on {name_ranks(side)}" for side in sides)

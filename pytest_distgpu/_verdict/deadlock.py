@@ -52,10 +52,13 @@ def find(
         pending = ledger.unmatched(rank)
         if not pending or any(times_out(u.entry.call, snapshot, timeout) for u in pending):
             continue
+        last = ledger.recent[rank][-1]
+        if last != pending[-1].entry and _is_in(last.call, snapshot):
+            continue  # its peers have made this call too, so it is only slow
         waits[rank] = awaited(pending)
         known = (
             _is_in_blocking_call(snapshot)
-            and waits[rank].entry == ledger.recent[rank][-1]
+            and waits[rank].entry == last
             and not (ledger.any_source_pending or ledger.saw_error)
         )
         # A handle does not say which call it stands for, so then any rank might release it.
@@ -94,6 +97,11 @@ def is_final(
 
     # With some of each, one that goes on may leave, and so fail the call of one that waits.
     return all(rank in blocked for rank in calls) or all(map(has_returned, calls))
+
+
+def _is_in(call: Call, snapshot: Snapshot) -> bool:
+    at_its_line = any((f.file, f.line) == (call.file, call.line) for f in snapshot.stack)
+    return call.blocking and at_its_line and _is_in_blocking_call(snapshot)
 
 
 def _is_in_blocking_call(snapshot: Snapshot) -> bool:

@@ -13,6 +13,7 @@ from .._messages import LOG_ENDED, LOG_ERROR, LOG_UNKNOWN, Call
 _HISTORY = 3
 _IDLE_SEQUENCES = 1024  # a new tag or group for each call must not grow memory
 ON_GPU = "/gpu"  # ends a group's name in the calls that go to its GPU backend
+LOG_REFUSED = f"{LOG_ERROR}refused"  # the error came from the call itself, not from a wait
 POINT_TO_POINT = ("send", "recv")
 
 
@@ -50,20 +51,24 @@ class _Sequence:
 
 @dataclass
 class _Inbox:
-    """Messages to a rank that receives from any source, where who pairs with whom is unknown."""
+    """Messages to a rank that receives from any source, where who pairs with whom is unknown.
+
+    Such a rank cannot know the size of what comes next, so only dtypes are compared.
+    """
 
     balance: int = 0  # sends less receives
-    unpaired: dict[object, deque[Entry]] = field(default_factory=dict)  # by dtype and shape
+    unpaired: dict[str, deque[Entry]] = field(default_factory=dict)  # by dtype
+    comparable: bool = True
 
     def add(self, entry: Entry) -> None:
         call = entry.call
         self.balance += 1 if call.op == "send" else -1
-        kind = None if _is_empty(call) else (call.dtype, squeezed(call))
-        alike = self.unpaired.setdefault(kind, deque())
+        self.comparable &= not _is_empty(call)  # an empty message fits a buffer of any dtype
+        alike = self.unpaired.setdefault(call.dtype, deque())
         if not alike or alike[0].call.op == call.op:
             alike.append(entry)
         elif alike.popleft() and not alike:
-            del self.unpaired[kind]
+            del self.unpaired[call.dtype]
 
 
 def is_on_gpu(call: Call) -> bool:
@@ -89,13 +94,21 @@ def difference(one: Entry, other: Entry) -> str | None:
     if (a.dtype, a.shapes) != (b.dtype, b.shapes) and not (_is_empty(a) and _is_empty(b)):
         if a.dtype != b.dtype:
             return "dtype"
-        if squeezed(a) != squeezed(b):
+        if squeezed(a) != squeezed(b) and not _is_flattened_message(a, b):
             return "shape"
     if a.reduce_op != b.reduce_op:
         return "reduce op"
     if a.root != b.root:
         return "root"
     return None
+
+
+def _is_flattened_message(a: Call, b: Call) -> bool:
+    """One end has a flat buffer for the same elements, and so no layout to disagree with."""
+    if a.op not in POINT_TO_POINT or not len(a.shapes) == len(b.shapes) == 1:
+        return False
+    (one,), (other,) = squeezed(a), squeezed(b)
+    return math.prod(one) == math.prod(other) and 1 in (len(one), len(other))
 
 
 def _exchange_difference(one: Entry, other: Entry) -> str | None:
@@ -121,6 +134,8 @@ class Ledger:
         self._sweep_at = _IDLE_SEQUENCES
         self._mismatches: list[Mismatch] = []
         self._first_error: dict[int, int] = {}
+        self._refused: set[int] = set()
+        self._recovered: set[int] = set()  # made more calls after a refusal, so they caught it
         self._ended: set[int] = set()
         self.positions: Counter[int] = Counter()
         self.calls_from: Counter[tuple[int, str, int, str]] = Counter()  # rank, file, line, via
@@ -148,7 +163,9 @@ class Ledger:
             elif line.startswith("="):
                 number, _, fields = line[1:].partition(" ")
                 known[number] = Call(*_tuples(json.loads(fields)))
-            elif line == LOG_ERROR:
+            elif line in (LOG_ERROR, LOG_REFUSED):
+                if line == LOG_REFUSED and rank not in self._first_error:
+                    self._refused.add(rank)
                 self._first_error.setdefault(rank, self.positions[rank])
             elif line == LOG_ENDED:
                 self._ended.add(rank)
@@ -162,7 +179,7 @@ class Ledger:
             error = self._first_error.get(entry.rank, math.inf)
             if errors_were_caught and error < math.inf:
                 return error <= entry.position or not entry.call.blocking
-            return error < entry.position
+            return error < entry.position + (entry.rank in self._recovered)
 
         found = [m for m in self._mismatches if not any(map(excused, m.entries.values()))]
         return min(found, key=lambda m: min(e.position for e in m.entries.values()), default=None)
@@ -170,7 +187,7 @@ class Ledger:
     def any_source_mismatch(self) -> Mismatch | None:
         """Once every call is in: a message that fits none of the receives from any source."""
         for inbox in self._any_source.values():
-            if inbox.unpaired and not inbox.balance:
+            if inbox.comparable and inbox.unpaired and not inbox.balance:
                 left = {alike[0].call.op: alike[0] for alike in inbox.unpaired.values()}
                 if len(entries := {entry.rank: entry for entry in left.values()}) == 2:
                     return Mismatch(entries, 0, ())
@@ -205,6 +222,8 @@ class Ledger:
 
     def _enter(self, entry: Entry) -> None:
         rank, call, _ = entry
+        if rank in self._refused and not call.handling:
+            self._recovered.add(rank)
         self.recent[rank].append(entry)
         self.calls_from[rank, call.file, call.line, call.via] += 1
         if call.op not in POINT_TO_POINT:

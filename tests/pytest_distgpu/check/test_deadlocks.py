@@ -1,5 +1,6 @@
 """Waits that nothing can release. Each would otherwise end as "timed out"."""
 
+import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -10,6 +11,11 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+
+from pytest_distgpu._messages import Call, Frame, Snapshot
+from pytest_distgpu._rank import collectives
+from pytest_distgpu._verdict import deadlock
+from pytest_distgpu._verdict.ledger import Ledger
 
 
 def both_receive(comms):
@@ -71,9 +77,9 @@ def test_waiting_for_a_rank_that_has_finished(failure, call):
     assert "batch" not in report
 
 
-def train(comms, buffers, barrier):
+def train(comms, buffers, barrier, batches=4):
     model = DistributedDataParallel(nn.BatchNorm1d(2) if buffers else nn.Linear(2, 2))
-    for _ in range(4 - comms.rank):
+    for _ in range(batches - comms.rank):
         loss = model(torch.randn(4, 2)).sum()
         loss.backward()
     if barrier:
@@ -88,9 +94,11 @@ def test_uneven_batches_under_ddp(failure, line_of):
     assert "model.join()" in report
 
 
-@pytest.mark.parametrize(("buffers", "barrier"), [(True, False), (False, True)])
-def test_uneven_batches_that_hang_in_forward_or_meet_a_barrier(failure, buffers, barrier):
-    report = failure(train, buffers, barrier)
+@pytest.mark.parametrize(
+    ("buffers", "barrier", "batches"), [(True, False, 4), (False, False, 2), (False, True, 4)]
+)
+def test_uneven_batches_that_hang_in_forward_or_meet_a_barrier(failure, buffers, barrier, batches):
+    report = failure(train, buffers, barrier, batches)
     assert "deadlock" in report
     assert "uneven batch counts" in report
 
@@ -141,3 +149,18 @@ def test_each_way_of_waiting_is_recognised(failure):
     report = failure(body, world_size=len(ways))
     assert report.summary.startswith("deadlock: ")
     assert all(f"\nrank {rank} waits in " in report for rank in range(len(ways)))
+
+
+@pytest.mark.parametrize(("line", "stuck"), [(1, {0, 1}), (2, set())])
+def test_a_call_that_all_have_made_is_only_slow(line, stuck):
+    """As on a slow network, which one machine cannot provide: no CPU is used meanwhile."""
+    ledger = Ledger()
+    for rank in (0, 1):
+        for call in (
+            Call("g", (0, 1), "recv", peer=1 - rank, blocking=False, file="it.py", line=1),
+            Call("g", (0, 1), "all_reduce", file="it.py", line=2),
+        ):
+            ledger.feed(rank, f"=0 {json.dumps(list(vars(call).values()))}\n0")
+    files = ["it.py", dist.distributed_c10d.__file__, collectives.__file__]
+    blocked = Snapshot(tuple(Frame(file, line, "wait") for file in files), 0, False, True, ())
+    assert deadlock.find(ledger, {0: blocked, 1: blocked}, (), 2, 300).keys() == stuck

@@ -87,6 +87,10 @@ def short_message(rank):
     dist.recv(torch.ones(8), 0) if rank else dist.send(torch.ones(4), 1)
 
 
+def transposed_message(rank):
+    dist.recv(torch.ones(3, 2), 0) if rank else dist.send(torch.ones(2, 3), 1)
+
+
 def any_source(rank):
     dist.recv(typed(rank, 2)) if rank else dist.send(typed(rank, 2), 1)
 
@@ -119,6 +123,7 @@ CASES = {
     scattered: f"the dtype of scatter: {FLOAT_AND_INT}",
     message_dtype: f"the dtype of send and recv: {FLOAT_AND_INT}",
     short_message: "the shape of send and recv: [4] on rank 0 against [8] on rank 1",
+    transposed_message: "the shape of send and recv: [2, 3] on rank 0 against [3, 2] on rank 1",
     any_source: f"the dtype of send and recv: {FLOAT_AND_INT}",
     asynchronous: f"the dtype of all_reduce: {FLOAT_AND_INT}",
     functional: "the reduce op of all_reduce: SUM on rank 0 against MAX on rank 1",

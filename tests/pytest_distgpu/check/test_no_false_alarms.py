@@ -2,18 +2,24 @@
 
 import ctypes
 import multiprocessing
+import signal
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
+
+from pytest_distgpu._rank import call_log
 
 pytestmark = pytest.mark.world_size(2, device="cpu")
 three_ranks = pytest.mark.world_size(3, device="cpu")
@@ -111,6 +117,20 @@ def test_receiving_from_any_source(with_comms, rank):
         assert dist.recv(torch.zeros(3), 1) == 1
 
 
+def test_a_buffer_for_any_source_may_be_larger_than_the_message(with_comms, rank):
+    if rank:
+        dist.send(torch.ones(2), 0)
+    else:
+        dist.recv(x := torch.zeros(4))
+        assert x.tolist() == [1, 1, 0, 0]
+
+
+def test_a_message_may_be_flat_at_one_end(with_comms, rank):
+    x = torch.zeros(2, 3) if rank else torch.arange(6.0)
+    dist.recv(x, 0) if rank else dist.send(x, 1)
+    assert x.flatten().tolist() == list(range(6))
+
+
 @three_ranks
 def test_shapes_that_may_be_uneven(with_comms, rank):
     received = torch.empty(3 * (rank + 1), 2)
@@ -170,6 +190,41 @@ def test_a_cycle_that_a_thread_breaks_later(with_comms, rank):
     assert x.item() == 1
 
 
+def test_a_cycle_of_listeners_that_an_alarm_breaks(with_comms, rank):
+    listener = threading.Thread(target=dist.recv, args=(x := torch.zeros(1), 1 - rank))
+    listener.start()
+    rung = threading.Event()
+    signal.signal(signal.SIGALRM, lambda *_: rung.set())
+    signal.setitimer(signal.ITIMER_REAL, SLOW)
+    rung.wait()
+    dist.send(torch.ones(1), 1 - rank)
+    listener.join()
+    assert x.item() == 1
+
+
+def test_a_group_that_one_rank_registers_by_hand(with_comms, rank):
+    """As trainers do, to send weights to an inference server."""
+    if rank == 0:
+        c10d, store = dist.distributed_c10d, dist.HashStore()
+
+        def server():
+            backend = dist.ProcessGroupGloo(dist.PrefixStore("", store), 1, 2)
+            backend.allreduce([torch.ones(5)]).wait()
+            return backend
+
+        with ThreadPoolExecutor() as pool:
+            served = pool.submit(server)
+            link = dist.ProcessGroup(store, 0, 2)
+            gloo = dist.ProcessGroup.BackendType.GLOO
+            backend = dist.ProcessGroupGloo(dist.PrefixStore("", store), 0, 2)
+            link._register_backend(torch.device("cpu"), gloo, backend)
+            c10d._world.pg_backend_config[link] = "cpu:gloo"
+            c10d._world.pg_group_ranks[link] = {0: 0, 1: 1}
+            link.allreduce([x := torch.ones(5)]).wait()
+        assert served.result() and x[0] == 2
+    assert total(group=dist.new_group()) == 2
+
+
 @three_ranks
 def test_groups_made_and_destroyed_repeatedly(with_comms, rank):
     for round_ in range(12):
@@ -215,14 +270,32 @@ def test_catching_the_refusal_of_a_bad_argument_on_one_rank(with_comms, rank):
     assert total() == 2
 
 
-@pytest.mark.parametrize("wait", ["blocking", "future", "polling"])
+@pytest.mark.xfail(raises=KeyError)
+def test_a_caught_refusal_is_not_blamed_for_a_later_failure(with_comms, rank):
+    test_catching_the_refusal_of_a_bad_argument_on_one_rank(with_comms, rank)
+    raise KeyError
+
+
+def polled(x):
+    work = dist.all_reduce(x, async_op=True)
+    while not work.is_completed():
+        time.sleep(0.01)
+    return work.get_future()
+
+
+WAITS = {
+    "blocking": dist.all_reduce,
+    "future": lambda x: dist.all_reduce(x, async_op=True).get_future().wait(),
+    "polling": lambda x: polled(x).value(),
+    "functional": lambda x: funcol.all_reduce(x, "sum", dist.group.WORLD).wait(),
+}
+
+
+@pytest.mark.parametrize("wait", WAITS)
 def test_catching_the_error_when_a_peer_has_left(with_comms, rank, wait):
     if rank == 0:
         with pytest.raises(RuntimeError, match="by peer"):
-            if work := dist.all_reduce(torch.ones(1), async_op=wait != "blocking"):
-                while wait == "polling" and not work.is_completed():
-                    time.sleep(0.01)
-                work.get_future().wait()
+            WAITS[wait](torch.ones(1))
 
 
 def test_a_cycle_that_ends_in_the_timeout_of_its_group(with_comms, rank):
@@ -271,3 +344,36 @@ def test_a_torch_function_mode_does_not_see_the_check(with_comms):
         with_comms.group.allreduce([x]).wait()
     assert seen == []
     assert x.item() == 2
+
+
+def test_mocks_do_not_see_the_check(with_comms, rank):
+    spy = mock.Mock(side_effect=AssertionError)
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("builtins.open", "os.listdir", "os.write", "json.dumps"):
+            patch.setattr(name, spy)
+        time.sleep(0.7 * rank)  # long enough for the waiting rank to be probed
+        assert total() == 2
+    assert spy.mock_calls == []
+
+
+def test_a_probe_does_not_keep_locals_alive(monkeypatch):
+    probed, checked = threading.Event(), threading.Event()
+
+    def hold_the_probe():
+        if inside:
+            probed.set()
+            checked.wait()
+        return ()
+
+    def compute():
+        x = torch.ones(1)
+        time.sleep(0.1)  # for a probe that saw an earlier stack
+        inside.append(True)
+        probed.wait()
+        return weakref.ref(x)
+
+    inside = []
+    monkeypatch.setattr(call_log, "timeouts", hold_the_probe)
+    left = compute()()
+    checked.set()
+    assert left is None
