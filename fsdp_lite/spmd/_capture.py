@@ -1,9 +1,13 @@
-"""Trace forward and backward with `make_fx`. torch's private tracing modules are used only here."""
+"""Trace forward and backward with `make_fx`.
+
+torch's private tracing modules are used only here and in `_guard`.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +16,6 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
-    FakeTensor,
     FakeTensorMode,
 )
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -22,6 +25,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ._decompose import DECOMPOSITIONS
 from ._from_fx import Returned, build_graph
 from ._graph import Graph, instances
+from ._guard import guarded, mutates
 from ._spec import TensorSpec
 
 
@@ -39,13 +43,14 @@ def capture(fn: Callable[..., Any], specs: Mapping[str, TensorSpec]) -> Graph:
         return make_fx(function, DECOMPOSITIONS, "fake", _allow_non_fake_inputs=True)(*inputs)
 
     def joint(*inputs: Tensor) -> list[Tensor]:
-        return _forward_and_backward(fn, dict(zip(specs, inputs, strict=True)), returned)
+        named = dict(zip(specs, inputs, strict=True))
+        with guarded(named):
+            return _forward_and_backward(fn, named, returned)
 
     try:
-        # Fused attention kernels belong to one device; its math runs anywhere and has rules.
-        with torch.inference_mode(False), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
+        with _tracing_settings():
             module = traced(joint, grad=True)
-            if any(_mutates(node.target) for node in module.graph.nodes):
+            if any(mutates(node.target) for node in module.graph.nodes):
                 module = traced(torch.func.functionalize(module), grad=False)
     except DataDependentOutputException as error:
         raise ValueError(
@@ -57,17 +62,30 @@ def capture(fn: Callable[..., Any], specs: Mapping[str, TensorSpec]) -> Graph:
             f"trace cannot follow a data-dependent shape: that of {error.func} depends on a "
             f"tensor's values{_user_line(error)}. Mask with torch.where instead"
         ) from error
-    return build_graph(module, list(specs), returned)
+    return build_graph(module, specs, returned)
+
+
+@contextlib.contextmanager
+def _tracing_settings() -> Iterator[None]:
+    state, mkldnn = torch.get_rng_state(), torch._C._get_mkldnn_enabled()
+    # Fused attention and RNN kernels belong to one device; their math runs anywhere and has rules.
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        with torch.inference_mode(False), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch._C._set_mkldnn_enabled(mkldnn)
+        torch.set_rng_state(state)
 
 
 def _forward_and_backward(
     fn: Callable[..., Any], inputs: dict[str, Tensor], returned: Returned
 ) -> list[Tensor]:
     """The results, then each tensor that has a gradient followed by that gradient."""
-    with _Recorder(inputs) as recorder:
+    leaves = [tensor for tensor in inputs.values() if tensor.requires_grad]
+    with _Recorder() as recorder:
         result = fn(**inputs)
     results = returned.read(result)
-    leaves = [tensor for tensor in inputs.values() if tensor.requires_grad]
     if not leaves:
         return results
     losses = list({id(tensor): tensor for tensor in results if tensor.requires_grad}.values())
@@ -100,35 +118,16 @@ def _forward_and_backward(
 class _Recorder(TorchDispatchMode):
     """Collects the forward's tensors, so that autograd can be asked for their gradients."""
 
-    def __init__(self, inputs: Mapping[str, Tensor]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.inputs = inputs
+    supports_higher_order_operators = True  # the guard refuses them
+
+    def __init__(self) -> None:
+        super().__init__()
         self.made: dict[int, Tensor] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if _mutates(op):
-            for index, formal in enumerate(op._schema.arguments):
-                if formal.alias_info and formal.alias_info.is_write:
-                    actual = args[index] if index < len(args) else kwargs.get(formal.name)
-                    for tensor in instances(Tensor, actual):
-                        self._check_write(op, tensor)
-        result = op(*args, **kwargs)
+        result = op(*args, **(kwargs or {}))
         self.made.update((id(tensor), tensor) for tensor in instances(Tensor, result))
         return result
-
-    def _check_write(self, op: Any, tensor: Tensor) -> None:
-        base = tensor if tensor._base is None else tensor._base
-        outer = None if isinstance(base, FakeTensor) else "a tensor from outside it"
-        for name, given in self.inputs.items():
-            if given.untyped_storage() is tensor.untyped_storage():
-                outer = f"its input {name!r}"
-        if outer:
-            raise ValueError(f"the function changes {outer} in place ({op}): clone() it first")
-
-
-def _mutates(op: Any) -> bool:
-    return hasattr(op, "_schema") and bool(op._schema.is_mutable)
 
 
 def _user_line(error: BaseException) -> str:

@@ -57,12 +57,14 @@ def _mover(move: Move) -> Callable[[Locals], None]:
 
 def _caller(op: Op, rank: int, device: torch.device) -> Callable[[Locals], None]:
     made = [(index, value) for index, value in enumerate(op.outputs) if value]
-    is_member = rank in made[0][1].layout.mesh.ranks
     nothing = Box((0,), (0,))
     shards = Shards(
         tuple(value.layout.box(rank) or nothing for value in op.inputs),
         tuple((value and value.layout.box(rank)) or nothing for value in op.outputs),
     )
+    mesh = (made[0][1] if made else op.inputs[0]).layout.mesh
+    # Kernels are least reliable on empty tensors, and an error on one rank strands the others.
+    has_work = any(box.numel for box in shards.outputs) if made else rank in mesh.ranks
     function = operator.attrgetter(op.target)(torch.ops)
     if op.local:
         function = functools.partial(op.local, shards)
@@ -72,7 +74,7 @@ def _caller(op: Op, rank: int, device: torch.device) -> Callable[[Locals], None]
     holes = [index for index, arg in enumerate(op.args) if any(instances(Value, arg))]
 
     def run(tensors: Locals) -> None:
-        if is_member:
+        if has_work:
             args, look_up = list(op.args), tensors.__getitem__
             for index in holes:
                 args[index] = substitute(Value, look_up, args[index])
@@ -82,12 +84,12 @@ def _caller(op: Op, rank: int, device: torch.device) -> Callable[[Locals], None]
             if isinstance(results, Tensor):
                 results = (results,)
         for index, value in made:
-            if is_member:
+            if has_work:
                 local = results[index]
                 if op.has_rule and local.shape != shards.outputs[index].sizes:
                     raise _wrong_shape(op, local, shards.outputs[index])
             else:
-                local = torch.empty(0, dtype=value.dtype, device=device)
+                local = torch.empty(shards.outputs[index].sizes, dtype=value.dtype, device=device)
             if op.is_random:
                 local = local.contiguous()
                 copy_from_leader(local, value.layout, value.layout.mesh_dims(Replicate))

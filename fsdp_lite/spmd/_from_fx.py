@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from ._graph import Graph, Node, Var, instances, substitute
+from ._spec import TensorSpec
 
 aten = torch.ops.aten
 
 _IDENTITIES = {aten.detach.default, aten.alias.default}
+# Ops with no result, which are there to raise.
+_CHECKS = {aten._assert_async, aten._linalg_check_errors}
 # Random ops that take only the shape of their first argument.
 _DRAWS = {
     aten.bernoulli.p,
@@ -50,7 +53,9 @@ def _strangers(nested: Any) -> Iterator[Any]:
         yield nested
 
 
-def build_graph(module: fx.GraphModule, names: list[str], returned: Returned) -> Graph:
+def build_graph(
+    module: fx.GraphModule, specs: Mapping[str, TensorSpec], returned: Returned
+) -> Graph:
     known: dict[fx.Node, Any] = {}
     inputs: list[Var] = []
     constants: dict[Var, Tensor] = {}
@@ -71,8 +76,6 @@ def build_graph(module: fx.GraphModule, names: list[str], returned: Returned) ->
             known[item] = args[0][args[1]]
         elif item.target in _IDENTITIES:
             known[item] = args[0]
-        elif not hasattr(item.target, "overloadpacket"):
-            raise ValueError(f"trace does not support {item.target}, which is no ATen op")
         elif item.target is aten._conj.default and not isinstance(args[0], Var):
             known[item] = args[0].conjugate()  # backward conjugates plain numbers too
         else:
@@ -88,20 +91,22 @@ def build_graph(module: fx.GraphModule, names: list[str], returned: Returned) ->
             nodes.append(Node(item.target, _with_defaults(item.target, args), kwargs, outputs))
 
     result = substitute(Tensor, lambda _: next(flat), returned.nested)
+    named = dict(zip(specs, inputs, strict=True))
+    # A detached input is the same Var, and the function may ask for its gradient.
+    frozen = {var for name, var in named.items() if not specs[name].requires_grad}
     grads: dict[Var, Var] = {}
     for var, grad in zip(flat, flat, strict=True):
-        grads.setdefault(var, grad)  # inputs come first, and win over their aliases
+        if var not in frozen:
+            grads.setdefault(var, grad)  # inputs come first, and win over their aliases
     results = list(instances(Var, result))
     forward = _needed(nodes, results)
     # An unused draw still moves the generator.
-    draws = [var for node in nodes if node.is_random for var in node.outputs if var]
-    live = _needed(nodes, results + draws + [grads[var] for var in inputs if var in grads])
+    effects = {node for node in nodes if node.is_random or node.op.overloadpacket in _CHECKS}
+    live = _needed(nodes, results + [grads[var] for var in inputs if var in grads], effects)
     turn = live.index(forward[-1]) + 1 if forward else 0
     if not grads:
         turn = len(live)
-    return Graph(
-        dict(zip(names, inputs, strict=True)), constants, live[:turn], live[turn:], result, grads
-    )
+    return Graph(named, constants, live[:turn], live[turn:], result, grads)
 
 
 def _var(tensor: Tensor) -> Var:
@@ -121,10 +126,10 @@ def _with_defaults(op: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
     return (*args, *(formal.default_value for formal in rest))
 
 
-def _needed(nodes: list[Node], roots: list[Var]) -> list[Node]:
+def _needed(nodes: list[Node], roots: list[Var], effects: Container[Node] = ()) -> list[Node]:
     wanted, kept = set(roots), []
     for node in reversed(nodes):
-        if not wanted.isdisjoint(node.outputs):
+        if node in effects or not wanted.isdisjoint(node.outputs):
             kept.append(node)
             wanted.update(node.inputs)
     return kept[::-1]

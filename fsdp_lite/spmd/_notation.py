@@ -10,7 +10,7 @@ from typing import Any
 from .._sharding.layout import Box, Shape, chunk
 from .._sharding.placements import PARTIAL, REPLICATE, Placement, Shard
 
-_TERM = r"[^\W\d]*(?:\.\.\.)?[^\W\d]*"
+_TERM = r"[^\W\d]*(?:\.\.\.[^\W\d]*)?"
 _EQUATION = re.compile(rf"{_TERM}(?:,{_TERM})*->{_TERM}(?:,{_TERM})*")
 
 

@@ -43,6 +43,8 @@ def table(listing: Listing, mesh: ProcessMesh) -> str:
             notes.insert(0, "no rule: inputs replicated")
         name = step.name if isinstance(step, Op) else "reshard"
         call = f"{name}({', '.join(value.name for value in step.inputs)})"
+        if not any(step.outputs):
+            rows.append([step.phase, "", call, "", "", "; ".join(notes)])
         for value in filter(None, step.outputs):
             rows.append(row(step.phase, value, call, notes))
             call, notes = '"', []

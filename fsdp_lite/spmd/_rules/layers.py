@@ -75,7 +75,7 @@ def _embedding_backward(
     shards: Shards, grad: Tensor, indices: Tensor, rows: int, padding: int, by_frequency: bool
 ) -> Any:
     box = shards.outputs[0]
-    if not box.numel or not indices.numel():
+    if not indices.numel():
         return grad.new_zeros(box.sizes)
     first, held = box.offsets[0], box.sizes[0]
     if held == rows:

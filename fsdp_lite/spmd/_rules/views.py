@@ -100,8 +100,13 @@ def _view_as_complex(shards: Shards, x: Tensor) -> Tensor:
 
 
 @register_rule(*ops("view_as_real"))
-def view_as_real(x: Tensor) -> str:
-    return "...->..._"
+def view_as_real(x: Tensor) -> Rule:
+    return Rule("...->..._", local=_view_as_real)
+
+
+def _view_as_real(shards: Shards, x: Tensor) -> Tensor:
+    # A move does a pending conjugation, so the one that undid it in the trace may be pending now.
+    return torch.view_as_real(x.resolve_conj())
 
 
 @register_rule(*ops("as_strided"))

@@ -62,6 +62,7 @@ CASES = {
         ("a1,ab,bc", lambda z, x, y: torch.addmm(z, x, y, beta=2, alpha=3)),
         ("d,abc,acd", torch.baddbmm),
         ("a,ab,b", torch.addmv),
+        (",22,2", torch.addmv),  # some ranks get an empty matrix
     ],
     "reductions": [
         ("ab", torch.sum),

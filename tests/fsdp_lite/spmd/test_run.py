@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from fsdp_lite import Partial, ProcessMesh, Replicate, Shard, shard_tensor
 from fsdp_lite.spmd import Rule, TensorSpec, register_rule, trace
@@ -121,7 +122,7 @@ class Reverse(torch.autograd.Function):
 
 
 def test_ops_without_rules_and_other_ordinary_code(with_comms):
-    scale = torch.arange(6.0, device=with_comms.device)
+    scale = torch.arange(6.0)  # a constant is traced on the CPU
 
     def without_rules(x, w):
         return F.conv1d(x.sort(0).values.cumsum(1).flip(0), w[:, :, None])
@@ -131,7 +132,9 @@ def test_ops_without_rules_and_other_ordinary_code(with_comms):
             peak = x.abs().amax()
         spun = torch.view_as_complex(x.t().reshape(6, 2, 2).contiguous()).conj() * 1j
         strided = (x * 2).t().as_strided((3, 3), (2, 1))
-        return (Reverse.apply(x) * scale / peak).sum() + spun.real.sum() + strided.square().sum()
+        return (
+            (Reverse.apply(x) * scale.to(x) / peak).sum() + spun.real.sum() + strided.square().sum()
+        )
 
     inputs = randoms(with_comms, x=(4, 6), w=(3, 4))
     program = trace_like(without_rules, MESH, inputs, x=[Shard(0)], w=[Partial()])
@@ -139,6 +142,38 @@ def test_ops_without_rules_and_other_ordinary_code(with_comms):
     assert_equals_one_process(program.run(**inputs), without_rules, inputs)
     program = trace_like(unusual, MESH, inputs, x=[Shard(1)])
     assert_equals_one_process(program.run(**inputs), unusual, inputs)
+
+
+def test_checkpointed_recurrent_module(with_comms):
+    lstm = torch.nn.LSTM(3, 2)
+
+    def function(x, **weights):
+        def layer(x):
+            return torch.func.functional_call(lstm, weights, x)[0]
+
+        return checkpoint(layer, x, use_reentrant=False)
+
+    shapes = {name: weight.shape for name, weight in lstm.named_parameters()}
+    inputs = randoms(with_comms, x=(2, 4, 3), **shapes)
+    program = trace_like(function, MESH, inputs, x=[Shard(1)])
+    assert_equals_one_process(program.run(**inputs), function, inputs)
+
+
+def test_a_pending_conjugation_survives_a_move(with_comms):
+    def function(x):
+        return x.conj().t()[1].imag
+
+    inputs = {"x": torch.complex(*randoms(with_comms, a=(3, 4), b=(3, 4)).values()).detach()}
+    program = trace_like(function, MESH, inputs, x=[Shard(1)])
+    assert_equals_one_process(program.run(**inputs), function, inputs)
+
+
+def test_an_op_that_only_checks_still_raises(with_comms):
+    program = trace(lambda x: torch.linalg.inv(x), MESH, x=TensorSpec((2, 2), [Shard(0)]))
+    assert "_linalg_check_errors" in str(program)
+    assert_close(program.run(x=torch.eye(2) * 2)[0].full_tensor(), torch.eye(2) / 2)
+    with pytest.raises(torch.linalg.LinAlgError, match="singular"):
+        program.run(x=torch.ones(2, 2))
 
 
 def test_random_ops_draw_once_for_all_ranks(with_comms):
@@ -219,6 +254,8 @@ def test_bad_input_raises_on_every_rank_before_any_collective(with_comms):
     x = torch.ones(4, 2)
     columns = shard_tensor(x, MESH, [Shard(1)])
     with record_collectives() as records:
+        with pytest.raises(ValueError, match="calls a collective"):
+            trace(lambda x: torch.distributed.all_reduce(x + 1), MESH, x=specs["x"])
         for y, error, message in [
             (x[:2], ValueError, r"'y' has shape \(2, 2\), but its spec has \(4, 2\)"),
             (x.double(), TypeError, "'y' has dtype torch.float64"),

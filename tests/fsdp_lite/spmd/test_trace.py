@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from fsdp_lite import Partial, ProcessMesh, Replicate, Shard
 from fsdp_lite.spmd import Rule, TensorSpec, register_rule, trace
@@ -118,7 +119,31 @@ def test_tracing_ignores_the_grad_mode():
             assert trace(lambda x: x.sum(), MESH, x=ROWS).grads["x"].dims_mapping == [0, -1]
 
 
+def test_tracing_leaves_the_generator_alone():
+    state = torch.get_rng_state()
+    trace(lambda x: F.dropout(x), MESH, x=ROWS)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_only_inputs_whose_spec_asks_get_a_gradient():
+    program = trace(
+        lambda x, y: x * y.detach().requires_grad_(), MESH, x=ROWS, y=TensorSpec((4, 6))
+    )
+    assert list(program.grads) == ["x"]
+
+
 OUTSIDE = torch.zeros(4, 6)
+
+
+def seeded(x):
+    torch.manual_seed(0)
+    return F.dropout(x)
+
+
+def swaps_data(x):
+    y = x * 2
+    y.data = x * 3
+    return y
 
 
 @pytest.mark.parametrize(
@@ -132,6 +157,12 @@ OUTSIDE = torch.zeros(4, 6)
         (lambda x: x.detach()[0].add_(1), ValueError, "changes its input 'x' in place"),
         (lambda x: OUTSIDE.add_(x), ValueError, "changes a tensor from outside"),
         (lambda x: OUTSIDE[0].add_(x[0]), ValueError, "changes a tensor from outside"),
+        (lambda x: F.batch_norm(x, *OUTSIDE[:2], training=True), ValueError, "from outside"),
+        (swaps_data, ValueError, "assignment to .data"),
+        (seeded, ValueError, "seeds or rewinds"),
+        (lambda x: checkpoint(F.dropout, x, use_reentrant=False), ValueError, "seeds or rewinds"),
+        (lambda x: x * torch.rand(6, generator=torch.Generator()), ValueError, "generator="),
+        (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), ValueError, "torch.where"),
         (lambda x: None, TypeError, "must return a tensor.*NoneType"),
         (lambda x: (x, {x}), TypeError, "must return a tensor.*set"),
         (lambda x: (x + 1, x * 2), ValueError, "2 tensors that require gradients"),
@@ -163,6 +194,7 @@ def test_functions_that_cannot_be_traced(function, error, message):
         (lambda: trace(abs, ProcessMesh([[0], [1]]), x=ROWS), ValueError, "'x'.*2-D"),
         (lambda: Rule("ab"), ValueError, "malformed equation 'ab'"),
         (lambda: Rule("a..->a"), ValueError, "malformed equation"),
+        (lambda: Rule("abc," * 40), ValueError, "malformed equation"),
         (lambda: Rule("a->a", [0]), ValueError, "sets of positions"),
         (lambda: Rule("a->a", [(1,)]), ValueError, "sets of positions"),
         (lambda: register_rule(torch.cumsum), TypeError, r"torch\.ops"),
