@@ -64,10 +64,20 @@ def apply(
         refuse_partial(first, name)
     if function is torch.where and len(args) + len(kwargs) == 1:
         raise unsupported("torch.where(condition)")
+    if kwargs.get("out") is not None:
+        raise unsupported(f"{name}(out=)")
     if kwargs.get("requires_grad"):
         raise unsupported("requires_grad=True")
     if kwargs.get("memory_format") not in (None, torch.preserve_format, torch.contiguous_format):
         raise unsupported(str(kwargs["memory_format"]))
+    if name == "copy_":
+        source = args[1] if len(args) > 1 else kwargs.get("other")
+        if not isinstance(source, cls):
+            refuse_partial(first, "copy_ of a plain value")
+        elif source.dtype != first.dtype:
+            refuse_partial(first, "copy_ from another dtype")
+    # A rank that is left out of a scalar must promote dtypes, and raise, as the others do.
+    stands_in = first._local.dim() != first.ndim == 0
     owners = {}
 
     def unwrap(arg: Any) -> Any:
@@ -77,8 +87,9 @@ def apply(
                     f"{name} needs operands of one shape and layout, but got {first!r} and "
                     f"{arg!r}: reshard one of them"
                 )
-            owners[id(arg._local)] = arg
-            return arg._local
+            local = arg._local.new_ones(()) if stands_in else arg._local
+            owners[id(local)] = arg
+            return local
         if isinstance(arg, torch.Tensor) and arg.dim():
             raise TypeError(
                 f"{name} cannot mix a ShardedTensor with a plain tensor of shape "
@@ -88,10 +99,10 @@ def apply(
 
     local_args = [unwrap(arg) for arg in args]
     local_kwargs = {key: unwrap(arg) for key, arg in kwargs.items()}
-    if name == "copy_" and len(owners) < 2 and args[-1] is not first:
-        refuse_partial(first, "copy_ of a scalar")
     with torch.no_grad():
         result = function(*local_args, **local_kwargs)
     if result is NotImplemented:
         return result
-    return owners[id(result)] if id(result) in owners else cls._wrap(result, first._layout)
+    if id(result) in owners:
+        return owners[id(result)]
+    return cls._wrap(result.new_empty(0) if stands_in else result, first._layout)

@@ -39,8 +39,7 @@ class ShardedTensor:
 
     _local: Tensor  # contiguous; empty on a rank that the mesh leaves out
     _layout: Layout
-
-    requires_grad = False
+    _pickled_by: int | None = None
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError(
@@ -110,6 +109,15 @@ class ShardedTensor:
     @property
     def is_meta(self) -> bool:
         return self._local.is_meta
+
+    @property
+    def requires_grad(self) -> bool:
+        return False
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        if wanted:
+            raise unsupported("requires_grad=True")
 
     @property
     def data(self) -> ShardedTensor:
@@ -187,6 +195,21 @@ class ShardedTensor:
             f"ShardedTensor(shape={self._layout.shape}, dtype={self.dtype}, mesh={self.mesh}, "
             f"placements={list(self.placements)}, device='{self.device}')"
         )
+
+    def __getstate__(self) -> tuple[Tensor, Layout, int | None]:
+        rank = dist.get_rank() if dist.is_initialized() else self._pickled_by
+        return self._local, self._layout, rank
+
+    def __setstate__(self, state: tuple[Tensor, Layout, int | None]) -> None:
+        self._local, self._layout, self._pickled_by = _, layout, owner = state
+        rank = dist.get_rank() if dist.is_initialized() else owner
+        if rank is None or owner is None or rank == owner:
+            return
+        if layout.box(rank) != layout.box(owner) or layout.is_partial:
+            raise ValueError(
+                f"rank {rank} cannot load a ShardedTensor that rank {owner} pickled, which holds "
+                "only that rank's shard: save or send its full_tensor(), or one file per rank"
+            )
 
     def __len__(self) -> int:
         return self.size(0)

@@ -129,10 +129,32 @@ def test_elementwise_ops_and_copies(with_comms):
     assert_close(tensor.full_tensor(), whole)
 
 
+def test_a_rank_that_is_left_out_of_a_scalar_agrees_on_its_dtype(with_comms):
+    scalar = shard_tensor(torch.tensor(2.0), ProcessMesh([1]), [Replicate()])
+    product = scalar * torch.tensor(3.0, dtype=torch.float64)
+    assert product.dtype == torch.float64
+    assert scalar.fill_(product) is scalar
+    assert (product.full_tensor(), scalar.full_tensor()) == (6, 6)
+
+
+def test_a_pickled_shard_does_not_pass_for_another_ranks(with_comms):
+    def from_peer(placement):
+        pickles = [None, None]
+        tensor = shard_tensor(torch.arange(4.0), MESH, [placement])
+        torch.distributed.all_gather_object(pickles, pickle.dumps(tensor))
+        return pickle.loads(pickles[1 - with_comms.rank])
+
+    for placement in [Shard(0), Partial()]:
+        with pytest.raises(ValueError, match=f"rank {1 - with_comms.rank} pickled.*full_tensor"):
+            from_peer(placement)
+    assert from_peer(Replicate()).full_tensor().tolist() == [0, 1, 2, 3]
+
+
 def test_bad_input_raises_on_every_rank_before_any_collective(with_comms):
     whole = torch.ones(4, 2)
     tensor = shard_tensor(whole, MESH, [Shard(0)])
     other, terms = tensor.reshard([Shard(1)]), tensor.reshard([Partial()])
+    integers = shard_tensor(whole.long(), MESH, [Partial()])
     spec = on_cpu(0, [0, 1])
     far = ChunkShardingSpec(0, ["rank:0/cuda:99", "rank:1/cuda:99"])
     cases = [
@@ -168,6 +190,9 @@ def test_bad_input_raises_on_every_rank_before_any_collective(with_comms):
         (lambda: whole + tensor, TypeError, "plain tensor"),
         (lambda: terms + 1, ValueError, "Partial"),
         (lambda: terms.copy_(torch.tensor(1.0)), ValueError, "Partial"),
+        (lambda: integers.copy_(terms), ValueError, "another dtype"),
+        (lambda: torch.add(torch.tensor(1.0), 1, out=tensor), NotImplementedError, "out="),
+        (lambda: setattr(tensor, "requires_grad", True), NotImplementedError, "requires_grad"),
         (lambda: torch.tensor(1.0).add_(tensor), NotImplementedError, "plain tensor"),
         (lambda: torch.matmul(tensor, whole.t()), NotImplementedError, "torch.matmul"),
         (lambda: torch.cat([tensor, tensor]), NotImplementedError, "torch.cat"),
