@@ -65,6 +65,21 @@ def test_nodes_that_collected_different_tests(make_suite, run_nodes, machines):
         assert "No module named 'only_on_node_0'" in run.output
 
 
+@pytest.mark.parametrize("broken", [0, 1])
+def test_a_node_that_cannot_start_says_so_at_once(make_suite, run_nodes, broken):
+    conftest = f"""
+        import os
+        if os.environ["NODE"] == "{broken}":
+            import only_on_the_other_node
+    """
+    suite = make_suite({"conftest.py": conftest, "test_it.py": "def test_it(): pass"})
+    runs = run_nodes(suite, torchrun=False)
+    assert "its pytest did not start: ModuleNotFoundError" in runs[1 - broken].output
+    for run in runs:
+        assert (run.code, run.reports) == (pytest.ExitCode.USAGE_ERROR, []), run.output
+        assert "No module named 'only_on_the_other_node'" in run.output
+
+
 def hello(host, tests=("a", "b"), gpus=(), timeout="None"):
     machine = Machine(host, "192.0.2.1", gpus, ("gloo",), False)
     return Hello(machine, (("distgpu_timeout", timeout),), tuple(tests), ())
