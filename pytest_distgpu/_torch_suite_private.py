@@ -115,11 +115,27 @@ def _is_no_traceback(record: logging.LogRecord) -> bool:
     return not str(record.msg).startswith("Caught exception")
 
 
+def _fill(objects: list[object] | None, value: object) -> None:
+    if objects:
+        objects[:] = [value] * len(objects)
+
+
+# A fake group leaves receive buffers as they are, and these would unpickle that memory.
+# Each is given the call's first two arguments.
+_OBJECT_CALLS: dict[str, Callable[[Any, Any], object]] = {
+    "all_gather_object": _fill,
+    "gather_object": lambda own, objects: _fill(objects, own),
+    "scatter_object_list": lambda objects, parts: _fill(objects, parts[0] if parts else None),
+    "broadcast_object_list": lambda objects, source: None,
+    "recv_object_list": lambda objects, source: source,
+}
+
+
 def fake_the_groups(world_size: int, on_open: Callable[[], None]) -> Callable[[], None]:
     """Groups that this process opens, as rank 0, wait for no peers. Returns a way to undo it.
 
-    The patches lie below the public functions, whose names a module may have imported already.
-    They do nothing in a fork.
+    Where they can, the patches lie below the public functions, whose names a module may have
+    imported already. They do nothing in a fork.
     """
     import torch.distributed
 
@@ -158,7 +174,22 @@ def fake_the_groups(world_size: int, on_open: Callable[[], None]) -> Callable[[]
             kwargs["wait_for_workers"] = False
         open_store(self, *args, **kwargs)
 
+    def without_peers(real: Callable[..., Any], fill: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(real)
+        def exchange(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            if os.getpid() != pid:
+                return real(*args, **kwargs)
+            call = inspect.signature(real).bind(*args, **kwargs)
+            call.apply_defaults()
+            return fill(*call.args[:2])
+
+        return exchange
+
     patch = pytest.MonkeyPatch()
+    for name, fill in _OBJECT_CALLS.items():
+        if hasattr(dist, name):
+            patch.setattr(dist, name, without_peers(getattr(dist, name), fill))
     patch.setattr(c10d, "rendezvous", meet)
     patch.setattr(c10d, "_new_process_group_helper", new_group)
     patch.setattr(dist.TCPStore, "__init__", new_store)

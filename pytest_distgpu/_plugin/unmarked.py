@@ -119,7 +119,18 @@ class Unmarked:
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
         # Ranks that import for themselves set their own. Others would be left with none.
         self._hide = not self._know_their_rank.isdisjoint([item.config, *item.listchain()])
-        return (yield)
+        with pytest.MonkeyPatch.context() as patch:
+            if self._know_their_rank and self._runs_anywhere(item):
+                _leave_skips_to_ranks(item, patch)
+            return (yield)
+
+    def _runs_anywhere(self, item: pytest.Item) -> bool:
+        """Whether it gets ranks on any machine. Else a skip may be what spares it a refusal."""
+        assert self._coordinator is not None
+        with contextlib.suppress(BadInput):
+            request = self._coordinator.request(item)
+            return bool(request and request.unmarked and not item.get_closest_marker("gpu"))
+        return False
 
     def _hiding(self, function: Callable[P, T]) -> Callable[P, T]:
         def call(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -130,6 +141,15 @@ class Unmarked:
                 restore()
 
         return call
+
+
+def _leave_skips_to_ranks(item: pytest.Item, patch: pytest.MonkeyPatch) -> None:
+    """Conditions were judged here as rank 0, but the test may be meant for another rank."""
+    for node in item.listchain():
+        patch.setattr(node, "own_markers", [m for m in node.own_markers if m.name != "skipif"])
+    for owner in (getattr(item, "cls", None), getattr(item, "function", None)):
+        if getattr(owner, "__unittest_skip__", False):
+            patch.setattr(owner, "__unittest_skip__", False)
 
 
 def _read(coordinator: Coordinator, item: pytest.Item, settings: Settings) -> Request | None:

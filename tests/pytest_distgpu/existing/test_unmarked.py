@@ -5,7 +5,7 @@ import pytest
 # Each file finds its rank in another way. A rank that kept the pytest process's would be rank 0.
 MODULES = {
     "test_reads.py": """
-        import os, signal, time
+        import os, signal, time, unittest
         import pytest, torch
         import torch.distributed as dist
 
@@ -50,6 +50,19 @@ MODULES = {
             time.sleep(1.8)  # longer than peers are given once a rank has failed
             raise AssertionError
 
+        @pytest.mark.skipif(RANK != 2, reason="the last rank only")
+        def test_fails_where_rank_0_skips():
+            raise KeyError
+
+        class Last(unittest.TestCase):
+            @unittest.skipUnless(RANK == 2, "the last rank only")
+            def test_fails(self):
+                raise KeyError
+
+            @unittest.skip("nowhere")
+            def test_skipped(self):
+                raise KeyError
+
         @pytest.mark.world_size(2)
         def test_marked(world_size):
             assert SIZE == world_size == 2
@@ -68,6 +81,18 @@ MODULES = {
         TOTAL = torch.tensor(dist.get_rank())
         dist.all_reduce(TOTAL)
         dist.barrier()
+
+        RANK = dist.get_rank()
+        FROM_LAST, PART, GATHERED, NOTE = [RANK], [None], [None] * 3, [RANK]
+        dist.broadcast_object_list(FROM_LAST, src=2)
+        dist.scatter_object_list(PART, list("abc") if RANK == 1 else None, src=1)
+        dist.gather_object(RANK, None if RANK else GATHERED)
+        if RANK < 2:
+            [dist.recv_object_list, dist.send_object_list][RANK](NOTE, 1 - RANK)
+
+        def test_real_objects(rank):
+            assert (FROM_LAST, PART, NOTE) == ([2], ["abc"[rank]], [max(rank, 1)])
+            assert rank or GATHERED == [0, 1, 2]
 
         @pytest.mark.skipif(dist.get_backend() != "gloo", reason="gloo only")
         def test_real_groups(rank):
@@ -145,7 +170,11 @@ def test_outcomes(run):
         "test_goes_on": "passed",
         "test_skipped": "skipped",
         "test_slow_failure_beside_a_skip": "failed",
+        "test_fails_where_rank_0_skips": "failed",
+        "Last::test_fails": "failed",
+        "Last::test_skipped": "skipped",
         "test_marked": "passed",
+        "test_real_objects": "passed",
         "test_real_groups": "passed",
         "test_mismatch": "failed",
         "Case::test_case": "passed",
@@ -161,6 +190,8 @@ def test_ranks_are_forks_of_a_template_that_has_torch(run):
 def test_one_report_names_the_rank_at_fault(run):
     assert run["test_dies"].message.startswith("rank 2: killed by SIGKILL")
     assert run["test_fails_on_one"].message == "rank 1: assert 1 != 1"
+    assert run["test_fails_where_rank_0_skips"].message == "rank 2: KeyError"
+    assert "Skipped: needs 4 ranks" in run["test_skipped"].text
     assert "MAX" in run["test_mismatch"].text
 
 
@@ -193,6 +224,9 @@ def test_forked_ranks_open_real_groups(make_suite):
             total = torch.tensor(dist.get_rank() + 1)
             dist.all_reduce(total)
             assert total == 3
+            ranks = [None, None]
+            dist.all_gather_object(ranks, dist.get_rank())
+            assert ranks == [0, 1]
     """
     run = make_suite(source).run("--distgpu-unmarked=2", env={"CUDA_VISIBLE_DEVICES": ""})
     run.assert_all_passed(1)
