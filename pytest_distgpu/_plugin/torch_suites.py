@@ -21,7 +21,7 @@ from .. import _environment, _settings, _torch_suite_private
 from .._errors import BadInput
 from .._launch.devices import Needs, Placement
 from .._launch.plan import Result
-from .._messages import Surroundings
+from .._messages import PhaseDone, Surroundings
 from .._rank.suite_job import SuiteJob
 from .._settings import Keywords, Settings
 from .._torch_suite_private import Harness
@@ -186,6 +186,8 @@ class _Test:
     def join(self, plain: Callable[[object], None], fn: object) -> None:
         __tracebackhide__ = True
         if not self.processes:
+            if not getattr(self._case, "processes", None):
+                self._facts.append("{} of torch's harness started no processes, and ran nothing")
             return plain(fn)
         special = getattr(self._case, "special_return_code_checks", {})
         self._listed = fn in special or self._is_unchecked(fn)
@@ -256,7 +258,16 @@ class _Test:
         result = coordinator.launch(self._item, request, placement, self._item, [])
         self._facts.append(f"{{}} of torch's harness, start: {coordinator.launcher.route}")
         self._facts += result.notices
+        for record in result.run.ranks:
+            self._read_skip_code(record)
         return result
+
+    def _read_skip_code(self, record: RankRecord) -> None:
+        """A rank that left by `os._exit` has said nothing but its code."""
+        reason = self._harness.skips.get(record.exited.code) if record.exited else None
+        if reason and record.crashed and record.phase == "call":
+            record.phases["call"] = PhaseDone("call", "skipped", reason=reason)
+            record.stopped = True  # so its exit is no crash
 
     def _publish(self, result: Result) -> None:
         self._case.pid_to_pipe = {}

@@ -72,6 +72,7 @@ class _Attempt:
         self._pipes = multiprocessing.Pipe()  # both stay open: torch's thread listens on one
         self._sent: list[object] = []
         self._left_test: BaseException | None = None
+        self._test_passed = False
         self._told: PhaseDone | None = None
 
     def run(self) -> int:
@@ -100,6 +101,7 @@ class _Attempt:
                 if not self._is_expected(error):
                     self._tell(self._outcome(error))
                 raise
+            self._test_passed = True
 
         self._harness.base.run_test = watched
 
@@ -150,6 +152,8 @@ class _Attempt:
 
         item = self._item
         described = errors.describe(error, message=message)
+        if self._test_passed:  # `_run` waits for peers that may have skipped or failed
+            described = dataclasses.replace(described, peer_lost=True)
         context = error.__context__
         call = pytest.CallInfo.from_call(again, "call")
         error.__context__ = context  # raising has chained it to the exit that it led to

@@ -19,6 +19,7 @@ STATUSES = {
     "Verdicts::test_mismatch": "failed",
     "Verdicts::test_skips": "skipped",
     "Verdicts::test_skips_by_exit_code": "skipped",
+    "Verdicts::test_skips_by_leaving_at_once": "skipped",
     "Verdicts::test_slow_failure_beside_a_skip": "failed",
     "Verdicts::test_skip_strands_a_peer": "skipped",
     "Verdicts::test_expected_failure": "xfailed",
@@ -43,6 +44,9 @@ STATUSES = {
     "OwnRun::test_has_a_group": "passed",
     "OwnRun::test_never_reached": "failed",
     "OwnRun::test_fails_before_a_wait": "failed",
+    "Epilogue::test_fails": "failed",
+    "Epilogue::test_after_a_skip": "skipped",
+    "NoStart::test_it": "passed",
     "OwnStart::test_it": "passed",
     "TooMany::test_it": "failed",
     "FsdpOnAccelerators::test_it": "skipped",
@@ -104,7 +108,8 @@ def test_outcomes(run):
 def test_the_summary_names_the_launchers(run):
     assert " tests of torch's harness, start: fork\n" in run.output
     assert "1 test stayed on torch's launcher: OwnStart starts its processes" in run.output
-    assert "2 tests skipped for lack of GPUs" in run.output
+    assert "1 test of torch's harness started no processes, and ran nothing" in run.output
+    assert "3 tests skipped for lack of GPUs" in run.output
 
 
 def test_a_failure_names_its_rank_and_line_once(run):
@@ -140,6 +145,7 @@ def test_a_failure_names_its_rank_and_line_once(run):
         ("OwnCheck::test_mismatch", "int32"),
         ("OwnRun::test_never_reached", "ranks 0-1: OSError: no such device"),
         ("OwnRun::test_fails_before_a_wait", "rank 0: ValueError: told at once"),
+        ("Epilogue::test_fails", "ranks 0-1: RuntimeError: barrier timeout"),
         ("TooMany::test_it", "TooMany.world_size is 1000, above the limit of 64"),
         ("Fsdp::test_failing_subtest", "Expected 2 but got -2"),
     ],

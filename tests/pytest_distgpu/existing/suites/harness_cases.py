@@ -89,6 +89,9 @@ class Verdicts(TwoRanks):
     def test_skips_by_exit_code(self):
         raise AssertionError
 
+    def test_skips_by_leaving_at_once(self):
+        os._exit(common_distributed.TEST_SKIPS["no_cuda"].exit_code)
+
     def test_skip_strands_a_peer(self):
         self.open_group()
         if self.rank == 0:
@@ -249,6 +252,25 @@ class OwnRun(TwoRanks):
         if self.rank == 0:
             raise ValueError("told at once")
         dist.recv(torch.empty(1), 0)
+
+
+class Epilogue(TwoRanks):
+    @classmethod
+    def _run(cls, *args, **kwargs):
+        super()._run(*args, **kwargs)
+        raise RuntimeError("barrier timeout")
+
+    def test_fails(self):
+        pass
+
+    def test_after_a_skip(self):
+        if self.rank == 0:
+            self.skipTest("not today")
+
+
+class NoStart(MultiProcessTestCase):
+    def test_it(self):
+        raise AssertionError
 
 
 class OwnStart(MultiProcessTestCase):
