@@ -6,10 +6,12 @@ import contextlib
 import functools
 import importlib
 import inspect
+import linecache
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import pytest
@@ -26,6 +28,7 @@ _METHODS = {
     "run_test": ["self", "test_name", "parent_pipe"],
 }
 _GPU_SKIPS = ("multi-gpu", "no_cuda", "no_accelerator")
+_SEEDING = ("torch._dynamo.eval_frame", "torch.cuda", "torch.random", "torch.xpu")
 
 
 class Harness:
@@ -60,6 +63,12 @@ class Harness:
 
     def judges_by_itself(self, case: Any) -> bool:
         return self.overrides(case, "_check_return_codes")
+
+    def cache_sources(self, classes: Iterable[type]) -> None:
+        """`run_test` seeds torch, which formats the stack: each rank would read all its files."""
+        traceback.extract_stack()
+        for name in {*_SEEDING, *(base.__module__ for cls in classes for base in cls.__mro__)}:
+            linecache.getlines(getattr(sys.modules.get(name), "__file__", None) or "")
 
     def start_quietly(self, start: Callable[[object], None], process_type: object) -> None:
         """torch would log the ids of processes that have none yet."""

@@ -71,12 +71,14 @@ class TorchSuites:
         return dataclasses.replace(marked or Request(Needs()), later=self._last_size)
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        if hasattr(session.config, "workerinput"):
-            return  # xdist cannot relay a usage error, so each test fails with the message
         try:
-            _torch_suite_private.harness()
+            harness = _torch_suite_private.harness()
         except BadInput as error:
+            if hasattr(session.config, "workerinput"):
+                return  # xdist cannot relay a usage error, so each test fails with the message
             raise pytest.UsageError(str(error)) from None
+        if harness:
+            harness.cache_sources({cls for i in session.items if (cls := getattr(i, "cls", None))})
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
