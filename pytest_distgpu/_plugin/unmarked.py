@@ -165,7 +165,7 @@ def _read(coordinator: Coordinator, item: pytest.Item, settings: Settings) -> Re
     return dataclasses.replace(request, needs=needs)
 
 
-def _set(variables: Mapping[str, str | None]) -> Callable[[], object]:
+def _set(variables: Mapping[str, str | None]) -> Callable[[], None]:
     """None removes a variable. Returns a way to undo it."""
     before = {name: os.environ.get(name) for name in variables}
     for name, value in variables.items():
@@ -173,4 +173,8 @@ def _set(variables: Mapping[str, str | None]) -> Callable[[], object]:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
-    return functools.partial(_set, before)
+
+    def undo() -> None:
+        _set(before)
+
+    return undo
