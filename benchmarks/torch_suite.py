@@ -5,13 +5,13 @@ Both run the same tests, in one pytest run each. The whole takes about 25 minute
 
 import argparse
 import collections
+import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
-from xml.etree import ElementTree
 
 SUITE = """
 from torch.testing._internal.distributed import distributed_test
@@ -22,43 +22,96 @@ class TestGloo(distributed_test.TestDistBackend, distributed_test.DistributedTes
         super().setUp()
         self._spawn_processes()
 """
-SAMPLER = """
-import random
+CONFTEST = """
+import json, os, random
+
+results = {{}}
 
 
 def pytest_collection_modifyitems(items):
+    global total
     if {sample}:
         chosen = random.Random({seed}).sample(items, min({sample}, len(items)))
         items[:] = [item for item in items if item in chosen]
+    total = len(items)
+
+
+def pytest_runtest_logreport(report):
+    name = report.nodeid.rpartition("::")[2]
+    outcome, seconds = results.get(name, ("passed", 0))
+    if report.failed or outcome == "passed":
+        outcome = report.outcome
+    results[name] = outcome, seconds + report.duration
+    if report.when == "teardown":
+        with open(int(os.environ["RESULTS_FD"]), "w", closefd=False) as pipe:
+            print(json.dumps([total, name, *results[name]]), file=pipe)
 """
-LAUNCHERS = {"ours": ["--distgpu-torch-suites"], "torch": []}
+LAUNCHERS = {"ours": ["-p", "pytest_distgpu._plugin.entry", "--distgpu-torch-suites"], "torch": []}
 
 
 def run(directory, launcher):
     """The wall time of the whole pytest run, and each test's outcome and time."""
-    report = directory / f"{launcher}.xml"
-    command = [sys.executable, "-m", "pytest", "-q", f"--junitxml={report}", *LAUNCHERS[launcher]]
+    reader, writer = os.pipe()
     variables = {
         "BACKEND": "gloo",
         "WORLD_SIZE": "3",
         "TEMP_DIR": str(directory),
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
-        "PYTEST_PLUGINS": "pytest_distgpu._plugin.entry",
+        "RESULTS_FD": str(writer),
     }
-    began = time.perf_counter()
-    done = subprocess.run(
-        command, cwd=directory, env=os.environ | variables, capture_output=True, text=True
-    )
-    seconds = time.perf_counter() - began
-    if done.returncode:
-        print(done.stdout, done.stderr, sep="\n")
+    command = [sys.executable, "-m", "pytest", "-q", *LAUNCHERS[launcher]]
     tests = {}
-    for case in ElementTree.parse(report).iter("testcase"):
-        tags = {child.tag for child in case}
-        outcome = "skipped" if "skipped" in tags else "passed"
-        outcome = "failed" if tags & {"failure", "error"} else outcome
-        tests[case.get("name")] = outcome, float(case.get("time"))
-    return seconds, tests
+    with tempfile.TemporaryFile("w+") as log, open(reader) as results:
+        began = time.perf_counter()
+        process = subprocess.Popen(
+            command,
+            cwd=directory,
+            env=os.environ | variables,
+            stdout=log,
+            stderr=log,
+            pass_fds=[writer],
+        )
+        os.close(writer)
+        for total, name, outcome, seconds in map(json.loads, results):
+            tests[name] = outcome, seconds
+            print(
+                f"{launcher} {len(tests)}/{total} {seconds:6.2f} s {outcome:7} {name}", flush=True
+            )
+        code = process.wait()
+        wall = time.perf_counter() - began
+        if code:
+            log.seek(0)
+            print(log.read())
+    if code not in (0, 1) or not tests:
+        sys.exit(f"{launcher}: pytest ended with status {code} after {len(tests)} tests")
+    return wall, tests
+
+
+def describe(launcher, wall, tests, slowest):
+    times = collections.defaultdict(list)
+    for outcome, seconds in tests.values():
+        times[outcome].append(seconds)
+    parts = (
+        f"{len(each)} {outcome} in {sum(each):.1f} s" for outcome, each in sorted(times.items())
+    )
+    print(f"{launcher}: {wall:.1f} s for the whole run; {', '.join(parts)}")
+    for name in sorted(tests, key=lambda name: -tests[name][1])[:slowest]:
+        print(f"  {tests[name][1]:6.2f} s  {name}")
+
+
+def compare(runs):
+    (our_wall, ours), (their_wall, theirs) = runs["ours"], runs["torch"]
+    our_sum, their_sum = (sum(s for _, s in tests.values()) for tests in (ours, theirs))
+    print(f"whole run: {their_wall / our_wall:.1f}x faster")
+    print(f"tests alone: {their_sum / our_sum:.1f}x faster")
+    different = []
+    for name in sorted(ours.keys() | theirs.keys()):
+        our, their = (tests.get(name, ["not run"])[0] for tests in (ours, theirs))
+        if our != their:
+            different.append(f"{name}: {our} on ours, {their} on torch's")
+    if different:
+        sys.exit("\n".join(["outcomes differ:", *different]))
+    print(f"the same outcome for each of {len(ours)} tests")
 
 
 def main():
@@ -68,29 +121,16 @@ def main():
     parser.add_argument("--only", choices=list(LAUNCHERS), help="run one launcher alone")
     parser.add_argument("--slowest", type=int, default=0, help="list this many tests of each run")
     options = parser.parse_args()
-    walls, sums, outcomes = {}, {}, {}
     with tempfile.TemporaryDirectory() as name:
         directory = Path(name)
         (directory / "test_gloo.py").write_text(SUITE)
-        (directory / "conftest.py").write_text(SAMPLER.format(**vars(options)))
-        for launcher in [options.only] if options.only else LAUNCHERS:
-            walls[launcher], tests = run(directory, launcher)
-            sums[launcher] = sum(seconds for _, seconds in tests.values())
-            outcomes[launcher] = {test: outcome for test, (outcome, _) in tests.items()}
-            counts = sorted(collections.Counter(outcomes[launcher].values()).items())
-            print(
-                f"{launcher}: {', '.join(f'{count} {outcome}' for outcome, count in counts)} "
-                f"in {walls[launcher]:.1f} s, {sums[launcher]:.1f} s of it in tests",
-                flush=True,
-            )
-            for test in sorted(tests, key=lambda test: -tests[test][1])[: options.slowest]:
-                print(f"  {tests[test][1]:6.2f} s  {test}")
+        (directory / "conftest.py").write_text(CONFTEST.format(**vars(options)))
+        launchers = [options.only] if options.only else LAUNCHERS
+        runs = {launcher: run(directory, launcher) for launcher in launchers}
+    for launcher, (wall, tests) in runs.items():
+        describe(launcher, wall, tests, options.slowest)
     if not options.only:
-        print(f"whole run: {walls['torch'] / walls['ours']:.1f}x faster")
-        print(f"tests alone: {sums['torch'] / sums['ours']:.1f}x faster")
-        if different := sorted(outcomes["ours"].items() ^ outcomes["torch"].items()):
-            sys.exit(f"outcomes differ: {different}")
-        print("the same outcome for every test")
+        compare(runs)
 
 
 if __name__ == "__main__":
