@@ -121,7 +121,7 @@ class _Recorder(TorchDispatchMode):
     supports_higher_order_operators = True  # the guard refuses them
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.made: dict[int, Tensor] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

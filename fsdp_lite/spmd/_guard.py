@@ -41,7 +41,7 @@ class _OpGuard(TorchDispatchMode):
     supports_higher_order_operators = True  # so as to refuse them by name
 
     def __init__(self, inputs: Mapping[str, Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._inputs = inputs
         self._mark = _FIRST_MARK
         torch.default_generator.manual_seed(self._mark)

@@ -156,6 +156,14 @@ def test_reordering_ranks_sends_only_shards(with_comms):
     assert_close(moved.local_shards()[0].tensor, whole.chunk(3)[(with_comms.rank + 1) % 3])
 
 
+@pytest.mark.world_size(3)
+def test_large_shards_in_a_reordered_subgroup(with_comms):
+    whole = numbered((401, 401), with_comms.device)  # gloo gathers a megabyte another way
+    mesh = ProcessMesh([2, 1])
+    for source, target in [(Shard(0), R), (Shard(1), R), (P, Shard(1))]:
+        check(spread(whole, mesh, [source]).reshard([target]), whole, (source, target))
+
+
 def test_every_dtype(with_comms):
     mesh = ProcessMesh([0, 1])
     integers = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
