@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import deque
 from collections.abc import Collection
 
 from .. import _coverage
@@ -24,17 +23,17 @@ from .._messages import (
     Snapshot,
     Stack,
     Started,
-    Terminal,
     Vote,
     Votes,
     WantFixture,
     WantTerminal,
 )
 from .._rank.context import clock
-from .._verdict import deadlock
-from .._verdict.ledger import Ledger, Unmatched
+from .._verdict.ledger import Ledger
 from .._verdict.records import RankRecord, Run
 from .plan import Host, Plan, Ranks, Result
+from .stalls import Stalls
+from .terminal_queue import TerminalQueue
 
 # Seconds.
 _TICK = 0.1
@@ -42,9 +41,7 @@ _PROBE_EVERY = 0.2
 _STARTUP = 120.0  # for importing torch, which the test's timeout does not cover
 _GRACE = 1.2  # for the other ranks to fail by themselves, or to end, once one has failed
 _RELEASE_AFTER = 0.4  # of a peer's idle waiting
-_DEADLOCK_AFTER = 0.55
 _STRANDED_AFTER = 0.7
-_MISMATCH_AFTER = 1.0
 _LAST_WORDS = 0.3
 
 
@@ -59,13 +56,11 @@ class Supervisor:
         self._deadline = self._began + max(plan.timeout, _STARTUP)
         self._started: set[int] = set()
         self._released: set[int] = set()
-        self._samples = [deque[deadlock.Sample](maxlen=12) for _ in self._records]
+        self._stalls = Stalls(self._run, plan.timeout)
         self._troubles = itertools.count()
-        self._trouble_at = self._mismatch_at = self._gate_at = math.inf
-        self._suspected: dict[int, Unmatched] = {}
+        self._trouble_at = self._gate_at = math.inf
         self._votes: dict[int, Vote] = {}
-        self._terminal_queue: deque[int] = deque()  # the first one has it
-        self._post_mortem_held = False
+        self._terminal = TerminalQueue(ranks, host, self._result)
 
     def watch(self) -> Result:
         try:
@@ -73,10 +68,10 @@ class Supervisor:
                 self._poll(_TICK)
                 if self._result.quit:
                     self._stop(running)
-                elif not self._terminal_queue:
+                elif not self._terminal.is_lent:
                     self._decide([r for r in running if r.exited is None and not r.stopped])
         finally:
-            if self._terminal_queue:
+            if self._terminal.is_lent:
                 self._host.reclaim_terminal()
         self._run.elapsed = self._now() - self._began
         for record in self._records:
@@ -89,7 +84,7 @@ class Supervisor:
         return clock() - self._paused_for
 
     def _poll(self, timeout: float) -> None:
-        before, paused = clock(), bool(self._terminal_queue)
+        before, paused = clock(), self._terminal.is_lent
         events = self._ranks.poll(timeout)
         self._paused_for += clock() - before if paused else 0
         for rank, message in events:
@@ -106,16 +101,16 @@ class Supervisor:
             self._on_exit(record, message)
         elif isinstance(message, Stack):
             # A snapshot of a living rank is better, but says nothing of a later crash.
-            if not record.stopped or (message.frames and not self._samples[rank]):
+            if not record.stopped or (message.frames and not self._stalls.has_heard_from(rank)):
                 record.stack = message.frames
         elif record.stopped:
             pass  # what it says now comes of our killing its peers
         elif isinstance(message, Logged):
-            self._samples[rank].clear()
+            self._stalls.forget(rank)
             if self._run.ledger:
                 self._run.ledger.feed(rank, message.text)
         elif isinstance(message, Snapshot):
-            self._samples[rank].append((self._now(), message))
+            self._stalls.add(rank, self._now(), message)
             record.stack, record.waiting = message.stack, message.waiting
         elif isinstance(message, Started):
             self._started.add(rank)
@@ -143,42 +138,18 @@ class Supervisor:
         elif isinstance(message, Note):
             self._host.note(rank, message)
         elif isinstance(message, WantTerminal):
-            if message.post_mortem and self._post_mortem_held:
-                self._ranks.send(rank, Terminal(False))
-                return
-            self._post_mortem_held |= message.post_mortem
-            self._terminal_queue.append(rank)
-            if len(self._terminal_queue) == 1:
-                self._pass_terminal()
+            self._terminal.join(rank, message)
         elif isinstance(message, LeftTerminal):
             self._result.quit |= message.quit
-            self._leave_terminal(rank)
+            if self._terminal.leave(rank):
+                self._stalls.forget_all()
         else:
             self._result.extras.append((rank, message))
 
-    def _pass_terminal(self) -> None:
-        while self._terminal_queue and not self._result.quit:
-            fds = self._host.lend_terminal()
-            self._ranks.send(self._terminal_queue[0], Terminal(fds is not None), fds or ())
-            if fds is not None:
-                return
-            self._terminal_queue.popleft()
-        self._terminal_queue.clear()
-
-    def _leave_terminal(self, rank: int) -> None:
-        if rank in self._terminal_queue:
-            held = self._terminal_queue[0] == rank
-            self._terminal_queue.remove(rank)
-            if held:
-                self._host.reclaim_terminal()
-                self._forget_samples()
-                self._pass_terminal()
-
     def _on_exit(self, record: RankRecord, message: Exited) -> None:
         record.exited = message
-        self._leave_terminal(record.rank)
-        if not record.stopped:
-            self._forget_samples()  # its leaving may yet release a peer
+        if self._terminal.leave(record.rank) or not record.stopped:
+            self._stalls.forget_all()  # its leaving may yet release a peer
         if record.crashed and (message.lost or not self._plan.exits_expected):
             self._on_trouble(record)
 
@@ -186,10 +157,6 @@ class Supervisor:
         if record.trouble_order is None:
             record.trouble_order = next(self._troubles)
         self._trouble_at = min(self._trouble_at, self._now())
-
-    def _forget_samples(self) -> None:
-        for samples in self._samples:
-            samples.clear()
 
     def _decide(self, running: list[RankRecord]) -> None:
         now = self._now()
@@ -210,7 +177,7 @@ class Supervisor:
             self._deadline = self._now() + 2 * _LAST_WORDS
         elif running and now >= self._probed + _PROBE_EVERY:
             asked, self._probed = self._probed, now
-            if self._run.ledger and self._is_stuck(self._run.ledger, asked):
+            if self._stalls.is_hopeless(now, asked, troubled=self._trouble_at < math.inf):
                 self._stop([record for record in running if not record.finished])
                 self._trouble_at = min(self._trouble_at, now)
             for record in running:
@@ -225,7 +192,7 @@ class Supervisor:
             votes = Votes(tuple(cast))
             while self._votes:
                 self._ranks.send(self._votes.popitem()[0], votes)
-        elif self._votes and self._blocked(_STRANDED_AFTER):
+        elif self._votes and self._stalls.blocked(_STRANDED_AFTER):
             # A rank left the example before a collective: let it go on to fail or finish.
             while self._votes:
                 self._ranks.send(self._votes.popitem()[0], Votes(("stranded",)))
@@ -254,7 +221,7 @@ class Supervisor:
 
     def _is_gate_in_the_way(self, at_gate: list[RankRecord], working: list[RankRecord]) -> bool:
         """A call that needs a finished rank fails when that rank leaves, as it would without us."""
-        if self._blocked(_RELEASE_AFTER):
+        if self._stalls.blocked(_RELEASE_AFTER):
             return True
         ledger = self._run.ledger
         if ledger is None or self._now() < self._gate_at + _RELEASE_AFTER:
@@ -262,17 +229,12 @@ class Supervisor:
         pending = (item for record in working for item in ledger.unmatched(record.rank))
         return any(record.rank in item.missing for item in pending for record in at_gate)
 
-    def _blocked(self, span: float) -> dict[int, Snapshot]:
-        return {
-            record.rank: samples[-1][1]
-            for record, samples in zip(self._records, self._samples, strict=True)
-            if not record.exited and deadlock.is_idle(samples, span) and samples[-1][1].waiting
-        }
-
     def _held_up_by_trouble(self, running: list[RankRecord]) -> list[RankRecord]:
         """A rank that failed or skipped may take its time over teardown, as in any test."""
         only_skips = not any(r.crashed or r.failed for r in self._records)
-        blocked = self._blocked(_RELEASE_AFTER)
+        blocked = self._stalls.blocked(_RELEASE_AFTER)
+        if only_skips and self._plan.outlast_skips:
+            return [record for record in running if record.rank in blocked]
         return [
             record
             for record in running
@@ -280,31 +242,11 @@ class Supervisor:
             or (record.passed_so_far and not (only_skips and record.phase in ("teardown", "exit")))
         ]
 
-    def _is_stuck(self, ledger: Ledger, asked: float) -> bool:
-        timeout = self._plan.timeout
-        # A rank that has not answered the last probe may be anywhere by now.
-        latest = {r: s[-1][1] for r, s in enumerate(self._samples) if s and s[-1][0] >= asked}
-        blocked = {r: s for r, s in self._blocked(_DEADLOCK_AFTER).items() if r in latest}
-        gone = [record.rank for record in self._records if record.exited]
-        if found := ledger.mismatch(errors_were_caught=True):
-            self._mismatch_at = min(self._mismatch_at, self._now())
-            waited = self._now() >= self._mismatch_at + _MISMATCH_AFTER
-            if waited and deadlock.is_final(found, latest, blocked, gone, timeout):
-                return True
-        if self._trouble_at < math.inf:
-            return False
-        # Found twice running, since a call may have released a rank just after it answered.
-        before = self._suspected
-        self._suspected = deadlock.find(ledger, blocked, gone, len(self._records), timeout)
-        if self._suspected == before:
-            self._run.deadlock = before
-        return bool(self._run.deadlock)
-
     def _stop(self, records: Collection[RankRecord]) -> None:
         """Takes their stacks, and kills them."""
         records = [record for record in records if not record.stopped]
         for record in records:
-            self._samples[record.rank].clear()
+            self._stalls.forget(record.rank)
             self._ranks.send(record.rank, Probe(last=True))
         limit = _LAST_WORDS * (3 if _coverage.options() else 1) if records else 0
         if silent := self._await_snapshots(records, limit):
@@ -319,7 +261,7 @@ class Supervisor:
     def _await_snapshots(self, records: Collection[RankRecord], limit: float) -> list[RankRecord]:
         end = clock() + limit
         while True:
-            records = [r for r in records if not r.exited and not self._samples[r.rank]]
+            records = [r for r in records if not (r.exited or self._stalls.has_heard_from(r.rank))]
             if not records or clock() >= end:
                 return records
             self._poll(end - clock())

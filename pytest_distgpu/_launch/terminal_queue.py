@@ -1,0 +1,48 @@
+"""Lends the terminal to the ranks that enter the debugger, one at a time."""
+
+from __future__ import annotations
+
+from collections import deque
+
+from .._messages import Terminal, WantTerminal
+from .plan import Host, Ranks, Result
+
+
+class TerminalQueue:
+    def __init__(self, ranks: Ranks, host: Host, result: Result) -> None:
+        self._ranks, self._host, self._result = ranks, host, result
+        self._queue: deque[int] = deque()  # the first one has it
+        self._post_mortem_held = False
+
+    @property
+    def is_lent(self) -> bool:
+        return bool(self._queue)
+
+    def join(self, rank: int, wish: WantTerminal) -> None:
+        if wish.post_mortem and self._post_mortem_held:
+            self._ranks.send(rank, Terminal(False))
+            return
+        self._post_mortem_held |= wish.post_mortem
+        self._queue.append(rank)
+        if len(self._queue) == 1:
+            self._pass_on()
+
+    def leave(self, rank: int) -> bool:
+        """Whether `rank` had the terminal."""
+        if rank not in self._queue:
+            return False
+        held = self._queue[0] == rank
+        self._queue.remove(rank)
+        if held:
+            self._host.reclaim_terminal()
+            self._pass_on()
+        return held
+
+    def _pass_on(self) -> None:
+        while self._queue and not self._result.quit:
+            fds = self._host.lend_terminal()
+            self._ranks.send(self._queue[0], Terminal(fds is not None), fds or ())
+            if fds is not None:
+                return
+            self._queue.popleft()
+        self._queue.clear()
