@@ -1,15 +1,19 @@
 """What the collective check costs: on against off, taking turns, on two gloo ranks.
 
-Off means that torch is untouched. Each figure is the median over pairs of turns.
+Off means that torch is untouched. Each cost is the median over pairs of turns, with its 95%
+confidence interval. The last line is the time that a deadlock takes to be reported.
 """
 
 import argparse
+import contextlib
 import json
+import math
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 import timeit
 from pathlib import Path
 
@@ -18,7 +22,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from pytest_distgpu import run
+from pytest_distgpu import RankFailure, run
 from pytest_distgpu._rank import collectives
 
 TESTS = """
@@ -82,7 +86,12 @@ def take_turns(comms, make_step, arguments, turns, steps):
     seconds = {"on": [], "off": []}
     for turn in range(turns):
         for check in sorted(seconds, reverse=turn % 2):
-            collectives.attach() if check == "on" else collectives.detach()
+            # Attaching empties the caches and slows the next steps, so both sides do it.
+            collectives.detach()
+            collectives.attach()
+            if check == "off":
+                collectives.detach()
+            step()
             step()
             seconds[check].append(statistics.median(timeit.repeat(step, number=1, repeat=steps)))
     return seconds
@@ -95,16 +104,8 @@ def trivial_tests(turns):
         on, off = os.pipe(), os.pipe()
         os.write(on[1], b".")
         sides = {"on": ((on[0], off[1]), []), "off": ((off[0], on[1]), ["--distgpu-no-check"])}
-        command = [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-p",
-            "no:randomly",
-            "-p",
-            "no:asyncio",
-            "--distgpu-device=cpu",
-        ]
+        command = [sys.executable, "-m", "pytest", "--distgpu-device=cpu"]
+        command += ["-p", "no:randomly", "-p", "no:asyncio"]
         processes = [
             subprocess.Popen(
                 [*command, *options],
@@ -122,27 +123,46 @@ def trivial_tests(turns):
         return {check: json.loads(Path(directory, check).read_text()) for check in sides}
 
 
+def both_receive(comms, stamp):
+    dist.barrier()
+    stamp.write_text(str(time.time()))
+    dist.recv(torch.ones(1), 1 - comms.rank)
+
+
+def time_to_a_deadlock_report():
+    with tempfile.TemporaryDirectory() as directory:
+        stamp = Path(directory, "blocked")
+        with contextlib.suppress(RankFailure):
+            run(both_receive, world_size=2, args=(stamp,), device="cpu", timeout=10)
+        return time.time() - float(stamp.read_text())
+
+
 def show(name, seconds, target=None):
     on, off = seconds["on"][2:], seconds["off"][2:]
-    cost = statistics.median(a / b for a, b in zip(on, off, strict=True)) - 1
+    costs = sorted(a / b - 1 for a, b in zip(on, off, strict=True))
+    cost = statistics.median(costs)
+    outside = max(0, int(len(costs) / 2 - math.sqrt(len(costs))))  # by the sign test
+    interval = f"[{costs[outside]:+.1%}, {costs[-1 - outside]:+.1%}]"
     times = f"off {statistics.median(off) * 1e3:6.2f} ms, on {statistics.median(on) * 1e3:6.2f} ms"
     goal = f" (target {target:.0%}: {'met' if cost <= target else 'MISSED'})" if target else ""
-    print(f"{name:<32} {times}, {cost:+.1%}{goal}", flush=True)
+    print(f"{name:<24} {times}, {cost:+.1%} {interval}{goal}", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--turns", type=int, default=150)
+    parser.add_argument("--turns", type=int, default=300)
     turns = parser.parse_args().turns
     cases = [
-        ("DDP step, 4 x 512 wide", training_step, (512, 32), 5, 0.05),
-        ("DDP step, 4 x 128 wide", training_step, (128, 32), 10, 0.05),
+        ("DDP step, 4 x 512 wide", training_step, (512, 32), 3, 0.05),
+        ("DDP step, 4 x 128 wide", training_step, (128, 32), 21, 0.05),
         ("all_reduce of one float", lone_all_reduce, (), 30, None),
     ]
     for name, make_step, arguments, steps, target in cases:
         args = make_step, arguments, turns, steps
         show(name, run(take_turns, world_size=2, args=args, device="cpu")[0], target)
     show("trivial test", trivial_tests(turns), 0.10)
+    slowest = max(time_to_a_deadlock_report() for _ in range(3))
+    print(f"{'deadlock':<24} reported after {slowest:.2f} s (target about 2 s)")
 
 
 if __name__ == "__main__":
