@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from pytest_distgpu import _messages as ranks
 from pytest_distgpu._channel import readable
-from pytest_distgpu._launch import supervisor
+from pytest_distgpu._launch import stalls, supervisor, terminal_queue
 from pytest_distgpu._launch.nodes import codec
 from pytest_distgpu._launch.nodes.link import Link
 from pytest_distgpu._launch.nodes.messages import (
@@ -67,7 +67,8 @@ def test_nothing_else_is_decoded(line):
 def test_every_message_of_the_supervisor_crosses_or_is_answered_on_its_node():
     used = {
         kind
-        for kind in vars(supervisor).values()
+        for module in (supervisor, stalls, terminal_queue)
+        for kind in vars(module).values()
         if dataclasses.is_dataclass(kind) and kind.__module__ == ranks.__name__
     }
     local = {ranks.WantFixture, ranks.WantTerminal, ranks.Terminal, ranks.LeftTerminal}
