@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import deque
 
@@ -42,6 +43,16 @@ class Stalls:
             for record, samples in zip(self._run.ranks, self._samples, strict=True)
             if not record.exited and deadlock.is_idle(samples, span) and samples[-1][1].waiting
         }
+
+    def stands_in_torch(self, rank: int, span: float) -> bool:
+        """It has stood in one call that needs peers, idle or not: stores poll, and NCCL spins."""
+        if not (samples := self._samples[rank]):
+            return False
+        now, last = samples[-1]
+        alike = itertools.takewhile(lambda s: s[1].stack == last.stack, reversed(samples))
+        since = min(when for when, _ in alike)
+        in_torch = last.stack[-1].file.endswith(("distributed_c10d.py", "rendezvous.py"))
+        return (last.waiting or in_torch) and now - since >= span
 
     def is_hopeless(self, now: float, asked: float, troubled: bool) -> bool:
         """Whether a mismatch or a deadlock has settled the verdict. A deadlock goes into the run.

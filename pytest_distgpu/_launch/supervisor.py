@@ -56,6 +56,7 @@ class Supervisor:
         self._deadline = self._began + max(plan.timeout, _STARTUP)
         self._started: set[int] = set()
         self._released: set[int] = set()
+        self._finished_at: dict[int, float] = {}
         self._stalls = Stalls(self._run, plan.timeout)
         self._troubles = itertools.count()
         self._trouble_at = self._gate_at = math.inf
@@ -125,6 +126,7 @@ class Supervisor:
                 self._on_trouble(record)
         elif isinstance(message, Finished):
             record.finished = message
+            self._finished_at[rank] = self._now()
         else:
             self._on_request(rank, message)
 
@@ -240,7 +242,15 @@ class Supervisor:
             for record in running
             if record.rank in blocked
             or (record.passed_so_far and not (only_skips and record.phase in ("teardown", "exit")))
+            or (not only_skips and self._lingers(record))
         ]
+
+    def _lingers(self, record: RankRecord) -> bool:
+        """It cannot get out: it joins what the failure left running, or needs a peer that left."""
+        if record.finished:
+            return self._now() >= self._finished_at[record.rank] + _GRACE
+        deserted = any(other.exited for other in self._records)
+        return deserted and self._stalls.stands_in_torch(record.rank, _RELEASE_AFTER)
 
     def _stop(self, records: Collection[RankRecord]) -> None:
         """Takes their stacks, and kills them."""
