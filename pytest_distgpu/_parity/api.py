@@ -84,10 +84,12 @@ def assert_parity(
         )
     _check_ranks_agree(model, data, f"{accumulate=}, {max_norm=}, {rtol=}, {atol=}")
     batching.check(data, dist.get_world_size(), accumulate)
+    batching.require_varied(data, dist.get_world_size())
 
     with torch.enable_grad():
         reference, wrapped = Reference(model, loss_fn), wrappers.Wrapped(model, parallelize)
         run = Lockstep(Judge(model, rtol, atol), reference, wrapped, optimizer)
+        run.require_apart_from(model)
         run.check_start()
         for start in range(0, len(data), accumulate):
             group = [batching.of_rank_zero(batch) for batch in data[start : start + accumulate]]

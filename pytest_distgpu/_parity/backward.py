@@ -39,6 +39,11 @@ class BackwardCheck:
         judge.dtypes.update(loss.dtype for loss in whole)
         self._whole_losses = [float(loss) for loss in whole]
         self._whole = reference.gradients()
+        if judge.step == 1 and all(gradient is None for gradient in self._whole.values()):
+            raise ValueError(
+                "loss_fn gave no parameter a gradient, so there is nothing to compare. It must "
+                "call the model that it is given: lambda model, batch: model(batch).mean()"
+            )
 
         own = []
         for count, batch in enumerate(group, 1):

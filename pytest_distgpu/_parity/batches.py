@@ -95,6 +95,21 @@ def check(batches: list[Any], world_size: int, accumulate: int) -> None:
             )
 
 
+def require_varied(batches: list[Any], world_size: int) -> None:
+    """Ranks that all see the same samples agree without communicating. Collective."""
+
+    def varies(tensor: torch.Tensor) -> bool:
+        first, *others = tensor.to_dense().chunk(world_size)
+        return not all(torch.equal(first, other) for other in others)
+
+    tensors = (t for t in _leaves(batches) if isinstance(t, torch.Tensor) and t.dim())
+    if world_size > 1 and not exchange.gather(any(map(varies, tensors)))[0]:
+        raise ValueError(
+            "Every rank would get the same samples, so even a wrapper that never reduces would "
+            "pass. Give batches whose samples differ, such as from torch.randn."
+        )
+
+
 def of_rank_zero(batch: Any) -> Any:
     return _map_tensors(exchange.from_rank_zero, batch)
 

@@ -39,6 +39,15 @@ class Lockstep:
                 )
             self._trainers.append((module, built))
 
+    def require_apart_from(self, model: nn.Module) -> None:
+        """An optimizer of the caller's own model would move neither copy, and so agree."""
+        _, optimizer = self._trainers[0]
+        if not _held(optimizer).isdisjoint(model.parameters()):
+            raise ValueError(
+                "optimizer(params) returned an optimizer of the original model, which is not the "
+                "one that trains. Build it from the argument: lambda params: Adam(params)"
+            )
+
     def check_start(self) -> None:
         actual, expected = self._wrapped.weights(), self._reference.weights()
         unreadable = [
@@ -54,7 +63,7 @@ class Lockstep:
         self._judge.step += 1
         for module, optimizer in self._trainers:
             optimizer.zero_grad()
-            held = {p for part in optimizer.param_groups for p in part["params"]}
+            held = _held(optimizer)
             for parameter in module.parameters():
                 if parameter not in held:
                     parameter.grad = None
@@ -99,6 +108,10 @@ class Lockstep:
             note = report.NOT_FINITE
         judge.settle(found, note)
         self._reference.adopt_weights(actual)
+
+
+def _held(optimizer: Any) -> set[torch.Tensor]:
+    return {parameter for group in optimizer.param_groups for parameter in group["params"]}
 
 
 def _last_bits(weight: torch.Tensor) -> torch.Tensor | float:

@@ -94,12 +94,12 @@ def test_a_wrapper_that_hides_its_parameters_is_told_of_the_hook(with_comms):
         return model
 
     with pytest.raises(ParityError, match=r"(?s)'weight'.*shape \[4\].*parity_state\(\)"):
-        assert_parity(nn.Linear(2, 2), parallelize, [torch.ones(2, 2)], mean_square)
+        assert_parity(nn.Linear(2, 2), parallelize, [torch.randn(2, 2)], mean_square)
 
 
 @on_cpu
 def test_bad_arguments_are_refused_on_every_rank(with_comms):
-    rank, batch = with_comms.rank, torch.ones(4, 2)
+    rank, batch = with_comms.rank, torch.randn(4, 2)
     good = {
         "model": nn.Linear(2, 2),
         "parallelize": DDP,
@@ -127,6 +127,13 @@ def test_bad_arguments_are_refused_on_every_rank(with_comms):
         ({"loss_fn": lambda model, x: model(x)}, TypeError, r"got shape \[4, 2\]"),
         ({"loss_fn": lambda model, x: 1.0}, TypeError, "got float"),
         ({"optimizer": torch.optim.SGD([batch])}, TypeError, "optimizer must be a function"),
+        ({"batches": [batch[:2].repeat(2, 1)]}, ValueError, "would get the same samples"),
+        ({"loss_fn": lambda _, x: good["model"](x).mean()}, ValueError, "no parameter a gradient"),
+        (
+            {"optimizer": lambda _: torch.optim.SGD(good["model"].parameters())},
+            ValueError,
+            "an optimizer of the original model",
+        ),
         ({"optimizer": list}, TypeError, "returned list, not an optimizer"),
         ({"accumulate": 0}, ValueError, "accumulate must be"),
         ({"accumulate": 2}, ValueError, "would go unchecked"),
