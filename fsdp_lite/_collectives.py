@@ -40,9 +40,13 @@ def all_gather(shard: torch.Tensor, group: Group = None) -> Pending:
     works = []
     if size == 1 or not shard.numel():
         whole.copy_(shard.detach())
+    elif size == 2 and whole.nbytes < _LARGE and _is_gloo(group, shard.device):
+        own = _rank(group)
+        works.append(_swap(shard.detach(), whole[1 - own], group))
+        whole[own].copy_(shard.detach())
     elif whole.nbytes >= _LARGE and _is_gloo(group, shard.device):
         # gloo's own all-gather goes through a second buffer.
-        whole[dist.get_rank(group)].copy_(shard.detach())
+        whole[_rank(group)].copy_(shard.detach())
         for row, source in zip(_wire(whole).view(size, -1), _members(group), strict=True):
             works.append(dist.broadcast(row, source, group, async_op=True))
     else:
@@ -51,8 +55,11 @@ def all_gather(shard: torch.Tensor, group: Group = None) -> Pending:
     return Pending(works, lambda: whole)
 
 
-def reduce_scatter(whole: torch.Tensor, group: Group = None) -> Pending:
-    """Sums `whole`, of shape `(group size, ...)`, over the members; member i gets row i."""
+def reduce_scatter(whole: torch.Tensor, group: Group = None, *, overwrite: bool = False) -> Pending:
+    """Sums `whole`, of shape `(group size, ...)`, over the members; member i gets row i.
+
+    With `overwrite`, which every member must give alike, `whole` may serve as scratch space.
+    """
     size = _size(group)
     if whole.shape[:1] != (size,):
         raise ValueError(f"expected one row for each of {size} ranks, not {tuple(whole.shape)}")
@@ -62,6 +69,8 @@ def reduce_scatter(whole: torch.Tensor, group: Group = None) -> Pending:
         return Pending((), lambda: shard)
     if _is_gloo(group, whole.device):
         # gloo's own reduce-scatter is an all-reduce of a copy.
+        if overwrite and whole.nbytes >= _LARGE:
+            return _sum_in_place(whole.contiguous(), group)
         return _swap_and_add(whole, group) if size == 2 else _exchange_and_sum(whole, group)
     shard = whole.new_empty(whole.shape[1:])
     scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -76,6 +85,12 @@ def all_reduce(tensor: torch.Tensor, group: Group = None) -> Pending:
     return Pending([dist.all_reduce(tensor, group=group, async_op=True)], lambda: tensor)
 
 
+def _sum_in_place(whole: torch.Tensor, group: Group) -> Pending:
+    """Sends more than an exchange of rows, but needs no buffer to receive them in."""
+    work = dist.all_reduce(_wire(whole), group=group, async_op=True)
+    return Pending([work], lambda: whole[_rank(group)].clone())
+
+
 def _exchange_and_sum(whole: torch.Tensor, group: Group) -> Pending:
     rows = whole.new_empty(whole.shape)
     work = dist.all_to_all_single(_wire(rows), _wire(whole), group=group, async_op=True)
@@ -84,12 +99,17 @@ def _exchange_and_sum(whole: torch.Tensor, group: Group) -> Pending:
 
 def _swap_and_add(whole: torch.Tensor, group: Group) -> Pending:
     """With two members, the rows to send are contiguous without one's own, which needs no copy."""
-    own = dist.get_rank() if group is None else group.rank()
+    own = _rank(group)
     shard = whole.new_empty(whole.shape[1:])
-    sent = _wire(whole[1 - own])
-    sizes = [0 if member == own else sent.numel() for member in range(2)]
-    work = dist.all_to_all_single(_wire(shard), sent, sizes, sizes, group, async_op=True)
-    return Pending([work], lambda: shard.add_(whole[own]))
+    return Pending([_swap(whole[1 - own], shard, group)], lambda: shard.add_(whole[own]))
+
+
+def _swap(sent: torch.Tensor, received: torch.Tensor, group: Group) -> Any:
+    """One message each way between the two members."""
+    sent = _wire(sent)
+    sizes = [sent.numel()] * 2
+    sizes[_rank(group)] = 0
+    return dist.all_to_all_single(_wire(received), sent, sizes, sizes, group, async_op=True)
 
 
 def _wire(tensor: torch.Tensor) -> torch.Tensor:
@@ -100,6 +120,10 @@ def _wire(tensor: torch.Tensor) -> torch.Tensor:
 
 def _size(group: Group) -> int:
     return dist.get_world_size() if group is None else group.size()
+
+
+def _rank(group: Group) -> int:
+    return dist.get_rank() if group is None else group.rank()
 
 
 def _members(group: Group) -> list[int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +13,14 @@ from . import engine
 from .flat import Flat
 from .gradients import Grads, Reducer
 from .guards import guard_shards
-from .tape import Call, Tape, Visit, live_tapes
+from .tape import Call, Region, Tape, Visit, live_tapes
 
 
 @dataclass
 class _Cursor:
     position: int  # events from here on are done
     task: int
+    region: Region | None = None  # of the last event done
 
 
 class Backward:
@@ -52,10 +54,21 @@ class Backward:
                     self._play(tape, tape.position_after(node))
 
     def fetched(self, flat: Flat) -> torch.Tensor | None:
-        for tape in self._latest_first():
+        """A buffer for a recomputation, if a tape has it, now or at its next event."""
+        tapes = self._latest_first()
+        for tape in tapes:
             for _, visit in tape.visits.get(flat, ()):
                 if visit.fetched:
                     return visit.fetch()
+        # The running node may lie in a checkpoint, but after the last unit there.
+        for tape in tapes:
+            cursor = self._cursors[tape]
+            if cursor.position and cursor.task == engine.task():
+                event = tape.events[cursor.position - 1]
+                if event.is_exit and (region := event.call.region) and flat in region.visits:
+                    self._play(tape, cursor.position - 1)
+                    return region.visits[flat][-1].fetch()
+                break
         return None
 
     def weights_to_recompute(self, flat: Flat) -> list[torch.Tensor] | None:
@@ -92,26 +105,32 @@ class Backward:
             while cursor.position > position:
                 cursor.position -= 1
                 event = tape.events[cursor.position]
+                before, cursor.region = cursor.region, event.call.region
+                if before is not None and before is not cursor.region:
+                    before.release()
                 if event.is_exit:
-                    self._open(tape, event.call, cursor.position)
+                    if cursor.region is None or cursor.region is not before:
+                        self._open(tape, event.call, cursor.position)
                 elif event.call.exited is not None:  # else we are inside its forward
                     self._close(event.call)
 
     def _open(self, tape: Tape, call: Call, position: int) -> None:
-        for visit in call.visits:
-            visit.prefetch()
+        needed: Sequence[Visit | Region] = call.visits if call.region is None else [call.region]
+        for part in needed:
+            part.prefetch()
         for earlier in range(position - 1, -1, -1):
             event = tape.events[earlier]
-            if event.is_exit and event.call.visits:
+            if event.is_exit and event.call.visits and event.call.region not in needed:
                 for visit in event.call.visits:
                     visit.prefetch()
                 break
-        for visit in call.visits:
-            visit.fetch()
+        for part in needed:
+            part.fetch()
 
     def _close(self, call: Call) -> None:
         for visit in call.visits:
-            visit.release()
+            if call.region is None:
+                visit.release()
             self._recomputing.pop(visit, None)
             if visit.reduces:
                 self.reducer.reduce(visit.flat)
@@ -140,6 +159,11 @@ class Origin:
 
 def attach(origin: Origin) -> list[torch.Tensor]:
     """The visit's weights, whose gradients will go to the reducer."""
+    if engine.in_transform():
+        raise RuntimeError(
+            "cannot call an FSDP unit inside a torch.func transform such as vmap. For derivatives "
+            "by the input, use torch.autograd.grad()."
+        )
     parameters = origin.visit.flat.parameters
     guard_shards(origin.visit.flat)
     # A call under no_grad may turn gradients on further in.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -10,14 +11,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from . import checks, engine
 from .buckets import Buckets, Round
 from .groups import choose_groups
+from .guards import NOT_REDUCED
 from .options import ShardingStrategy
 from .slots import flats_of
 from .structures import on_backward
+
+_accumulating: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
 
 class DistributedDataParallel(nn.Module):
@@ -65,6 +70,7 @@ class DistributedDataParallel(nn.Module):
         self._broadcast_buffers = broadcast_buffers
         self._bucket_bytes = bucket_cap_mb * 2**20
         self._syncs = True
+        self._unreduced: set[torch.Tensor] = set()  # got a gradient under no_sync()
         self._names = {parameter: name for name, parameter in module.named_parameters()}
         self._round: engine.PerBackward[Round] = engine.PerBackward()
         self._hooks: list[RemovableHandle] = []
@@ -90,6 +96,8 @@ class DistributedDataParallel(nn.Module):
 
         The next backward outside averages the sum.
         """
+        _guard_optimizers()
+        _accumulating.add(self)
         before, self._syncs = self._syncs, False
         try:
             yield
@@ -132,6 +140,8 @@ class DistributedDataParallel(nn.Module):
     def _gradient_arrived(self, parameter: nn.Parameter) -> None:
         if self._syncs:
             self._current_round().arrived(parameter)
+        else:
+            self._unreduced.add(parameter)
 
     def _current_round(self) -> Round:
         return self._round.get() or self._round.begin(
@@ -140,6 +150,7 @@ class DistributedDataParallel(nn.Module):
 
     def _finish(self, round_: Round) -> None:
         missed = round_.finish(self._sparse)
+        self._unreduced.clear()
         if self._broadcast_buffers:
             self._groups.broadcast(self.module.buffers())
         missed = [parameter for parameter in reversed(missed) if parameter.requires_grad]
@@ -153,6 +164,20 @@ class DistributedDataParallel(nn.Module):
 
 
 DDP = DistributedDataParallel
+
+
+@functools.cache
+def _guard_optimizers() -> None:
+    register_optimizer_step_pre_hook(_require_reduced)
+
+
+def _require_reduced(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    """A step on each rank's own gradients would part the replicas for good."""
+    for unreduced in [wrapper._unreduced for wrapper in _accumulating if wrapper._unreduced]:
+        for group in optimizer.param_groups:
+            for p in unreduced.intersection(group["params"]):
+                if p.grad is not None and p.grad.to_dense().any():  # else zero_grad() dropped it
+                    raise RuntimeError(NOT_REDUCED)
 
 
 def _remove(hooks: list[RemovableHandle]) -> None:

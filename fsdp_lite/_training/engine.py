@@ -27,6 +27,11 @@ def is_plain_backward() -> bool:
     return bool(torch.autograd._is_checkpoint_valid())
 
 
+def in_transform() -> bool:
+    """Inside vmap, grad or another transform of torch.func."""
+    return bool(torch._C._are_functorch_transforms_active())
+
+
 def will_run(node: Any) -> bool:
     """Raises RuntimeError for a leaf that `torch.autograd.grad()` was asked about."""
     return bool(torch._C._will_engine_execute_node(node))
@@ -50,11 +55,29 @@ def running_node_number() -> int | None:
     return None if node is None else node_number(node)
 
 
+def _innermost_hooks() -> Any:
+    top = getattr(_autograd, "_top_saved_tensors_default_hooks", None)
+    return top(True) if top else None
+
+
 def active_pack_hook() -> object:
     """The innermost saved-tensor hook. None also on a torch that cannot tell."""
-    top = getattr(_autograd, "_top_saved_tensors_default_hooks", None)
-    hooks = top(True) if top else None
+    hooks = _innermost_hooks()
     return hooks[0] if hooks else None
+
+
+def outermost_checkpoint() -> object:
+    """Identifies the non-reentrant checkpoint that is running or recomputing, or is None."""
+    stack = []
+    while hooks := _innermost_hooks():  # torch shows only the top of its stack
+        stack.append(hooks)
+        _autograd._pop_saved_tensors_default_hooks()
+    found = None
+    for pack, unpack in reversed(stack):
+        _autograd._push_saved_tensors_default_hooks(pack, unpack)
+        if found is None and getattr(pack, "__module__", None) == "torch.utils.checkpoint":
+            found = pack
+    return found
 
 
 def gradient_hook_count(parameter: torch.Tensor) -> int:

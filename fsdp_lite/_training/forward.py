@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +15,7 @@ from . import backward, engine
 from .flat import Flat
 from .saving import Saver
 from .structures import on_backward
-from .tape import Call, Tape, Visit
+from .tape import Call, Region, Tape, Visit
 
 
 @dataclass(eq=False)
@@ -22,6 +23,7 @@ class Unit:
     flats: Sequence[Flat] = ()  # with those of parameters that it shares with other units
     # What its last forward as the outermost unit called, which the next will probably repeat.
     order: list[Sequence[Flat]] = field(default_factory=list)
+    nested: bool = False  # its last call, recomputations aside, was inside another unit's
 
 
 @dataclass
@@ -41,13 +43,17 @@ class _Forward:
         self._expected = expected
         self._frames: list[_Frame] = []
         self._prefetched: dict[Flat, Visit] = {}
+        self._regions: dict[object, Region] = defaultdict(Region)
         self._recomputes = engine.in_backward()
 
     def call(self, unit: Unit, function: Callable[[], Any]) -> Any:
-        call = Call()
+        checkpoint = engine.outermost_checkpoint()
+        call = Call(None if checkpoint is None else self._regions[checkpoint])
+        if not self._recomputes:
+            unit.nested = bool(self._frames)
         # Backward starts with the outermost unit, and follows a recomputation at once.
         frame = _Frame(call, keeps=not self._frames or self._recomputes)
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() or call.region is not None:
             self.tape.enter(call)
         self._frames.append(frame)
         try:
@@ -139,6 +145,8 @@ def run(unit: Unit, function: Callable[[], Any], *, training: bool = False) -> A
     if not (torch.is_grad_enabled() and tape.visits):
         return output
     trains = training and any(v.reduces for visits in tape.visits.values() for _, v in visits)
+    if unit.nested and engine.outermost_checkpoint() is not None:
+        trains = False  # a recomputation must not require a gradient where the forward did not
     end = len(tape.events) - 1
     return on_backward(output, lambda: backward.current().reach(tape, end), first_node, trains)
 

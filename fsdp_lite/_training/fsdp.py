@@ -53,6 +53,8 @@ class FullyShardedDataParallel(nn.Module):
         checks.require_module(module)
         if isinstance(module, FullyShardedDataParallel):
             raise ValueError("this module is already wrapped by FSDP")
+        if any(isinstance(child, torch.jit.ScriptModule) for child in module.modules()):
+            raise ValueError("FSDP cannot shard a TorchScript module. Wrap the Python one.")
         strategy = ShardingStrategy.FULL_SHARD if sharding_strategy is None else sharding_strategy
         precision = MixedPrecision() if mixed_precision is None else mixed_precision
         _require_option_types(strategy, precision, auto_wrap_policy)
@@ -95,6 +97,12 @@ class FullyShardedDataParallel(nn.Module):
         return module
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            # Not as a decorator, which would make everyone import the compiler.
+            return torch.compiler.disable(self._run)(args, kwargs)
+        return self._run(args, kwargs)
+
+    def _run(self, args: Any, kwargs: Any) -> Any:
         module = self.module
         if not (forward.in_forward() or engine.in_backward()):
             self._require_all_sharded()
@@ -198,7 +206,7 @@ class FullyShardedDataParallel(nn.Module):
         return module if name == CHILD else getattr(module, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        own = name in vars(self) or hasattr(type(self), name)
+        own = name == CHILD or name in vars(self) or hasattr(type(self), name)
         if own:
             super().__setattr__(name, value)
         if name == "training" or not own:

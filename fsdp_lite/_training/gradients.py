@@ -54,7 +54,9 @@ class Reducer:
         if flat in _deferred:
             del _deferred[flat]
             grads = [_sum(_resume(p), g) for p, g in zip(flat.parameters, grads, strict=True)]
-        used = [grad is not None for grad in grads]
+        # Zeroing what no_sync() left gives a `.grad` only to the ranks that used the parameter.
+        pairs = zip(grads, flat.parameters, strict=True)
+        used = [grad is not None or parameter.grad is not None for grad, parameter in pairs]
         self._running = _Reduction(flat, used, _start(flat, grads))
         before = self._used.get(flat, used)
         self._used[flat] = [a or b for a, b in zip(before, used, strict=True)]
@@ -137,7 +139,8 @@ def _start(flat: Flat, grads: Grads) -> _collectives.Pending:
     if _divides_first(flat):
         whole /= groups.size
     if flat.sharded:
-        return _collectives.reduce_scatter(whole.view(groups.shard_count, -1), groups.shard)
+        rows = whole.view(groups.shard_count, -1)
+        return _collectives.reduce_scatter(rows, groups.shard, overwrite=True)
     if groups.replicate is None:
         return _collectives.Pending((), lambda: whole)
     return _collectives.all_reduce(whole, groups.replicate)

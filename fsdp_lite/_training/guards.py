@@ -14,6 +14,11 @@ from . import engine
 from .flat import Flat, home_of
 from .groups import Groups
 
+NOT_REDUCED = (
+    "this gradient was accumulated under no_sync() and is not yet reduced. Run the last backward "
+    "before the step outside no_sync()."
+)
+
 _NORMS = {
     torch.norm,
     torch.Tensor.norm,
@@ -24,7 +29,15 @@ _NORMS = {
 _ALIASES = {torch.Tensor.detach, torch.Tensor.data.__get__}  # type: ignore[attr-defined]
 _ZEROING = {torch.Tensor.zero_, torch._foreach_zero_}
 # By name, to include the versions in other libraries.
-_WHOLE_TENSOR_OPTIMIZERS = {"adafactor", "lamb", "lars", "lbfgs", "muon", "shampoo"}
+_WHOLE_TENSOR_OPTIMIZERS = {
+    "adafactor",
+    "lamb",
+    "lars",
+    "lbfgs",
+    "muon",
+    "shampoo",
+    "zeroredundancyoptimizer",
+}
 
 
 class GradShard(torch.Tensor):
@@ -115,10 +128,7 @@ def plain(grad: torch.Tensor) -> torch.Tensor:
 
 def require_reduced(grad: object) -> None:
     if isinstance(grad, PendingGrad) and grad.unreduced is not None:
-        raise RuntimeError(
-            "this gradient was accumulated under no_sync() and is not yet reduced. Run the last "
-            "backward before the step outside no_sync()."
-        )
+        raise RuntimeError(NOT_REDUCED)
 
 
 def guard_shards(flat: Flat) -> None:

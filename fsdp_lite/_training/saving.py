@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -52,8 +52,7 @@ def _unpack(saved: Any) -> torch.Tensor:
         visit.require_unchanged(visit.flat.index_at(saved.offset))
         saved.origin.reach()
         return visit.fetch().as_strided(saved.shape, saved.strides, saved.offset)
-    tensor: torch.Tensor
-    tensor, version = saved
+    tensor, version = cast("tuple[torch.Tensor, int]", saved)
     if tensor._version != version:  # autograd leaves this check to whoever sets hooks
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an inplace "

@@ -60,10 +60,38 @@ class Visit:
             )
 
 
+class Region:
+    """The visits inside one non-reentrant checkpoint.
+
+    When a rank recomputes, and how far, depends on its own graph, so recomputing must not
+    communicate. Backward holds all of a region's buffers for as long as it is in the region.
+    """
+
+    def __init__(self) -> None:
+        self.visits: dict[Flat, list[Visit]] = {}
+
+    def prefetch(self) -> None:
+        for visits in self.visits.values():
+            visits[-1].prefetch()
+
+    def fetch(self) -> None:
+        for *earlier, last in self.visits.values():
+            buffer = last.fetch()
+            for visit in earlier:
+                if not visit.fetched:
+                    visit.buffer = buffer
+
+    def release(self) -> None:
+        for visits in self.visits.values():
+            for visit in visits:
+                visit.release()
+
+
 @dataclass(eq=False)
 class Call:
-    """One call of a unit. Both positions are None if it ran without gradients."""
+    """One call of a unit. Both positions are None if backward has no need of it."""
 
+    region: Region | None
     visits: list[Visit] = field(default_factory=list)
     entered: int | None = None  # position on the tape
     exited: int | None = None
@@ -103,6 +131,8 @@ class Tape:
                 for _, other in visits:
                     other.reduces = False
         visits.append((call, visit))
+        if call.region is not None:
+            call.region.visits.setdefault(visit.flat, []).append(visit)
 
     def position_after(self, node: int) -> int:
         """Of the first event that came after this autograd node was made."""

@@ -20,7 +20,9 @@ def test_gather_and_scatter(with_comms, monkeypatch, algorithms):
             data = data.movedim((-2, -1), (0, 1))
             gathering = _collectives.all_gather(data[rank, 0])
             scattering = _collectives.reduce_scatter(data[rank])
+            overwriting = _collectives.reduce_scatter(data[rank].clone(), overwrite=True)
             for _ in range(2):
+                assert torch.equal(overwriting.wait(), data[:, rank].sum(0))
                 assert torch.equal(scattering.wait(), data[:, rank].sum(0))
                 assert torch.equal(gathering.wait(), data[:, 0])
     with pytest.raises(ValueError, match=f"one row for each of {size} ranks"):

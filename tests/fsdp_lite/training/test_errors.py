@@ -47,6 +47,7 @@ MISUSES = [
     (lambda m: (m(X).sum() + m[0].weight.norm()).backward(), "uses '0.weight' outside"),
     (lambda m: torch.autograd.grad(m(X).sum(), list(m.parameters())), "cannot return the grad"),
     (lambda m: (m[0].bias.register_hook(print), m(X)), "'0.bias' has a gradient hook"),
+    (lambda m: torch.vmap(m)(X), "inside a torch.func transform"),
     (lambda m: m.module(X), "'2.weight' was called outside the forward"),
     (lambda m: m.module.state_dict(), "only a shard of '2.weight'"),
     (lambda m: m.double()(X), "Move and cast a model before wrapping"),
@@ -68,6 +69,7 @@ def test_misuse_of_a_wrapped_model(with_comms):
             copy.deepcopy(module)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script")
 def test_models_that_cannot_be_wrapped(with_comms):
     aliased = mlp()
     aliased[1].weight = nn.Parameter(aliased[0].weight.t())
@@ -75,6 +77,7 @@ def test_models_that_cannot_be_wrapped(with_comms):
     for module, options, message in [
         (FSDP(mlp()), {}, "already wrapped by FSDP"),
         (DDP(mlp()), {}, "already wrapped by DDP"),
+        (torch.jit.script(mlp()), {}, "TorchScript"),
         (nn.LazyLinear(3), {}, "run one forward before wrapping"),
         (nn.Embedding(3, 3, max_norm=1), {}, "has max_norm"),
         (aliased, {}, "'0.weight' and '1.weight' are two parameters in the same memory"),
@@ -133,7 +136,7 @@ def runs_different_units(comms, width, strategy):
     [
         (6, "FULL_SHARD", "needs unit 'left' while another rank needs unit 'right'"),
         (6, "NO_SHARD", "backward ran unit 'left'; another's did not"),
-        (8, "FULL_SHARD", r"collective mismatch .* \[22\] on rank 0 against \[29\] on rank 1"),
+        (8, "FULL_SHARD", r"collective mismatch .*\b22\b.* on rank 0 against .*\b29\b.* rank 1"),
     ],
     ids=["same_size", "same_size_unsharded", "other_size"],
 )

@@ -8,6 +8,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    apply_activation_checkpointing,
+)
 from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy
 
 from fsdp_lite import (
@@ -26,6 +29,11 @@ by_layer = functools.partial(FSDP, auto_wrap_policy=ModuleWrapPolicy({nn.Linear}
 def mlp():
     inner = nn.Sequential(nn.Linear(7, 7), nn.LayerNorm(7))
     return nn.Sequential(nn.Linear(6, 7), nn.Tanh(), inner, nn.Linear(7, 1))
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + self[1](self[0](x))
 
 
 def unit_names(model):
@@ -153,6 +161,34 @@ def test_the_wrapper_stands_in_for_its_module(with_comms):
     assert not any(module.training for module in model.eval().modules())
     with pytest.raises(AttributeError, match="'Linear' object has no attribute 'absent'"):
         model[0].absent  # noqa: B018
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_torchs_checkpoint_wrapper_before_or_after_wrapping(twins, when):
+    def wrap(model):
+        model = by_layer(model) if when == "after" else model
+        apply_activation_checkpointing(model, check_fn=lambda m: isinstance(m, nn.Linear))
+        return model if when == "after" else by_layer(model)
+
+    twins(mlp, wrap).train()
+
+
+def test_compiling_a_block_or_the_wrapper(twins):
+    graphs = []
+
+    def wrap(model):
+        model[2].compile(backend=lambda graph, inputs: graphs.append(graph) or graph)
+        model = FSDP(model, auto_wrap_policy=ModuleWrapPolicy({nn.Sequential}))
+        model.compile(backend="eager")
+        return model
+
+    def build():
+        model = mlp()
+        model[2] = Residual(*model[2])
+        return model
+
+    twins(build, wrap).train()
+    assert len(graphs) == 1
 
 
 def test_apply_sees_whole_parameters(twins):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 from fsdp_lite import FSDP, ModuleWrapPolicy, ShardingStrategy, full_state_dict
 from fsdp_lite._training.flat import Flat
@@ -101,6 +101,30 @@ def test_a_checkpoint_adds_no_traffic_and_still_saves_memory(with_comms):
     assert traffic(model, FSDP.__call__) == traffic(plain, FSDP.__call__)
     output = model(torch.randn(2, 8))
     assert output.requires_grad and hidden[-1].expired()
+
+
+def test_a_checkpoint_of_several_units_gathers_each_once_in_backward(with_comms):
+    plain, model = (FSDP(stack(), auto_wrap_policy=POLICY) for _ in range(2))
+    layers = nn.Sequential(*model, nn.Tanh())
+    model.module.forward = lambda x: checkpoint(layers, x, use_reentrant=False)
+    assert traffic(model, FSDP.__call__) == traffic(plain, FSDP.__call__)
+
+
+def test_backward_frees_each_checkpoint_as_it_leaves_it(with_comms, monkeypatch):
+    finish_gather, gathered, alive = Flat.finish_gather, [], []
+
+    def watched(*args):
+        buffer = finish_gather(*args).clone()
+        gathered.append(StorageWeakRef(buffer.untyped_storage()))
+        alive.append(sum(not storage.expired() for storage in gathered))
+        return buffer
+
+    monkeypatch.setattr(Flat, "finish_gather", watched)
+    model = FSDP(nn.Sequential(*stack(), *stack()), auto_wrap_policy=POLICY)
+    model.module.forward = lambda x: checkpoint_sequential(list(model), 4, x, use_reentrant=False)
+    gc.disable()
+    model(torch.randn(2, 8)).sum().backward()
+    assert (len(alive), max(alive)) == (16, 2)
 
 
 def test_building_from_meta_holds_one_unit_at_a_time(with_comms):

@@ -136,6 +136,26 @@ def test_parameters_that_only_one_rank_uses(train, case):
     train(lambda: Net(lambda m, x: m.w(m.v(x, x)), case))
 
 
+@cases(
+    recomputed_later=lambda m, x, raw: m.v(m.w(m.u(m.u(x))), raw),
+    recomputed_less=lambda m, x, raw: where_marked(raw, torch.sin, m.v(m.w(m.u(x)), raw)),
+    output_unused=lambda m, x, raw: where_marked(raw, m.v(m.w(m.u(x)), raw).mul, x),
+    no_grad_inside=lambda m, x, raw: m.v(m.w(x) + without_grad(m.u, x), raw),
+)
+def test_ranks_that_recompute_several_units_differently(train, case):
+    def outer(m, x):
+        return checkpoint(case, m, m.first(x), x, use_reentrant=False)
+
+    train(lambda: Net(outer, lambda m, x, raw: where_marked(raw, m.a, x)))
+
+
+def test_a_checkpointed_unit_that_passes_its_input_on(train):
+    def outer(m, x):
+        return checkpoint(lambda y: m.u(m.v(y).sin()), x, use_reentrant=False)
+
+    train(lambda: Net(outer, lambda m, x: x))
+
+
 @pytest.mark.parametrize("input_needs_grad", [False, True])
 def test_a_rank_that_uses_no_parameter_at_all(twins, input_needs_grad):
     for wrap in WRAPPERS.values():

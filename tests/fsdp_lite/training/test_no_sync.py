@@ -114,6 +114,43 @@ def test_it_nests_and_ends_on_an_error(twins, wrap):
     pair.step()
 
 
+@each_wrapper
+def test_zeroing_what_one_rank_accumulated_leaves_zeros_on_all(twins, wrap):
+    def first_layer_if_marked(model, x):
+        return model[2](model[0](x) if (x[:, 0] > 0).any() else x[:, :5])
+
+    def build():
+        model = mlp()
+        return type("Branching", (nn.Sequential,), {"forward": first_layer_if_marked})(*model)
+
+    if wrap is DDP:
+        wrap = functools.partial(DDP, find_unused_parameters=True)
+    else:
+        wrap = functools.partial(wrap, auto_wrap_policy=None)
+    pair = twins(build, wrap)
+    pair.both(sync=False)
+    for optimizer in pair.optimizers:
+        optimizer.zero_grad(set_to_none=False)
+    pair.both(marked=False)
+    assert not pair.plain[0].weight.grad.any()
+    pair.step()
+
+
+def test_ddp_refuses_a_step_on_gradients_that_are_not_reduced(twins):
+    pair = twins(mlp, DDP)
+    pair.both(sync=False)
+    with pytest.raises(RuntimeError, match="not yet reduced"):
+        pair.optimizers[1].step()
+    torch.optim.SGD(mlp().parameters()).step()  # of another model
+    pair.both()
+    pair.step()
+    for set_to_none in (False, True):
+        pair.both(sync=False)
+        for optimizer in pair.optimizers:
+            optimizer.zero_grad(set_to_none)
+        pair.step()
+
+
 def test_fsdp_refuses_gradients_that_are_not_reduced(twins):
     pair = twins(mlp, FULL_SHARD)
     pair.both(sync=False)
