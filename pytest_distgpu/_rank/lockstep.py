@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import inspect
 import sys
 from typing import Any
 
@@ -55,34 +56,71 @@ def prepare(item: pytest.Function, rank: Rank) -> None:
 
 
 def _voting(inner: Any) -> Any:
-    from hypothesis.errors import UnsatisfiedAssumption
-
     @functools.wraps(inner)
-    def in_step(*args: Any, **kwargs: Any) -> None:
+    def in_step(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        rank = context.require("a hypothesis example")
-        try:
-            inner(*args, **kwargs)
-        except UnsatisfiedAssumption:
-            _settle(rank.ask(Vote("rejected"), Votes), "rejected")
-            raise
-        except (Exception, pytest.fail.Exception) as error:
-            if "stranded" in rank.ask(Vote("failed"), Votes).values:
-                raise CannotShrink(error) from error
-            raise
-        _settle(rank.ask(Vote("passed"), Votes), "passed")
+        with _Example():
+            return inner(*args, **kwargs)
 
-    return in_step
+    # pytest-asyncio and anyio wrap it after us, and only if it is still a coroutine function.
+    @functools.wraps(inner)
+    async def in_step_async(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        with _Example():
+            return await inner(*args, **kwargs)
+
+    return in_step_async if inspect.iscoroutinefunction(inner) else in_step
 
 
-def _settle(votes: Votes, own: str) -> None:
+class _Example:
+    """On leaving, the ranks agree on how the example ended."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        __tracebackhide__ = True
+        from hypothesis.errors import UnsatisfiedAssumption
+
+        if error is None or isinstance(error, UnsatisfiedAssumption):
+            own = "rejected" if error else "passed"
+            _settle(_vote(own), own)
+        elif isinstance(error, Exception | pytest.fail.Exception) and (
+            _vote("failed") & {"stranded", "parted"}
+        ):
+            raise CannotShrink(error) from error
+
+
+def _vote(outcome: str) -> set[str]:
+    """The outcomes on all ranks, and "parted" if they did not draw the same values."""
+    from hypothesis.control import current_build_context
+
+    drawn = ascii(getattr(current_build_context().data, "choices", ()))
+    vote = Vote(f"{outcome} {hashlib.sha256(drawn.encode()).hexdigest()}")
+    votes = context.require("a hypothesis example").ask(vote, Votes)
+    cast = [value.partition(" ") for value in votes.values]
+    outcomes = {outcome for outcome, _, _ in cast}
+    return outcomes | {"parted"} if len({digest for *_, digest in cast if digest}) > 1 else outcomes
+
+
+def _settle(votes: set[str], own: str) -> None:
     import hypothesis
 
     __tracebackhide__ = True
-    if "stranded" in votes.values:
+    if "stranded" in votes:
         raise CannotShrink(
             RuntimeError("this rank left an example while others were waiting in it")
         )
-    if "failed" in votes.values or "ended" in votes.values:
-        raise PeerFailed("this example failed on another rank")
-    hypothesis.assume(own == "rejected" or "rejected" not in votes.values)
+    if votes & {"failed", "ended"}:
+        error = PeerFailed("this example failed on another rank")
+        if "parted" in votes:
+            raise CannotShrink(error) from error
+        raise error
+    if "parted" in votes:
+        raise CannotShrink(
+            RuntimeError(
+                "the ranks drew different values: every rank must make the same data.draw() "
+                "calls, and give target() the same score"
+            )
+        )
+    hypothesis.assume(own == "rejected" or "rejected" not in votes)

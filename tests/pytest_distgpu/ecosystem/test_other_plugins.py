@@ -66,6 +66,16 @@ def test_fails_before_a_collective(with_comms, n):
     assert with_comms.rank == 0 or n < 10
     dist.barrier()
 
+@pytest.mark.asyncio
+@given(st.integers(0, 1000))
+async def test_async_examples(with_comms, n):
+    assert n < 10
+
+@given(st.data())
+def test_ranks_part(with_comms, data):
+    for _ in range(1 + with_comms.rank):
+        data.draw(st.integers())
+
 class Machine(RuleBasedStateMachine):
     @rule()
     def step(self): pass
@@ -91,7 +101,7 @@ def test_statuses(run):
         "test_asyncio",
         "test_same_examples",
     }, run.output
-    assert "6 failed, 5 passed" in run.output
+    assert "8 failed, 5 passed" in run.output
     assert " 2 rerun" in run.output
     assert "start: fork" in run.output or "start: fresh (--distgpu-start=fresh)\n" in run.output
 
@@ -114,3 +124,11 @@ def test_hypothesis_does_not_deadlock(run):
 
 def test_a_state_machine_is_refused(run):
     assert "draw a list of steps with @given" in run["TestMachine::runTest"].text
+
+
+def test_an_async_hypothesis_test_runs(run):
+    assert "assert 10 < 10" in run["test_async_examples"].message
+
+
+def test_ranks_that_draw_different_values_are_refused(run):
+    assert "the ranks drew different values" in run["test_ranks_part"].text
