@@ -61,6 +61,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.registered: list[types.ModuleType] = []
 
     def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, types.CodeType):
+            # cloudpickle 3.1.3 blanks the file's name, which tracebacks and coverage need.
+            build, parts = self.dispatch_table[types.CodeType](obj)
+            return build, tuple(obj.co_filename if p == "<dynamic-code>" else p for p in parts)
         if isinstance(obj, type | types.FunctionType):
             for module in self._by_path:
                 name = obj.__name__

@@ -68,6 +68,7 @@ def test_a_failure_names_its_rank_and_shows_its_output():
         run(work, world_size=2)
     assert failure.value.rank == 1
     assert str(failure.value).startswith("rank 1: AssertionError: assert [1] != [1]")
+    assert f"test_run.py:{work.__code__.co_firstlineno + 2}\n" in str(failure.value)
     assert "stdout of rank 1:\nbefore" in str(failure.value)
 
 
