@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 import warnings
 from typing import Any
@@ -21,7 +22,9 @@ def options() -> str | None:
     if running is None:
         return None
     values = {name: running.get_option(f"run:{name}") for name in _OPTIONS}
-    return json.dumps({"config_file": running.config.config_file or False, "run": values})
+    # Where it was when it started: relative paths in its settings begin there.
+    root = sys.modules["coverage.files"].relative_directory()
+    return json.dumps({"file": running.config.config_file or False, "run": values, "root": root})
 
 
 def stop_inherited() -> None:
@@ -33,12 +36,15 @@ def start(settings: str) -> Any:
     import coverage
 
     parsed = json.loads(settings)
-    measuring = coverage.Coverage(data_file=None, config_file=parsed["config_file"])
+    here = os.getcwd()
+    os.chdir(parsed["root"])
+    measuring = coverage.Coverage(data_file=None, config_file=parsed["file"])
     for name, value in parsed["run"].items():
         measuring.set_option(f"run:{name}", value)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the pytest process gives the same ones
         measuring.start()
+    os.chdir(here)
     return measuring
 
 

@@ -30,7 +30,13 @@ FILES = {
         import time, pytest, lib
         from pytest_distgpu import run
 
-        def test_passes(with_comms, rank):
+        @pytest.fixture(scope="module")
+        def elsewhere():
+            with pytest.MonkeyPatch.context() as patch:
+                patch.chdir("..")
+                yield
+
+        def test_passes(with_comms, rank, elsewhere):
             lib.step(rank, "")
 
         def test_fails(with_comms, rank):
