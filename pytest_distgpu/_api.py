@@ -131,7 +131,8 @@ def launch(
     result = blank_result(plan)
     if kept:
         result.output = Captured(kept)
-    launcher = _take_launcher(settings) or Launcher(settings)
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT") or 1)
+    launcher = _take_launcher(settings) or Launcher(settings, workers)
     try:
         launcher.upcoming = size
         launcher.run(plan, Host(), result)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from types import FrameType
 
 from ._messages import Layout, Surroundings
@@ -87,6 +89,24 @@ class RankReads:
         self.first = self.first or what
         if self._on_read:
             self._on_read(what)
+
+
+def may_have_read(modules: Iterable[str], packages: Collection[str]) -> str | None:
+    """Modules that were imported before we could watch are judged by their source.
+
+    Of installed code, only `packages` count.
+    """
+    names = "|".join(_RANK_VARIABLES)
+    quoted = re.compile(f"[\"']({names})[\"']".encode())
+    for name in modules:
+        file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__") or ""
+        if not file.endswith(".py") or file.startswith(_PACKAGE) or name == "__main__":
+            continue
+        if name.partition(".")[0] in packages or not is_library(file):
+            with contextlib.suppress(OSError), open(file, "rb") as source:
+                if found := quoted.search(source.read()):
+                    return f"{os.path.basename(file)} may have read {found[1].decode()} on import"
+    return None
 
 
 class _WatchedEnviron(os._Environ):  # type: ignore[type-arg]

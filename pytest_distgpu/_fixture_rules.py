@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -20,6 +21,10 @@ Key = tuple[str, int]
 _PLACE = "_distgpu_place"
 # Their fixtures hold this process's own machinery: patchers, event loops, tracers.
 _PROCESS_BOUND = ("_pytest", "pytest_mock", "pytest_asyncio", "pytest_cov", "anyio")
+_RANK_WORDS = frozenset(
+    {"RANK", "LOCAL_RANK", "WORLD_SIZE", "get_rank", "get_world_size"}
+    | {"init_process_group", "init_device_mesh", "new_group"}
+)
 
 
 def per_rank(function: F) -> F:
@@ -84,6 +89,15 @@ class FixtureRules:
             or package in _PROCESS_BOUND
             or key[0] in self._for_effects
         )
+
+    def asks_for_its_rank(self, key: Key) -> str | None:
+        """A telling word in the code of a fixture whose place the user has not chosen."""
+        definition = self._definition(key)
+        if definition is None or self._chosen(definition):
+            return None
+        code = getattr(inspect.unwrap(definition.func), "__code__", None)
+        words = (*code.co_names, *code.co_consts) if code else ()
+        return next((word for word in words if isinstance(word, str) and word in _RANK_WORDS), None)
 
     def split(self, names: Iterable[str], asked: Iterable[str]) -> tuple[set[str], dict[Key, bool]]:
         """The names that ranks set up, and the fixtures that run once: is their value wanted?"""

@@ -11,7 +11,7 @@ from typing import Literal, Protocol
 
 Phase = Literal["setup", "call", "teardown", "exit"]
 Outcome = Literal["passed", "failed", "skipped"]
-Stream = Literal["stdout", "stderr"]
+Stream = Literal["stdout", "stderr", "log"]
 PHASES: tuple[Phase, ...] = ("setup", "call", "teardown", "exit")
 
 # A rank writes this to both streams between phases, so that output lands in the right one.
@@ -207,12 +207,14 @@ class Finished:
     exit_code: int = 0
     reusable: bool = False
     imported: tuple[str, ...] = ()  # torch modules that the template lacked
+    has_group: bool = False
 
 
 @dataclass(frozen=True)
 class Subtest:
     title: str
     report: str
+    failed: bool = False
 
 
 @dataclass(frozen=True)

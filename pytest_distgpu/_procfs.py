@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import fcntl
 import functools
 import os
 import re
+import stat
 import sys
 from dataclasses import dataclass
 
@@ -62,6 +64,17 @@ def open_files() -> dict[int, str]:
         with contextlib.suppress(OSError):
             found[int(entry)] = os.readlink(f"/proc/self/fd/{entry}")
     return found
+
+
+def own_file_offsets() -> None:
+    """A fork shares its place in each open file: what one rank reads, the others would skip."""
+    for fd in open_files():
+        with contextlib.suppress(OSError):
+            reads = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+            if reads and stat.S_ISREG(os.fstat(fd).st_mode):
+                with open(f"/proc/self/fd/{fd}", "rb", buffering=0) as copy:
+                    copy.seek(os.lseek(fd, 0, os.SEEK_CUR))
+                    os.dup2(copy.fileno(), fd, os.get_inheritable(fd))
 
 
 def signal_on_parent_death(number: int) -> None:

@@ -210,6 +210,13 @@ def is_skipped(item: pytest.Item) -> bool:
     return True
 
 
+@contextlib.contextmanager
+def skip_marks_ignored() -> Iterator[None]:
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("_pytest.skipping.evaluate_skip_marks", lambda item: None)
+        yield
+
+
 def skip_at_item(reason: str) -> BaseException:
     return pytest.skip.Exception(reason, _use_item_location=True)
 
@@ -307,6 +314,16 @@ def log_handlers(config: pytest.Config) -> dict[str, tuple[Any, int | None]]:
     if plugin and plugin.log_file_handler.baseFilename != os.devnull:
         found["file"] = plugin.log_file_handler, plugin.log_file_level
     return found
+
+
+@contextlib.contextmanager
+def captured_logs_to(config: pytest.Config, take: Callable[[str], None]) -> Iterator[None]:
+    """The lines of a report's "Captured log" section go to `take` instead."""
+    with pytest.MonkeyPatch.context() as patch:
+        if plugin := config.pluginmanager.get_plugin("logging-plugin"):
+            handler = plugin.report_handler
+            patch.setattr(handler, "emit", lambda record: take(handler.format(record)))
+        yield
 
 
 def log_formatter(config: pytest.Config, destination: str) -> Any:

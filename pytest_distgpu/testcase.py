@@ -46,7 +46,7 @@ class DistributedTestCase(unittest.TestCase):
     def rank(self) -> int:
         return context.require("self.rank").start.rank
 
-    @property
+    @functools.cached_property  # so that setUp may assign it
     def device(self) -> torch.device:
         return group.device(context.require("self.device").start)
 
@@ -64,7 +64,7 @@ class DistributedTestCase(unittest.TestCase):
 
     def __dir__(self) -> list[str]:
         # pytest reads every attribute in search of fixtures, and that must open no group.
-        return [name for name in super().__dir__() if name != "process_group"]
+        return [name for name in super().__dir__() if name not in ("device", "process_group")]
 
     def assertEqual(
         self,
@@ -80,6 +80,23 @@ class DistributedTestCase(unittest.TestCase):
         from ._tensor_equality import assert_equal
 
         assert_equal(first, second, msg, rtol, atol, super().assertEqual)
+
+    def assertNotEqual(
+        self,
+        first: Any,
+        second: Any,
+        msg: Any = None,
+        *,
+        rtol: float | None = None,
+        atol: float | None = None,
+    ) -> None:
+        """Fails where `assertEqual` passes."""
+        __tracebackhide__ = True
+        try:
+            self.assertEqual(first, second, rtol=rtol, atol=atol)
+        except AssertionError:
+            return
+        self.fail(f"{first!r} == {second!r}" + f" : {msg}" * (msg is not None))
 
     def run(self, result: Any = None) -> Any:
         if context.current is not None:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from .. import _coverage, _environment, _procfs
-from .._messages import Layout, Release, Start
+from .._messages import Layout, Release, Start, Subtest
 from .._settings import Settings
 from . import claims
 from .local import LocalRanks
@@ -37,6 +37,7 @@ class Crew:
     port: socket.socket  # keeps MASTER_PORT from other runs
     kind: object  # jobs of the same kind can reuse them
     keep: bool = False
+    has_group: bool = False
 
     def close(self) -> None:
         for process in self.processes:
@@ -60,11 +61,15 @@ class Launcher:
     def run(self, plan: Plan, host: Host, result: Result | None = None) -> Result:
         """A given `result` is filled in, so the caller has the output even if interrupted."""
         result = result or blank_result(plan)
+        if plan.placement.gpus and self._workers > 1:  # kept ranks would sit on another's lease
+            plan = dataclasses.replace(plan, reuse=False)
         with self.start(plan, Layout(0, plan.world_size), host) as (ranks, crew):
             Supervisor(ranks, plan, host, result).watch()
-            crew.keep = all(record.kept for record in result.run.ranks)
-            if crew.keep and (ledger := result.run.ledger):
-                crew.keep = ledger.is_settled
+            records, ledger = result.run.ranks, result.run.ledger
+            crew.has_group = any(r.finished and r.finished.has_group for r in records)
+            settled = ledger is None or ledger.is_settled
+            failed = any(isinstance(x, Subtest) and x.failed for _, x in result.extras)
+            crew.keep = all(r.kept for r in records) and settled and not failed
         for record in result.run.ranks:
             self.templates.learn(record.finished.imported if record.finished else ())
         return result
@@ -77,6 +82,7 @@ class Launcher:
         except BaseException:
             self.close()  # a template may be half way through a step
             raise
+        self.route += ", ranks reused" * plan.reuse
         plan = dataclasses.replace(plan, steps=steps)
         with claims.claim(plan, layout.ranks, self._workers > 1, host) as variables:
             crew = self._crew(template, plan, layout, variables)
@@ -104,10 +110,12 @@ class Launcher:
         self, template: Template, plan: Plan, layout: Layout, variables: dict[str, str]
     ) -> Crew:
         read_once = [variables.get(name, os.environ.get(name)) for name in _READ_ONCE]
-        kind = template, layout, plan.placement, plan.ranked, read_once
+        # Kept ranks lack what the template has loaded since it forked them.
+        kind = template, len(template.loaded), layout, plan.placement, plan.ranked, read_once
         if (kept := self._kept) and kept.kind == kind and plan.reuse:
             template.pump()
-            if all(process.code is None for process in kept.processes):
+            alive = all(process.code is None for process in kept.processes)
+            if alive and (plan.wants_group or not kept.has_group):
                 self._kept, kept.keep = None, False
                 return kept
         self._dismiss()
@@ -121,9 +129,10 @@ class Launcher:
     def _dismiss(self) -> None:
         if crew := self._kept:
             self._kept = None
-            for process in crew.processes:
+            living = [process for process in crew.processes if not process.control.ended]
+            for process in living:
                 process.control.send(Release())
-            for process in crew.processes:  # NCCL wants its communicators closed
+            for process in living:  # NCCL wants its communicators closed
                 with contextlib.suppress(EOFError):
                     process.control.receive(5)
             crew.close()

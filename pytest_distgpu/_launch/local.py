@@ -25,7 +25,8 @@ from .._rank.exits import STACK_SIGNAL
 from .._verdict.stacks import parse_dump
 from .template import Process, Template
 
-_CHUNK = 1 << 17  # above a pipe's capacity, so that a read never splits a phase mark
+# Above a pipe's capacity of 16 pages, so that a read never splits a phase mark.
+_CHUNK = 32 * os.sysconf("SC_PAGE_SIZE")
 
 
 class LocalRanks:

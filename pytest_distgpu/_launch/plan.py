@@ -26,6 +26,8 @@ class Plan:
     ranked: bool = True  # ranks get torchrun's variables
     reuse: bool = False
     exits_expected: bool = False
+    outlast_skips: bool = False  # ranks run on after a peer's skip, unless they wait for it
+    wants_group: bool = False  # it may be given ranks whose group is open
 
 
 class Host:

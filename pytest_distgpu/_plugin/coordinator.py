@@ -6,13 +6,13 @@ import contextlib
 import functools
 import pickle
 import unittest
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import TYPE_CHECKING
 
 import pytest
 
 from .. import _pytest_private
-from .._environment import RankReads
+from .._environment import RankReads, may_have_read
 from .._errors import BadInput
 from .._launch import devices, inventory
 from .._launch.devices import Inventory, Needs, Placement, Unavailable
@@ -20,7 +20,8 @@ from .._launch.plan import Plan, Result
 from .._launch.supervisor import blank_result
 from .._rank import session as rank_session
 from .._settings import Settings
-from . import host, jobs, marks, summary
+from .._testcase_needs import DISTRIBUTED
+from . import fixtures, host, jobs, marks, summary
 from .marks import Request
 from .stand_in import StandIn
 
@@ -32,13 +33,16 @@ _FACTS = pytest.StashKey[list[str]]()
 
 
 class Coordinator:
-    def __init__(self, config: pytest.Config, settings: Settings, reads: RankReads) -> None:
+    def __init__(
+        self, config: pytest.Config, settings: Settings, reads: RankReads, unwatched: Sequence[str]
+    ) -> None:
+        """`unwatched` are the modules that were imported before `reads` began."""
         self.config, self.settings = config, settings
         # Other kinds of test, and other machines, come in through these.
         self.readers: list[Callable[[pytest.Item, Settings], Request | None]] = [marks.read]
         self.inventory: Callable[[], Inventory] = inventory.take
         self.run_plan: Callable[[Plan, host.ItemHost, Result], object] = self._run_here
-        self._reads = reads
+        self._reads, self._unwatched = reads, unwatched
         self._indexes: dict[pytest.Item, int] = {}
         self._boot: rank_session.Boot | None = None
 
@@ -67,7 +71,10 @@ class Coordinator:
             inventory.take()  # imports torch, for the template to inherit
             self._indexes = {item: index for index, item in enumerate(session.items)}
             adopt = functools.partial(rank_session.adopt, session, self)
-            self.launcher.templates.fork_this_process(adopt, self._reads.first)
+            names = (getattr(p, "__name__", "") for p in self.config.pluginmanager.get_plugins())
+            plugins = {name.partition(".")[0] for name in names} - {"_pytest"}
+            read = self._reads.first or may_have_read(self._unwatched, plugins)
+            self.launcher.templates.fork_this_process(adopt, read)
         return (yield)
 
     # Outermost, so that waiting for a lease does not count against pytest-timeout.
@@ -182,7 +189,8 @@ class Coordinator:
             templates.rule_out_fork("a test became distributed after collection")
         self._boot = self._boot or rank_session.Boot.of(item.session)
         forked = templates.will_fork(request.ranked)
-        job = jobs.make(item, self._indexes.get(item, -1), settings, request.unmarked, forked)
+        index = self._indexes.get(item, -1)
+        job = jobs.make(item, index, settings, request.unmarked, forked, facts)
         plan = Plan(
             name=f"{item.parent.nodeid}::{item.name}" if item.parent else item.name,
             world_size=request.needs.world_size or 1,
@@ -194,6 +202,8 @@ class Coordinator:
             ranked=request.ranked,
             reuse=settings.reuse and not request.wrap,
             exits_expected=request.exits_expected,
+            outlast_skips=request.unmarked,
+            wants_group=fixtures.uses_with_comms(item) or hasattr(item.function, DISTRIBUTED),
         )
         self.launcher.upcoming = self._size(nextitem)
         item_host = host.ItemHost(self.config, functools.partial(jobs.serve, item))
@@ -202,7 +212,7 @@ class Coordinator:
             self.run_plan(plan, item_host, result)
         finally:
             item_host.finish()
-        route = self.launcher.route + ", ranks reused" * plan.reuse
+        route = self.launcher.route
         facts.append(f"{{}} on {placement.device} with {placement.backend}, start: {route}")
         facts += result.notices
         return result

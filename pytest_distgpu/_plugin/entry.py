@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from collections.abc import Generator
 from typing import Any
 
@@ -16,13 +17,15 @@ from .coordinator import Coordinator
 from .summary import Summary
 
 _READS = pytest.StashKey[RankReads]()
+_EARLIER = pytest.StashKey[tuple[str, ...]]()
 _SETTINGS = pytest.StashKey[_settings.Settings]()
 
 
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     options.add(parser)
-    # The earliest hook: other plugins and conftest files are imported after it.
+    # The earliest hook: conftest files and later plugins are imported after it.
     config: Any = pluginmanager.get_plugin("pytestconfig")
+    config.stash[_EARLIER] = tuple(sys.modules)
     config.stash[_READS] = RankReads().start()
     config.add_cleanup(config.stash[_READS].stop)
 
@@ -48,7 +51,7 @@ def pytest_configure(config: pytest.Config) -> None:
         config.stash[_READS].stop()
         return
     config.add_cleanup(_api.close_launchers)
-    coordinator = Coordinator(config, settings, config.stash[_READS])
+    coordinator = Coordinator(config, settings, config.stash[_READS], config.stash[_EARLIER])
     config.pluginmanager.register(coordinator, "distgpu-coordinator")
     config.pluginmanager.register(Summary(), "distgpu-summary")
     for name in ("torch_suites", "unmarked", "multinode"):

@@ -63,7 +63,7 @@ class ItemHost(Host):
             self._capture.resume()
 
     def output(self, rank: int, stream: Stream, data: bytes) -> None:
-        if self._streams:
+        if self._streams and stream != "log":
             text = self._partial[rank, stream] + self._decoders[rank, stream].decode(data)
             *lines, self._partial[rank, stream] = text.split("\n")
             if len(self._partial[rank, stream]) > _LONGEST_LINE:

@@ -27,8 +27,14 @@ def steps(item: pytest.Function, boot: Boot) -> tuple[Step, ...]:
 
 
 def make(
-    item: pytest.Function, index: int, settings: Settings, unmarked: bool, forked: bool
+    item: pytest.Function,
+    index: int,
+    settings: Settings,
+    unmarked: bool,
+    forked: bool,
+    facts: list[str],
 ) -> ItemJob:
+    """Adds lines for the summary to `facts`."""
     __tracebackhide__ = True
     rules = item_job.fixture_rules(item, settings, unmarked)
     initial = set(_pytest_private.initial_fixtures(item))
@@ -37,6 +43,11 @@ def make(
     order = {name: position for position, name in enumerate(item.fixturenames)}
     values = {}
     for key in sorted(shared, key=lambda key: order.get(key[0], len(order))):
+        if word := rules.asks_for_its_rank(key):
+            facts.append(
+                f"fixture {key[0]!r} of {{}} uses {word} but ran in the pytest process; "
+                "@pytest_distgpu.per_rank runs it in each rank, and @pytest_distgpu.once keeps it"
+            )
         value = _pytest_private.fixture_value(item, *key)
         if shared[key]:
             values[key] = _pickled(item, key, value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 import warnings as warnings_module
 from collections import Counter
@@ -15,9 +16,11 @@ from .. import _pytest_private
 from .._launch.plan import Result
 from .._messages import FixtureShown, Phase, Stream, Subtest, Warned
 from .._verdict.stacks import grouped, name_ranks
+from .._verdict.victims import says_peer_left
 from . import host, reports
 
 T = TypeVar("T")
+_TORCHS_LOG = re.compile(r"^.*c10d_logger\.py.*\n", re.MULTILINE)
 _STREAMS: tuple[Stream, ...] = ("stdout", "stderr")
 
 
@@ -36,11 +39,14 @@ def sections(item: pytest.Item, result: Result, phase: Phase, when: str) -> None
         for stream in _STREAMS:
             text = result.output.text(record.rank, stream, [phase])
             item.add_report_section(when, f"{stream} rank {record.rank}", text)
-    for rank, report in _reports(item, result, phase):
-        item.add_report_section(when, f"log rank {rank}", report.caplog)
-        if phase == "teardown":
-            new = [tuple(pair) for pair in report.user_properties]
-            item.user_properties += [pair for pair in new if pair not in item.user_properties]
+    for record in result.run.ranks:
+        log = result.output.text(record.rank, "log", [phase])
+        if (done := record.phases.get(phase)) and done.error and done.error.peer_lost:
+            log = _TORCHS_LOG.sub("", log)  # torch logs the error that we give one line
+        item.add_report_section(when, f"log rank {record.rank}", log.strip())
+    for _, report in _reports(item, result, phase) if phase == "teardown" else ():
+        new = [tuple(pair) for pair in report.user_properties]
+        item.user_properties += [pair for pair in new if pair not in item.user_properties]
 
 
 def other_sections(item: pytest.Item, result: Result) -> list[tuple[str, str]]:
@@ -63,6 +69,15 @@ def fixtures(item: pytest.Item, result: Result, teardown: bool) -> None:
         host.write_line(item.config, f"{same[0][1].text} [{name_ranks({r for r, _ in same})}]")
 
 
+def _message(report: pytest.TestReport) -> str:
+    crash = getattr(report.longrepr, "reprcrash", None)
+    return str(crash.message) if crash else "failed"
+
+
+def _is_victim(report: pytest.TestReport) -> bool:
+    return report.failed and says_peer_left(_message(report))
+
+
 def subtests(item: pytest.Item, result: Result) -> int:
     """Logs one report for each subtest, and counts those that failed."""
     seen: Counter[tuple[int, str]] = Counter()
@@ -73,15 +88,26 @@ def subtests(item: pytest.Item, result: Result) -> int:
         merged.setdefault((subtest.title, seen[rank, subtest.title]), []).append((rank, report))
     failures = 0
     capture: Any = item.config.pluginmanager.getplugin("capturemanager")
+    has_cause = any(record.failed or record.crashed for record in result.run.ranks) or any(
+        report.failed and not _is_victim(report) for same in merged.values() for _, report in same
+    )
     for same in merged.values():
+        if has_cause and any(_is_victim(report) for _, report in same):
+            # It never ended on those ranks, so only a failure of its own says anything of it.
+            same = [pair for pair in same if pair[1].failed and not _is_victim(pair[1])]
+            if not same:
+                continue
         _, report = max(same, key=lambda pair: (pair[1].failed, pair[1].skipped))
         if report.failed:
             failures += 1
-            who = name_ranks(rank for rank, other in same if other.failed)
+            alike = grouped((pair for pair in same if pair[1].failed), lambda p: _message(p[1]))
+            whos = [name_ranks(rank for rank, _ in group) for group in alike]
             crash = getattr(report.longrepr, "reprcrash", None)
             path, line = (crash.path, crash.lineno) if crash else (str(item.path), 0)
-            message = f"{who}: {crash.message if crash else 'failed'}"
-            parts = [f"{who} failed", report.longrepr]
+            message = f"{whos[0]}: {_message(report)}"
+            parts: list[object] = []
+            for who, group in zip(whos, alike, strict=True):
+                parts += ["\n" * bool(parts) + f"{who} failed", group[0][1].longrepr]
             report.longrepr = _pytest_private.failure_repr(parts, path, line, message)
         elif isinstance(report.longrepr, list):  # JSON has no tuples
             report.longrepr = tuple(report.longrepr)

@@ -20,6 +20,11 @@ from .._verdict.stacks import user_frame
 When = Literal["setup", "call", "teardown"]
 # pytest or pluggy would act on these, were we to raise one.
 _SPECIAL = ("SkipTest", "Exit", "BdbQuit", "StopIteration", "BaseExceptionGroup")
+_NO_GPU = "No CUDA GPUs are available"
+_NO_GPU_ADVICE = (
+    "Ranks that run on CPU are shown no GPU. Put tensors on with_comms.device, or share one GPU "
+    'with the marks gpu(1) and world_size(n, backend="gloo").'
+)
 
 
 def load(config: pytest.Config, serialized: str) -> pytest.TestReport:
@@ -60,6 +65,8 @@ def fill(
             traceback = _longrepr(item, cause)
             parts.append(traceback if hasattr(traceback, "chain") else f"\n{cause.text}")
     notes = list(verdict.notes)
+    if _NO_GPU in lead.summary:
+        notes.append(_NO_GPU_ADVICE)
     if jitter is not None:
         names = [n.name for n in item.listchain() if isinstance(n, pytest.Class | pytest.Item)]
         test = "::".join([os.path.relpath(item.path, item.config.invocation_params.dir), *names])

@@ -68,7 +68,7 @@ def _interact(debugger: pdb.Pdb, *args: Any, **kwargs: Any) -> None:
             debugger.set_continue()
             raise RuntimeError(
                 "the debugger needs pytest's terminal, which an xdist worker or another node "
-                "does not have: run this test without -n, on one machine"
+                "does not have: run this test without -n, on one machine. Inside run(), pass -s too"
             )
         debugger.prompt = f"(Pdb rank {context.require('the debugger').start.rank}) "
         debugger.stdin, debugger.stdout = sys.stdin, sys.stdout

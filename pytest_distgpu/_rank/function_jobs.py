@@ -16,8 +16,13 @@ from .context import Rank
 
 
 def run_as_call(rank: Rank, action: Callable[[], bytes | None]) -> int:
+    def call() -> bytes | None:
+        value = action()
+        group.await_gpu()
+        return value
+
     rank.report(PhaseDone("setup", "passed"))
-    rank.report(errors.attempt("call", action))
+    rank.report(errors.attempt("call", call))
     rank.report(PhaseDone("teardown", "passed"))
     return 0
 

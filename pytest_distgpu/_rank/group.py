@@ -76,6 +76,15 @@ def open_default() -> Comms:
     return _opened[-1]
 
 
+def await_gpu() -> None:
+    """A kernel's error is raised by a later call, and the test may have made its last."""
+    import torch
+
+    __tracebackhide__ = True
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
 def _store(start: Start, timeout: timedelta) -> Any:
     import torch.distributed
 

@@ -130,8 +130,10 @@ class ItemJob:
                 return None
             return functools.partial(self._value, rank, key)
 
-        with _pytest_private.fixtures_replaced(replacement):
-            Protocol(item, rank, self.logs).run()
+        # The pytest process has judged the skip marks. A rank would count only its own GPUs.
+        judged = contextlib.nullcontext() if self.unmarked else _pytest_private.skip_marks_ignored()
+        with _pytest_private.fixtures_replaced(replacement), judged:
+            Protocol(item, rank, self.logs, self.unmarked).run()
         return 0
 
     def prepare(self, rank: Rank) -> pytest.Function:

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import json
 import logging
-import re
 import warnings
 from collections.abc import Generator, Iterator
 from typing import Any, Literal
@@ -15,24 +14,32 @@ import pytest
 
 from .. import _pytest_private
 from .._errors import BadInput
-from .._messages import Error, FixtureShown, Note, PhaseDone, Subtest, Warned
-from . import debugger, errors, lockstep, session
+from .._messages import Error, FixtureShown, Note, Output, PhaseDone, Subtest, Warned
+from . import debugger, errors, group, lockstep, session
 from .context import Rank
 
 When = Literal["setup", "call", "teardown"]
 _STRICT_XPASS = "[XPASS(strict)] "
-_TORCHS_LOG = re.compile(r"\n?^.*c10d_logger\.py.*$", re.MULTILINE)
-_HOOKS = ("pytest_runtest_protocol", "pytest_runtest_logreport", "pytest_warning_recorded")
+_HOOKS = (
+    "pytest_exception_interact",
+    "pytest_runtest_logreport",
+    "pytest_runtest_protocol",
+    "pytest_warning_recorded",
+)
 _SCOPES = ("session", "package", "module", "class", "function")
 
 
 class Protocol:
     """A plugin, for the length of one test."""
 
-    def __init__(self, item: pytest.Function, rank: Rank, logs: dict[str, int | None]) -> None:
+    def __init__(
+        self, item: pytest.Function, rank: Rank, logs: dict[str, int | None], unmarked: bool
+    ) -> None:
+        self._unmarked = unmarked  # then the name world_size is the suite's own
         self._item, self._rank, self._logs = item, rank, logs
         self._config = item.config
         self._sections = 0  # already sent
+        self._when: When = "setup"
 
     def run(self) -> None:
         session.silence(self._config)
@@ -42,6 +49,7 @@ class Protocol:
                 *["pytest_fixture_setup"] * self._config.getoption("setupshow", False),
             ]
             stack.enter_context(_pytest_private.hooked(self._config, self, hooks))
+            stack.enter_context(_pytest_private.captured_logs_to(self._config, self._send_log))
             for destination, level in self._logs.items():
                 formatter = _pytest_private.log_formatter(self._config, destination)
                 stack.enter_context(_relaying(self._rank, destination, formatter, level))
@@ -62,7 +70,15 @@ class Protocol:
         return True
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._rank.send(Subtest(report.head_line or "", self._serialized(report)))
+        self._rank.send(Subtest(report.head_line or "", self._serialized(report), report.failed))
+
+    def pytest_exception_interact(
+        self, call: pytest.CallInfo[None], report: pytest.TestReport
+    ) -> None:
+        """Called for subtests alone: `_phase` sees to the test itself."""
+        at_fault = call.excinfo and not errors.is_victim(call.excinfo.value)
+        if at_fault and self._config.getoption("usepdb", False):
+            self._post_mortem(call, report)
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage) -> None:
         kind = warning_message.category
@@ -83,8 +99,13 @@ class Protocol:
         text = f"{indent}{action:<8} {definition.scope[0].upper()} {definition.argname}"
         self._rank.send(FixtureShown(text, action == "TEARDOWN"))
 
+    def _send_log(self, line: str) -> None:
+        """At once, so that it outlives a crash or a hang."""
+        if self._rank.is_this_process():
+            self._rank.send(Output("log", self._when, f"{line}\n".encode(errors="replace")))
+
     def _phase(self, when: When, **arguments: object) -> bool:
-        item = self._item
+        item, self._when = self._item, when
         hook = getattr(item.ihook, f"pytest_runtest_{when}")
 
         def action() -> None:
@@ -92,8 +113,10 @@ class Protocol:
             if when == "call":
                 lockstep.prepare(item, self._rank)
             hook(item=item, **arguments)
-            if when == "setup":
+            if when == "setup" and not self._unmarked:
                 self._check_world_size()
+            elif when == "call":
+                group.await_gpu()
 
         # Nothing is raised again: in a rank even KeyboardInterrupt is this test's failure.
         call = pytest.CallInfo.from_call(action, when)
@@ -113,6 +136,14 @@ class Protocol:
                 f"the world_size fixture or parameter is {value!r}, but the test runs on {size} "
                 f"ranks: mark it with @pytest.mark.world_size({value!r}), or change the value"
             )
+        value = getattr(self._item.instance, "world_size", size)
+        if isinstance(value, int) and value != size:  # a mark outranked it
+            vars(self._item.instance)["world_size"] = size
+            if self._item.instance.world_size != size:
+                raise BadInput(
+                    f"self.world_size is {value}, but the test runs on {size} ranks: "
+                    "drop the property or the world_size mark, or make them agree"
+                )
 
     def _post_mortem(self, call: pytest.CallInfo[None], report: pytest.TestReport) -> None:
         with debugger.terminal(post_mortem=True) as granted:
@@ -146,8 +177,6 @@ class Protocol:
             reason = errors.printable(said.removeprefix("Skipped: "))
             done = dataclasses.replace(done, outcome="skipped", reason=reason)
         sections = [section for section in report.sections[self._sections :] if section[1]]
-        if done.error and done.error.peer_lost:  # torch logs the error that we give one line
-            sections = [(title, _TORCHS_LOG.sub("", text)) for title, text in sections]
         self._sections = sum(title.startswith("Captured") for title, _ in report.sections)
         if report.longrepr or sections or (when == "teardown" and report.user_properties):
             report.sections = sections

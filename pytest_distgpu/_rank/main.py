@@ -51,6 +51,7 @@ def serve(fds: list[int], stack_file: str, parent: int) -> NoReturn:
 def _serve(fds: list[int], stack_file: str) -> int:
     for fd in fds:
         os.set_inheritable(fd, False)
+    _procfs.own_file_offsets()
     control = Channel(fds[0])
     streams.connect(fds[2], fds[3])
     exits.leave_a_stack(stack_file)
@@ -101,7 +102,8 @@ def _run(rank: Rank) -> Finished:
         and threading.active_count() == 1
         and not _procfs.children()
     )
-    return Finished(code, reusable, () if modules is None else _torch_modules_after(modules))
+    imported = () if modules is None else _torch_modules_after(modules)
+    return Finished(code, reusable, imported, reusable and bool(_torch_private.open_groups()))
 
 
 def _load(rank: Rank) -> Job:

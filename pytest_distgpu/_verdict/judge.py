@@ -47,6 +47,10 @@ class _Fault:
     done: PhaseDone | None  # None for a crash
 
     @property
+    def message(self) -> str:
+        return self.done.error.message if self.done and self.done.error else ""
+
+    @property
     def is_victim(self) -> bool:
         if self.done is not None:
             return bool(self.done.error and self.done.error.peer_lost)
@@ -76,6 +80,8 @@ def judge(run: Run) -> tuple[Verdict, Verdict]:
     teardown = Verdict("passed", "teardown")
     if late:
         teardown = Verdict("failed", "teardown", _causes(late))
+    elif early and run.timed_out and any(r.stopped and r.phase == "teardown" for r in run.ranks):
+        teardown = Verdict("failed", "teardown", (_timeout(run),))
 
     causes = _causes(early)
     lone_victims = [] if own or skips else faults
@@ -151,16 +157,15 @@ def _causes(faults: Sequence[_Fault]) -> tuple[Cause, ...]:
 
     causes = []
     for same_place in sorted(grouped(faults, place), key=urgency):
-        alike = grouped(
-            same_place, lambda f: f.done.error.message if f.done and f.done.error else ""
-        )
+        alike = grouped(same_place, lambda fault: fault.message)
         # A failure that no xfail covers must lead, or the test would pass for expected.
         alike.sort(key=lambda same: urgency(same)[0])
-        causes += [_cause(same, brief=index > 0) for index, same in enumerate(alike)]
+        causes += [_cause(alike[0]), *(_cause(same, alike[0][0].message) for same in alike[1:])]
     return tuple(causes)
 
 
-def _cause(same: Sequence[_Fault], brief: bool) -> Cause:
+def _cause(same: Sequence[_Fault], lead: str | None = None) -> Cause:
+    """`lead` is the message of a failure at the same line, whose traceback is shown."""
     fault = same[0]
     ranks = tuple(other.record.rank for other in same)
     who = name_ranks(ranks)
@@ -170,8 +175,10 @@ def _cause(same: Sequence[_Fault], brief: bool) -> Cause:
         line = f"{who}: {_death(record)}{_DURING[fault.phase]}{at(record.stack)}"
         return Cause(ranks, fault.phase, line, line, format_stack(record.stack))
     summary = f"{who}: {error.message}"
-    if brief:
-        heading = f"{who} failed at the same line: {error.message.splitlines()[0]}"
+    if lead is not None:
+        lines = error.message.splitlines()
+        news = next((line for line in lines if line not in lead.splitlines()), lines[0])
+        heading = f"{who} failed at the same line: {news.strip()}"
         return Cause(ranks, fault.phase, summary, heading, "", fault.done)
     heading = f"{who} failed{_DURING[fault.phase]}{at(error.frames)}"
     return Cause(ranks, fault.phase, summary, heading, error.text, fault.done)

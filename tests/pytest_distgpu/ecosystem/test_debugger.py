@@ -20,6 +20,11 @@ def test_breaks(with_comms, rank):
     breakpoint()
     dist.barrier()
 
+@pytest.mark.world_size(2)
+def test_subtest(subtests, rank):
+    with subtests.test():
+        assert rank == 0
+
 def test_after(with_comms):
     pass
 """
@@ -75,3 +80,11 @@ def test_quitting_ends_the_run(spawn):
     child.expect_exact("Quitting debugger")
     child.expect(pexpect.EOF)
     assert b"passed" not in child.before
+
+
+@pytest.mark.skipif(pytest.version_tuple < (9,), reason="subtests came with pytest 9")
+def test_pdb_opens_for_a_subtest(spawn):
+    child = spawn("--pdb", "-k", "subtest")
+    child.expect_exact("(Pdb rank 1) ")
+    child.sendline("c")
+    child.expect_exact("contains 1 failed subtest")

@@ -122,9 +122,21 @@ def test_subtests(make_suite):
                 for i in range(2):
                     with self.subTest(i=i):
                         self.assertNotEqual((i, self.rank), (0, 1))
+
+        def test_two_errors(with_comms, subtests, rank):
+            with subtests.test():
+                raise [KeyError, ValueError][rank]
+
+        def test_victim(with_comms, subtests, rank):
+            assert rank == 0
+            with subtests.test():
+                with_comms.group.barrier().wait()
     """).run("-v")
-    assert run.statuses == {"test_fixture": "failed", "TestCase::test": "failed"}
+    assert list(run.statuses.values()) == ["failed"] * 4
     subtests = [report for report in run.reports if report["subtest"]]
     outcomes = [report["outcome"] for report in subtests]
-    assert outcomes == ["passed", "failed", "skipped", "failed", "passed"]
+    assert outcomes == ["passed", "failed", "skipped", "failed", "passed", "failed"]
+    assert "rank 0 failed" in subtests[-1]["text"]
+    assert "E           ValueError" in subtests[-1]["text"].partition("rank 1 failed")[2]
+    assert run["test_victim"].message == "rank 1: assert 1 == 0"
     assert subtests[1]["message"] == "rank 1: assert (1, 1) != (1, 1)"

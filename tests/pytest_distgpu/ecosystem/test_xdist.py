@@ -81,6 +81,7 @@ def test_in_the_worker():
     assert "RANK" not in os.environ
     hold(list("01234567"))
 
+@pytest.mark.skipif("os.environ.get('CUDA_VISIBLE_DEVICES') == ''")  # not judged again in the rank
 @pytest.mark.world_size(1, device="cpu")
 def test_on_cpu():
     assert os.environ["CUDA_VISIBLE_DEVICES"] == ""

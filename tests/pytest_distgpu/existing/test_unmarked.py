@@ -119,9 +119,16 @@ MODULES = {
             dist.barrier()
     """,
     "test_unaware.py": """
-        import os
+        import os, pytest
 
         os.environ["FOR_ALL"] = "1"
+
+        class TestOwnSize:
+            world_size = 8
+
+            @pytest.mark.parametrize("world_size", [4])
+            def test_it(self, world_size):
+                assert (self.world_size, world_size) == (8, 4)
 
         def test_keeps_its_variable(rank):
             assert (os.environ["FOR_ALL"], os.environ["RANK"]) == ("1", str(rank))
@@ -179,6 +186,7 @@ def test_outcomes(run):
         "test_mismatch": "failed",
         "Case::test_case": "passed",
         "test_own_store": "passed",
+        "TestOwnSize::test_it[4]": "passed",
         "test_keeps_its_variable": "passed",
     }, run.output
 

@@ -272,3 +272,25 @@ def test_spawn_gives_the_same(make_suite, runs):
     run.assert_all_passed(2)
     assert "start: spawn" in run.output
     assert run["test_seeds"].sections == runs[ROUTES[0]][1]["test_seeds"].sections
+
+
+def test_a_shared_fixture_that_asks_for_its_rank_is_pointed_out(make_suite):
+    run = make_suite("""
+        import os, pytest
+        from pytest_distgpu import once
+
+        @pytest.fixture(scope="module")
+        def shard():
+            return os.environ.get("RANK")
+
+        @pytest.fixture(scope="module")
+        @once
+        def meant():
+            return os.environ.get("RANK")
+
+        def test(with_comms, shard, meant):
+            assert shard is None
+    """).run()
+    run.assert_all_passed(1)
+    assert "fixture 'shard' of 1 test uses RANK but ran in the pytest process" in run.output
+    assert "'meant'" not in run.output

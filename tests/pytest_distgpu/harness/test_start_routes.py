@@ -1,7 +1,5 @@
 """Whatever happened before the first test, ranks are sound and the summary says why."""
 
-import pytest
-
 WORKS = """
 import pytest, torch, torch.distributed as dist
 
@@ -56,6 +54,22 @@ def test_a_conftest_that_reads_its_rank(make_suite):
     assert "start: fresh (conftest.py reads WORLD_SIZE on import)" in run.output
 
 
+def test_a_plugin_that_read_its_rank_before_ours_was_loaded(make_suite):
+    early = {"early.py": "import os\nRANK = int(os.getenv('RANK', 0))"}
+    run = make_suite(early | module("it", "import early", "assert early.RANK == rank")).run(
+        "-pearly"
+    )
+    run.assert_all_passed(1)
+    assert "start: fresh (early.py may have read RANK on import)" in run.output
+
+
+def test_each_rank_has_its_own_place_in_a_file_opened_on_import(make_suite):
+    opens = "FILE = open('data', 'rb', buffering=0)\nFILE.read(1)"
+    run = make_suite({"data": "abc"} | module("it", opens, "assert FILE.read() == b'bc'")).run()
+    run.assert_all_passed(1)
+    assert "start: fork" in run.output
+
+
 def test_the_template_learns_and_is_replaced_when_lost(make_suite):
     run = make_suite("""
         import os, signal, sys, time, pytest, torch
@@ -91,40 +105,3 @@ def test_the_template_learns_and_is_replaced_when_lost(make_suite):
 def test_a_preload_that_does_not_exist(make_suite):
     run = make_suite("def test(with_comms): pass").run("-o", "distgpu_preload=no_such_module")
     assert "distgpu_preload names 'no_such_module'" in run["test"].message
-
-
-REUSE = """
-import os, threading, pytest, torch, torch.distributed as dist
-
-@pytest.fixture(autouse=True)
-def show(with_comms):
-    print(os.getpid(), end="")
-
-@pytest.mark.parametrize("what", {steps})
-def test(what, with_comms, tmp_path):
-    x = torch.ones(1)
-    dist.all_reduce(x)
-    assert x == with_comms.world_size
-    what = what.rstrip("0123456789")
-    assert what != "fail" or with_comms.rank == 0
-    if what == "skip": pytest.skip()
-    if what == "leak": dist.new_group()
-    if what == "destroy": dist.destroy_process_group()
-    if what == "thread": threading.Thread(target=threading.Event().wait, daemon=True).start()
-    if what == "mismatch": dist.all_reduce(x.to([torch.int32, torch.float32][with_comms.rank]))
-    if what == "unreceived" and with_comms.rank: dist.isend(x, 0)
-"""
-
-
-@pytest.mark.parametrize("start", ["auto", "fresh"])
-def test_reuse_restarts_ranks_after_anything_unclean(make_suite, start):
-    unclean = ["fail", "skip", "leak", "destroy", "thread", "mismatch", "unreceived"]
-    steps = [step for index, what in enumerate(unclean) for step in (f"ok{index}", what)] + ["ok"]
-    run = make_suite(REUSE.format(steps=steps)).run("--distgpu-reuse", f"--distgpu-start={start}")
-    assert {name for name, status in run.statuses.items() if status == "failed"} == {
-        "test[fail]",
-        "test[mismatch]",
-    }, run.output
-    pids = [test.sections["Captured stdout rank 0 setup"] for test in run.tests.values()]
-    assert pids[:-1:2] == pids[1::2]
-    assert len(set(pids)) == len(unclean) + 1

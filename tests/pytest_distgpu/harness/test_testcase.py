@@ -24,6 +24,7 @@ class TestIt(DistributedTestCase):
 
     def setUp(self):
         self.value = torch.ones(2, device=self.device)
+        self.device = self.value.device
 
     @skip_if_asan()
     @with_comms
@@ -104,6 +105,8 @@ def test_unittest_main(make_suite):
 def test_equal_values(a, b):
     DistributedTestCase().assertEqual(a, b)
     with pytest.raises(AssertionError):
+        DistributedTestCase().assertNotEqual(a, b)
+    with pytest.raises(AssertionError):
         DistributedTestCase().assertEqual([a], [b, b])
 
 
@@ -122,5 +125,14 @@ def test_equal_values(a, b):
     ],
 )
 def test_unequal_values(a, b):
+    DistributedTestCase().assertNotEqual(a, b)
     with pytest.raises(AssertionError):
         DistributedTestCase().assertEqual(a, b)
+
+
+@pytest.mark.world_size(1)
+class TestAMarkOutranksTheAttribute(DistributedTestCase):
+    world_size = 3
+
+    def test_size(self):
+        self.assertEqual((self.world_size, self.process_group.size()), (1, 1))

@@ -123,6 +123,18 @@ def test_output_before_a_crash(rank):
     print("last words", end="")
     os._exit(1)
 
+def test_log_before_a_crash(rank):
+    import logging
+    logging.getLogger("mine").error("rank %d gives up", rank)
+    os.abort()
+
+def test_one_line_two_messages(with_comms, rank):
+    dist.barrier()
+    raise ValueError(f"\\nshard {rank} is stale")
+
+def test_no_gpu():
+    raise RuntimeError("No CUDA GPUs are available")
+
 class TestUnittest(DistributedTestCase):
     @unittest.expectedFailure
     def test_expected(self):
@@ -158,6 +170,9 @@ STATUSES = {
     "test_output": "failed",
     "test_flood": "failed",
     "test_output_before_a_crash": "failed",
+    "test_log_before_a_crash": "failed",
+    "test_one_line_two_messages": "failed",
+    "test_no_gpu": "failed",
     "TestUnittest::test_expected": "xfailed",
     "TestUnittest::test_unexpected": "failed",
 }
@@ -223,6 +238,21 @@ def test_output_is_capped(run):
 
 def test_output_survives_a_crash(run):
     assert "last words" in run["test_output_before_a_crash"].sections.values()
+
+
+def test_logs_survive_a_crash(run):
+    log = run["test_log_before_a_crash"].sections["Captured log rank 1 call"]
+    assert (log.split()[0], log.endswith("rank 1 gives up")) == ("ERROR", True)
+
+
+def test_a_second_failure_at_one_line_shows_what_differs(run):
+    test = run["test_one_line_two_messages"]
+    other = 1 - int(test.text.split()[1])
+    assert f"rank {other} failed at the same line: shard {other} is stale" in test.text
+
+
+def test_a_cpu_rank_that_reaches_for_a_gpu_is_told_why_it_has_none(run):
+    assert "Put tensors on with_comms.device" in run["test_no_gpu"].text
 
 
 def test_output_streams_with_a_rank_prefix(make_suite, tmp_path):
