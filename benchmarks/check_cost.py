@@ -62,11 +62,19 @@ def pytest_sessionfinish():
 """
 
 
-def training_step(width, batch):
+def linear_step(width):
     layers = [layer for _ in range(4) for layer in (nn.Linear(width, width), nn.ReLU())]
+    return training_step(layers, torch.randn(32, width))
+
+
+def transformer_step(width):
+    layers = [nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0) for _ in range(8)]
+    return training_step(layers, torch.randn(16, 4, width))
+
+
+def training_step(layers, inputs):
     model = DistributedDataParallel(nn.Sequential(*layers))
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
-    inputs = torch.randn(batch, width)
 
     def step():
         optimizer.zero_grad()
@@ -153,8 +161,9 @@ def main():
     parser.add_argument("--turns", type=int, default=300)
     turns = parser.parse_args().turns
     cases = [
-        ("DDP step, 4 x 512 wide", training_step, (512, 32), 3, 0.05),
-        ("DDP step, 4 x 128 wide", training_step, (128, 32), 21, 0.05),
+        ("DDP step, transformer", transformer_step, (64,), 3, 0.05),
+        ("DDP step, 4 x 512 wide", linear_step, (512,), 3, 0.05),
+        ("DDP step, 4 x 128 wide", linear_step, (128,), 21, 0.05),
         ("all_reduce of one float", lone_all_reduce, (), 30, None),
     ]
     for name, make_step, arguments, steps, target in cases:

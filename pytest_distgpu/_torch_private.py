@@ -139,7 +139,19 @@ def hide_from_compiler(function: Callable[..., Any]) -> None:
 
 
 def destroy_library(library: Any) -> None:
-    library._destroy()
+    if hasattr(library, "_destroy"):  # an old torch waits for the last reference to go
+        library._destroy()
+
+
+def reduce_op_of_caller() -> int | None:
+    """For a torch whose dispatcher does not tell: the op that the Python function was given."""
+    frame = sys._getframe(1)
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(f"{__package__}."):
+        frame = frame.f_back
+    if frame.f_globals is not vars(_c10d()):
+        return None
+    reduce_op = getattr(frame.f_locals.get("opts"), "reduceOp", None)
+    return None if reduce_op is None else int(reduce_op.op)
 
 
 def waits_natively(frame: FrameType) -> bool:

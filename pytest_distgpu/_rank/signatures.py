@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from .. import _torch_private
+
 Shapes = tuple[tuple[int, ...], ...]
 
 
@@ -114,8 +116,10 @@ def reduce_op(named: Mapping[str, Any]) -> str:
 
 
 def _reduce_number(value: Any) -> int | None:
-    read = getattr(value, "op", None)  # an older torch does not tell
-    return None if read is None else int(read())
+    if value is None:
+        return None
+    read = getattr(value, "op", None)
+    return _torch_private.reduce_op_of_caller() if read is None else int(read())
 
 
 def root(named: Mapping[str, Any], members: Sequence[int]) -> int | None:

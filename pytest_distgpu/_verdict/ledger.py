@@ -96,7 +96,7 @@ def difference(one: Entry, other: Entry) -> str | None:
             return "dtype"
         if squeezed(a) != squeezed(b) and not _is_flattened_message(a, b):
             return "shape"
-    if a.reduce_op != b.reduce_op:
+    if a.reduce_op and b.reduce_op and a.reduce_op != b.reduce_op:  # an old torch may not tell
         return "reduce op"
     if a.root != b.root:
         return "root"

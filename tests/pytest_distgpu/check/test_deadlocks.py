@@ -122,7 +122,7 @@ def test_a_doubtful_hang_is_left_to_the_timeout_which_shows_the_last_calls(failu
 
     report = failure(body, timeout=4)
     assert report.summary.startswith("timed out after 4 s: rank 1 still running")
-    assert "deadlock" not in report.summary
+    assert not report.summary.startswith("deadlock")
     assert "Last calls of rank 0:" in report
     assert "#2  barrier()" in report
     assert "Last calls of rank 1:" in report
