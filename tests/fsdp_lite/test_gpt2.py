@@ -65,6 +65,16 @@ def test_gpt2_trains_as_in_one_process(with_comms, wrapper):
     )
 
 
+def test_generate_runs_on_summoned_weights(with_comms):
+    plain, model = tiny_gpt2().eval(), by_block(tiny_gpt2()).eval()
+    prompt = torch.randint(1, 256, (1, 4))
+    options = {"max_new_tokens": 5, "attention_mask": torch.ones_like(prompt), "pad_token_id": 0}
+    with pytest.raises(RuntimeError, match="summon_full_params"):
+        model.generate(prompt, **options)
+    with FSDP.summon_full_params(model), torch.no_grad():
+        assert torch.equal(model.generate(prompt, **options), plain.generate(prompt, **options))
+
+
 def test_the_example_runs_under_torchrun(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

@@ -61,6 +61,12 @@ def test_parity(with_comms, strategy):
     check_parity(with_comms, functools.partial(by_layer, sharding_strategy=strategy))
 
 
+@pytest.mark.world_size(2, 3)
+def test_parity_with_the_collectives_of_large_units(with_comms, monkeypatch):
+    monkeypatch.setattr("fsdp_lite._collectives._LARGE", 0)
+    check_parity(with_comms, by_layer)
+
+
 @pytest.mark.world_size(2)
 @pytest.mark.gpu
 @pytest.mark.parametrize("strategy", ShardingStrategy, ids=lambda strategy: strategy.name)
