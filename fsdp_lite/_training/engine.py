@@ -55,13 +55,20 @@ def running_node_number() -> int | None:
     return None if node is None else node_number(node)
 
 
+def require_visible_hooks() -> None:
+    if not hasattr(_autograd, "_top_saved_tensors_default_hooks"):
+        raise RuntimeError(
+            f"FSDP cannot see activation checkpoints on torch {torch.__version__}, and would "
+            "compute wrong gradients under them. Install torch 2.8 or later."
+        )
+
+
 def _innermost_hooks() -> Any:
-    top = getattr(_autograd, "_top_saved_tensors_default_hooks", None)
-    return top(True) if top else None
+    return _autograd._top_saved_tensors_default_hooks(True)
 
 
 def active_pack_hook() -> object:
-    """The innermost saved-tensor hook. None also on a torch that cannot tell."""
+    """The innermost saved-tensor hook, or None."""
     hooks = _innermost_hooks()
     return hooks[0] if hooks else None
 

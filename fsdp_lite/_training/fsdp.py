@@ -50,6 +50,7 @@ class FullyShardedDataParallel(nn.Module):
         param_init_fn: InitFunction | None = None,
         device_id: torch.device | str | int | None = None,
     ) -> None:
+        engine.require_visible_hooks()
         checks.require_module(module)
         if isinstance(module, FullyShardedDataParallel):
             raise ValueError("this module is already wrapped by FSDP")

@@ -143,3 +143,10 @@ def runs_different_units(comms, width, strategy):
 def test_ranks_that_run_different_units_are_named(width, strategy, message):
     with pytest.raises(RankFailure, match=message):
         run(runs_different_units, world_size=2, args=(width, strategy), device="cpu")
+
+
+@pytest.mark.world_size(1)
+def test_a_torch_that_hides_checkpoints_is_refused(with_comms, monkeypatch):
+    monkeypatch.delattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
+    with pytest.raises(RuntimeError, match=r"Install torch 2\.8 or later"):
+        FSDP(nn.Linear(2, 2))
