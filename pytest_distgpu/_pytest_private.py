@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -71,13 +72,16 @@ def collect(collector: pytest.Collector) -> list[Node]:
 def parametrize_unmarked(
     metafunc: pytest.Metafunc, mark: str, name: str, values: Sequence[int], ids: Sequence[str]
 ) -> None:
-    """Multiplies those calls that do not carry `mark` themselves."""
+    """Multiplies those calls that do not carry `mark` themselves. The others get None."""
     metafunc.fixturenames.append(name)
     calls = []
     for group in [[call] for call in metafunc._calls] or [[]]:
         metafunc._calls = group
         if not any(other.name == mark for call in group for other in call.marks):
             metafunc.parametrize(name, values, ids=ids)
+        else:  # pytest 8.4 wants every call to have every parameter
+            metafunc.parametrize(name, [None])
+            metafunc._calls = [dataclasses.replace(metafunc._calls[0], _idlist=group[0]._idlist)]
         calls += metafunc._calls
     metafunc._calls = calls
 
