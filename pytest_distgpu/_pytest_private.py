@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -32,9 +33,12 @@ _abandoned: list[object] = []  # closing these would close descriptors that rank
 
 
 def ini_value(config: pytest.Config, name: str) -> object:
+    """An option is declared as a string, and may be given as a native TOML value."""
     try:
-        return config.getini(name)
-    except (TypeError, pytest.UsageError):  # a native TOML value, not the declared string
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # of the TypeError to come
+            return config.getini(name)
+    except (TypeError, pytest.UsageError):
         return config._inicfg[name].value
 
 

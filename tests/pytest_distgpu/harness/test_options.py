@@ -52,6 +52,7 @@ def test_ini_values(make_suite, name, text):
         device="cpu", timeout=7.0, no_check=True, world_size=3, jitter=0, preload=("json", "csv")
     )
     assert str(expected) in run.output
+    assert "Warning" not in run.output
 
 
 @pytest.mark.parametrize(
