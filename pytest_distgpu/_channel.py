@@ -24,7 +24,9 @@ class Channel:
         self._buffer = bytearray()
         self._messages: deque[object] = deque()
         self._fds: deque[int] = deque()
-        self._sending = threading.Lock()
+        self._sending = threading.RLock()
+        self._outbox: deque[tuple[bytes, Sequence[int]]] = deque()
+        self._writing = False
         self.ended = False
 
     def fileno(self) -> int:
@@ -33,14 +35,21 @@ class Channel:
     def send(self, message: object, fds: Sequence[int] = ()) -> None:
         """A dead peer is no error here: whoever reaps it reports that."""
         body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        data = memoryview(_HEADER.pack(len(body)) + body)
-        try:
-            with self._sending:
-                sent = socket.send_fds(self._socket, [data], fds) if fds else 0
-                if sent < len(data):
-                    self._socket.sendall(data[sent:])
-        except (BrokenPipeError, ConnectionResetError):
-            pass
+        with self._sending, contextlib.suppress(BrokenPipeError, ConnectionResetError):
+            self._outbox.append((_HEADER.pack(len(body)) + body, fds))
+            # A signal handler or a finalizer that logs comes back in while we write.
+            while self._outbox and not self._writing:
+                try:
+                    self._writing = True
+                    if self._outbox:  # a handler may have emptied it just now
+                        self._write(*self._outbox.popleft())
+                finally:
+                    self._writing = False
+
+    def _write(self, data: bytes, fds: Sequence[int]) -> None:
+        sent = socket.send_fds(self._socket, [data], fds) if fds else 0
+        if sent < len(data):
+            self._socket.sendall(memoryview(data)[sent:])
 
     def drain(self) -> list[object]:
         """The whole messages that have arrived. Never blocks, even on half of one."""

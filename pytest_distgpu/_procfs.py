@@ -28,7 +28,6 @@ _PRIVATE_MEMORY = re.compile(
 class Task:
     id: int
     name: str
-    state: str
     parent: int
 
 
@@ -39,8 +38,7 @@ def _tasks(directory: str) -> list[Task]:
             with contextlib.suppress(OSError), open(f"{directory}/{entry}/stat", "rb") as file:
                 head, _, rest = file.read().decode(errors="replace").rpartition(")")
                 if rest:
-                    state, parent = rest.split()[:2]
-                    found.append(Task(int(entry), head.partition("(")[2], state, int(parent)))
+                    found.append(Task(int(entry), head.partition("(")[2], int(rest.split()[1])))
     return found
 
 

@@ -10,6 +10,10 @@ import torch
 __unittest = True  # hides these frames from tracebacks
 
 
+class Incomparable(AssertionError):
+    """Neither equal nor unequal: the comparison itself failed."""
+
+
 def assert_equal(
     first: Any,
     second: Any,
@@ -23,11 +27,14 @@ def assert_equal(
 
     def compare(a: Any, b: Any, path: str) -> None:
         note = " ".join(filter(None, [path and f"at {path}", msg and str(msg)])) or None
+        if (a is None and _is_array(b)) or (b is None and _is_array(a)):
+            raise AssertionError(f"{a!r} != {b!r}\n{note or ''}".rstrip())
         if _is_array(a) or _is_array(b) or (rtol is not None and isinstance(a, int | float)):
             try:
                 torch.testing.assert_close(*_as_tensors(a, b), rtol=rtol, atol=atol)
             except (AssertionError, TypeError, ValueError, RuntimeError) as error:
-                raise AssertionError(f"{error}\n{note or ''}".rstrip()) from None
+                kind = AssertionError if isinstance(error, AssertionError) else Incomparable
+                raise kind(f"{error}\n{note or ''}".rstrip()) from None
         elif rtol is None and not _holds_array(a) and not _holds_array(b):
             plain(a, b, note)
         elif isinstance(a, Mapping) and isinstance(b, Mapping):

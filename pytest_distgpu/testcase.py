@@ -92,8 +92,12 @@ class DistributedTestCase(unittest.TestCase):
     ) -> None:
         """Fails where `assertEqual` passes."""
         __tracebackhide__ = True
+        from ._tensor_equality import Incomparable
+
         try:
             self.assertEqual(first, second, rtol=rtol, atol=atol)
+        except Incomparable:
+            raise
         except AssertionError:
             return
         self.fail(f"{first!r} == {second!r}" + f" : {msg}" * (msg is not None))

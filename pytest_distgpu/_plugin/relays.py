@@ -41,8 +41,8 @@ def sections(item: pytest.Item, result: Result, phase: Phase, when: str) -> None
             item.add_report_section(when, f"{stream} rank {record.rank}", text)
     for record in result.run.ranks:
         log = result.output.text(record.rank, "log", [phase])
-        if (done := record.phases.get(phase)) and done.error and done.error.peer_lost:
-            log = _TORCHS_LOG.sub("", log)  # torch logs the error that we give one line
+        # torch logs the error of a stranded rank, to which we give one line.
+        log = _TORCHS_LOG.sub(lambda line: "" if says_peer_left(line[0]) else line[0], log)
         item.add_report_section(when, f"log rank {record.rank}", log.strip())
     for _, report in _reports(item, result, phase) if phase == "teardown" else ():
         new = [tuple(pair) for pair in report.user_properties]

@@ -138,7 +138,7 @@ class Protocol:
             )
         value = getattr(self._item.instance, "world_size", size)
         if isinstance(value, int) and value != size:  # a mark outranked it
-            vars(self._item.instance)["world_size"] = size
+            getattr(self._item.instance, "__dict__", {})["world_size"] = size
             if self._item.instance.world_size != size:
                 raise BadInput(
                     f"self.world_size is {value}, but the test runs on {size} ranks: "

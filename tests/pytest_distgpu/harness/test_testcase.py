@@ -136,3 +136,8 @@ class TestAMarkOutranksTheAttribute(DistributedTestCase):
 
     def test_size(self):
         self.assertEqual((self.world_size, self.process_group.size()), (1, 1))
+
+
+def test_a_comparison_that_breaks_is_no_inequality():
+    with pytest.raises(AssertionError):
+        DistributedTestCase().assertNotEqual(torch.ones(1), torch.ones(1), rtol="1e-3")

@@ -132,6 +132,19 @@ def test_one_line_two_messages(with_comms, rank):
     dist.barrier()
     raise ValueError(f"\\nshard {rank} is stale")
 
+@pytest.mark.world_size(1, timeout=60)
+def test_logs_from_a_signal_handler():
+    import logging, signal
+    handled = []
+    def handler(*_):
+        logging.getLogger("mine").error("tick")
+        handled.append(signal.setitimer(signal.ITIMER_REAL, 0.0005))
+    signal.signal(signal.SIGALRM, handler)
+    handler()
+    while len(handled) < 200:
+        logging.getLogger("mine").error("x" * 100_000)
+    signal.signal(signal.SIGALRM, signal.SIG_IGN)
+
 def test_no_gpu():
     raise RuntimeError("No CUDA GPUs are available")
 
@@ -172,6 +185,7 @@ STATUSES = {
     "test_output_before_a_crash": "failed",
     "test_log_before_a_crash": "failed",
     "test_one_line_two_messages": "failed",
+    "test_logs_from_a_signal_handler": "passed",
     "test_no_gpu": "failed",
     "TestUnittest::test_expected": "xfailed",
     "TestUnittest::test_unexpected": "failed",
@@ -204,6 +218,7 @@ def test_victims_get_one_line_after_the_cause(run):
     assert lines[0].startswith("rank 1 failed at test_it.py:")
     assert any(line.startswith("E       assert 1 != 1") for line in lines)
     assert lines[-1].startswith(("ranks 0, 2: stranded", "rank 2: st"))
+    assert "c10d_logger" not in str(run["test_victims"].sections)
 
 
 def test_a_skip_of_all_ranks_keeps_its_reason_and_line(run):
