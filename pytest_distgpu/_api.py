@@ -17,7 +17,7 @@ from ._messages import Step, Stream
 from ._rank.function_jobs import FunctionJob, ScriptJob
 from ._settings import Settings
 from ._verdict.judge import judge
-from ._verdict.output import Captured
+from ._verdict.output import Captured, encodable
 
 if TYPE_CHECKING:
     from ._launch.devices import Needs
@@ -157,9 +157,7 @@ def replay(result: Result) -> None:
     for record in result.run.ranks:
         for stream, file in streams.items():
             for line in result.output.text(record.rank, stream).splitlines():
-                encoding = getattr(file, "encoding", None) or "utf-8"
-                line = line.encode(encoding, "backslashreplace").decode(encoding)
-                print(f"[rank {record.rank}] {line}", file=file)
+                print(f"[rank {record.rank}] {encodable(line, file)}", file=file)
 
 
 def _take_launcher(settings: Settings) -> Launcher | None:

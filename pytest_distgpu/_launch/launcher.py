@@ -15,10 +15,10 @@ from dataclasses import dataclass
 from .. import _coverage, _environment, _procfs
 from .._messages import Layout, Release, Start, Subtest
 from .._settings import Settings
-from . import claims
+from . import claims, ports
 from .local import LocalRanks
 from .plan import Host, Plan, Result
-from .supervisor import Supervisor, blank_result
+from .supervisor import Supervisor
 from .template import Process, Template
 from .templates import Templates
 
@@ -58,9 +58,8 @@ class Launcher:
         self._kept: Crew | None = None
         self._jobs = itertools.count()
 
-    def run(self, plan: Plan, host: Host, result: Result | None = None) -> Result:
-        """A given `result` is filled in, so the caller has the output even if interrupted."""
-        result = result or blank_result(plan)
+    def run(self, plan: Plan, host: Host, result: Result) -> None:
+        """`result` is filled in, so the caller has the output even if interrupted."""
         if plan.placement.gpus and self._workers > 1:  # kept ranks would sit on another's lease
             plan = dataclasses.replace(plan, reuse=False)
         with self.start(plan, Layout(0, plan.world_size), host) as (ranks, crew):
@@ -72,7 +71,6 @@ class Launcher:
             crew.keep = all(r.kept for r in records) and settled and not failed
         for record in result.run.ranks:
             self.templates.learn(record.finished.imported if record.finished else ())
-        return result
 
     @contextlib.contextmanager
     def start(self, plan: Plan, layout: Layout, host: Host) -> Iterator[tuple[LocalRanks, Crew]]:
@@ -119,10 +117,7 @@ class Launcher:
                 self._kept, kept.keep = None, False
                 return kept
         self._dismiss()
-        port = socket.socket()
-        port.bind(("127.0.0.1", 0))
-        # Bound but not listening: nobody else is given it, and a TCPStore can still take it.
-        port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        port = ports.reserve("127.0.0.1")
         directory = tempfile.mkdtemp(dir=template.directory)
         return Crew(template, template.take(layout.ranks), directory, port, kind)
 

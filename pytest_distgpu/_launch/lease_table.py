@@ -12,7 +12,6 @@ import errno
 import functools
 import json
 import os
-import select
 import stat
 import threading
 import time
@@ -20,6 +19,7 @@ from collections.abc import Iterator
 
 import filelock
 
+from .._channel import readable
 from .._errors import BadInput
 from .lease_queue import Request, serve
 
@@ -94,11 +94,9 @@ class Ticket:
         return bool(self.request.taken)
 
     def wait(self, seconds: float) -> None:
-        if (descriptor := _descriptors.get(self.path)) is not None:
-            poll = select.poll()
-            poll.register(descriptor, select.POLLIN)
-            if poll.poll(seconds * 1000):
-                os.read(descriptor, 4096)
+        descriptor = _descriptors.get(self.path)
+        if descriptor is not None and readable([descriptor], seconds):
+            os.read(descriptor, 4096)
 
     def leave(self) -> None:
         if not is_ours(self.path):  # a forked child is unwinding its parent's stack

@@ -46,9 +46,9 @@ _LAST_WORDS = 0.3
 
 
 class Supervisor:
-    def __init__(self, ranks: Ranks, plan: Plan, host: Host, result: Result | None = None) -> None:
+    def __init__(self, ranks: Ranks, plan: Plan, host: Host, result: Result) -> None:
         self._ranks, self._plan, self._host = ranks, plan, host
-        self._result = result or blank_result(plan)
+        self._result = result
         self._run = self._result.run
         self._records = self._run.ranks
         self._paused_for = 0.0
@@ -63,7 +63,7 @@ class Supervisor:
         self._votes: dict[int, Vote] = {}
         self._terminal = TerminalQueue(ranks, host, self._result)
 
-    def watch(self) -> Result:
+    def watch(self) -> None:
         try:
             while running := [r for r in self._records if r.exited is None and not r.kept]:
                 self._poll(_TICK)
@@ -78,7 +78,6 @@ class Supervisor:
         for record in self._records:
             if record.crashed:
                 record.last_stderr = self._result.output.text(record.rank, "stderr")[-2000:]
-        return self._result
 
     def _now(self) -> float:
         """A clock that stands still in the debugger, and while we run a fixture."""

@@ -14,6 +14,7 @@ import pytest
 from .. import _pytest_private
 from .._launch.plan import Host
 from .._messages import FixtureValue, Note, Stream, WantFixture
+from .._verdict.output import encodable
 
 _LONGEST_LINE = 8192  # a progress bar never ends its line
 
@@ -87,7 +88,6 @@ class ItemHost(Host):
             return
         file = sys.stdout if stream == "stdout" else sys.stderr
         text = "\n" * (not self._printed) + "".join(f"[rank {rank}] {line}\n" for line in lines)
-        encoding = getattr(file, "encoding", None) or "utf-8"
-        print(text.encode(encoding, "backslashreplace").decode(encoding), end="", file=file)
+        print(encodable(text, file), end="", file=file)
         file.flush()
         self._printed = True

@@ -37,8 +37,8 @@ def make(
     """Adds lines for the summary to `facts`."""
     __tracebackhide__ = True
     rules = item_job.fixture_rules(item, settings, unmarked)
-    initial = set(_pytest_private.initial_fixtures(item))
-    roots = [name for name in item.fixturenames if name in initial or name in _added(item)]
+    direct = _added(item).union(_pytest_private.initial_fixtures(item))
+    roots = [name for name in item.fixturenames if name in direct]
     in_ranks, shared = rules.split(roots, _pytest_private.asked_fixtures(item))
     order = {name: position for position, name in enumerate(item.fixturenames)}
     values = {}

@@ -28,10 +28,10 @@ def _extras(result: Result, kind: type[T]) -> list[tuple[int, T]]:
     return [(rank, extra) for rank, extra in result.extras if isinstance(extra, kind)]
 
 
-def _reports(item: pytest.Item, result: Result, phase: Phase) -> Iterator[tuple[int, Any]]:
+def _reports(item: pytest.Item, result: Result, phase: Phase) -> Iterator[Any]:
     for record in result.run.ranks:
         if (done := record.phases.get(phase)) and done.report:
-            yield record.rank, reports.load(item.config, done.report)
+            yield reports.load(item.config, done.report)
 
 
 def sections(item: pytest.Item, result: Result, phase: Phase, when: str) -> None:
@@ -44,13 +44,13 @@ def sections(item: pytest.Item, result: Result, phase: Phase, when: str) -> None
         # torch logs the error of a stranded rank, to which we give one line.
         log = _TORCHS_LOG.sub(lambda line: "" if says_peer_left(line[0]) else line[0], log)
         item.add_report_section(when, f"log rank {record.rank}", log.strip())
-    for _, report in _reports(item, result, phase) if phase == "teardown" else ():
+    for report in _reports(item, result, phase) if phase == "teardown" else ():
         new = [tuple(pair) for pair in report.user_properties]
         item.user_properties += [pair for pair in new if pair not in item.user_properties]
 
 
 def other_sections(item: pytest.Item, result: Result) -> list[tuple[str, str]]:
-    found = (tuple(pair) for _, r in _reports(item, result, "call") for pair in r.sections)
+    found = (tuple(pair) for r in _reports(item, result, "call") for pair in r.sections)
     return [(title, text) for title, text in dict.fromkeys(found) if "Captured" not in title]
 
 

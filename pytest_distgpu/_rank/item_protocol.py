@@ -70,15 +70,16 @@ class Protocol:
         return True
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._rank.send(Subtest(report.head_line or "", self._serialized(report), report.failed))
+        self._rank.send(
+            Subtest(report.head_line or "", serialized(self._config, report), report.failed)
+        )
 
     def pytest_exception_interact(
         self, call: pytest.CallInfo[None], report: pytest.TestReport
     ) -> None:
         """Called for subtests alone: `_phase` sees to the test itself."""
-        at_fault = call.excinfo and not errors.is_victim(call.excinfo.value)
-        if at_fault and self._config.getoption("usepdb", False):
-            self._post_mortem(call, report)
+        if call.excinfo and not errors.is_victim(call.excinfo.value):
+            post_mortem(self._item, self._rank, call, report)
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage) -> None:
         kind = warning_message.category
@@ -123,8 +124,8 @@ class Protocol:
         report = item.ihook.pytest_runtest_makereport(item=item, call=call)
         done = self._outcome(when, call, report)
         at_fault = done.error and not done.error.peer_lost and done.xfail is None
-        if at_fault and call.excinfo and self._config.getoption("usepdb", False):
-            self._post_mortem(call, report)
+        if at_fault and call.excinfo:
+            post_mortem(self._item, self._rank, call, report)
         self._rank.report(done)
         return done.outcome == "passed"
 
@@ -144,13 +145,6 @@ class Protocol:
                     f"self.world_size is {value}, but the test runs on {size} ranks: "
                     "drop the property or the world_size mark, or make them agree"
                 )
-
-    def _post_mortem(self, call: pytest.CallInfo[None], report: pytest.TestReport) -> None:
-        with debugger.terminal(post_mortem=True) as granted:
-            if granted:
-                print(f"\nrank {self._rank.start.rank} failed", end="")
-                with contextlib.suppress(pytest.exit.Exception):  # the supervisor is told
-                    _pytest_private.post_mortem(self._item, call, report)
 
     def _outcome(
         self, when: When, call: pytest.CallInfo[None], report: pytest.TestReport
@@ -180,12 +174,26 @@ class Protocol:
         self._sections = sum(title.startswith("Captured") for title, _ in report.sections)
         if report.longrepr or sections or (when == "teardown" and report.user_properties):
             report.sections = sections
-            done = dataclasses.replace(done, report=self._serialized(report))
+            done = dataclasses.replace(done, report=serialized(self._config, report))
         return done
 
-    def _serialized(self, report: pytest.TestReport) -> str:
-        data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
-        return errors.printable(json.dumps(data, default=str, ensure_ascii=False, skipkeys=True))
+
+def post_mortem(
+    item: pytest.Item, rank: Rank, call: pytest.CallInfo[None], report: pytest.TestReport
+) -> None:
+    """Opens the debugger under `--pdb`, unless another rank's failure has had it."""
+    if not item.config.getoption("usepdb", False):
+        return
+    with debugger.terminal(post_mortem=True) as granted:
+        if granted:
+            print(f"\nrank {rank.start.rank} failed", end="")
+            with contextlib.suppress(pytest.exit.Exception):  # the supervisor is told
+                _pytest_private.post_mortem(item, call, report)
+
+
+def serialized(config: pytest.Config, report: pytest.TestReport) -> str:
+    data = config.hook.pytest_report_to_serializable(config=config, report=report)
+    return errors.printable(json.dumps(data, default=str, ensure_ascii=False, skipkeys=True))
 
 
 def _message(report: pytest.TestReport, raised: BaseException) -> str | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import json
 import multiprocessing
 import os
 import pickle
@@ -16,9 +15,9 @@ from typing import Any, NoReturn
 
 import pytest
 
-from .. import _pytest_private, _torch_suite_private
+from .. import _torch_suite_private
 from .._messages import PhaseDone
-from . import debugger, errors, exits, streams
+from . import errors, exits, item_protocol, streams
 from .context import Rank, clock
 from .item_job import ItemJob
 
@@ -158,14 +157,9 @@ class _Attempt:
         call = pytest.CallInfo.from_call(again, "call")
         error.__context__ = context  # raising has chained it to the exit that it led to
         report = pytest.TestReport.from_item_and_call(item, call)
-        data = item.config.hook.pytest_report_to_serializable(config=item.config, report=report)
-        serialized = errors.printable(json.dumps(data, default=str, ensure_ascii=False))
-        if item.config.getoption("usepdb", False) and not described.peer_lost:
-            with debugger.terminal(post_mortem=True) as granted:
-                if granted:
-                    print(f"\nrank {self._rank.start.rank} failed", end="")
-                    with contextlib.suppress(pytest.exit.Exception):  # the supervisor is told
-                        _pytest_private.post_mortem(item, call, report)
+        serialized = item_protocol.serialized(item.config, report)
+        if not described.peer_lost:
+            item_protocol.post_mortem(item, self._rank, call, report)
         xfail = str(error) if isinstance(error, pytest.xfail.Exception) else None
         return PhaseDone("call", "failed", error=described, xfail=xfail, report=serialized)
 

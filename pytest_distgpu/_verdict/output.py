@@ -10,6 +10,12 @@ from .._messages import PHASES, Output, Phase, Stream
 _KEPT = 64 * 1024  # bytes at each end, for each rank, stream and phase
 
 
+def encodable(text: str, file: object) -> str:
+    """With escapes for what `file` could not print."""
+    encoding = getattr(file, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
 class _Capped:
     def __init__(self) -> None:
         self._head = bytearray()

@@ -11,6 +11,7 @@ import struct
 from collections.abc import Iterable, Iterator
 
 from ... import _procfs
+from .. import ports
 
 _GLOO = "GLOO_SOCKET_IFNAME"
 _SIOCGIFADDR = 0x8915
@@ -58,10 +59,7 @@ def gloo_on(interface: str | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def reserved_port() -> Iterator[int]:
-    """Bound but not listening: nobody else is given it, and a TCPStore can still take it."""
-    with socket.socket() as holder:
-        holder.bind(("", 0))
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    with ports.reserve("") as holder:
         yield holder.getsockname()[1]
 
 
