@@ -23,7 +23,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from pytest_distgpu import RankFailure, run
-from pytest_distgpu._rank import collectives
+from pytest_distgpu._check import kernels
 
 TESTS = """
 import os, pytest, torch, torch.distributed as dist
@@ -37,10 +37,10 @@ def test_sum(with_comms, turn):
 # Two pytest processes pass a token, so that their tests alternate.
 CONFTEST = """
 import json, os, time, pytest
-from pytest_distgpu._rank import collectives
+from pytest_distgpu._check import kernels
 
 if os.environ["CHECK"] == "off":
-    collectives.attach = lambda: None  # else ranks would pay for detaching
+    kernels.attach = lambda: None  # else ranks would pay for detaching
 mine, other = map(int, os.environ["TOKEN"].split())
 pid, seconds = os.getpid(), []
 
@@ -95,10 +95,10 @@ def take_turns(comms, make_step, arguments, turns, steps):
     for turn in range(turns):
         for check in sorted(seconds, reverse=turn % 2):
             # Attaching empties the caches and slows the next steps, so both sides do it.
-            collectives.detach()
-            collectives.attach()
+            kernels.detach()
+            kernels.attach()
             if check == "off":
-                collectives.detach()
+                kernels.detach()
             step()
             step()
             seconds[check].append(statistics.median(timeit.repeat(step, number=1, repeat=steps)))

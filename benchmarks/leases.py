@@ -11,8 +11,8 @@ import statistics
 import tempfile
 import time
 
-from pytest_distgpu._launch import lease_queue
-from pytest_distgpu._launch.leases import lease
+from pytest_distgpu._launch.devices import lease_queue
+from pytest_distgpu._launch.devices.leases import lease
 
 KEYS = [str(index) for index in range(8)]
 SHARES = {1: 50, 2: 30, 4: 15, 8: 5}  # percent of tests, by the GPUs they need

@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING, Any
 
 from ._api import run, run_script
-from ._errors import RankFailure
-from ._fixture_rules import once, per_rank
-from ._rank.collectives import record_collectives
+from ._check.kernels import record_collectives
+from ._core.errors import RankFailure
+from ._item.fixture_rules import once, per_rank
 from ._rank.group import Comms
 
 if TYPE_CHECKING:

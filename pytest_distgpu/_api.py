@@ -11,16 +11,17 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from . import _pickling, _settings
-from ._errors import BadInput, RankFailure
-from ._messages import Step, Stream
+from ._core import pickling
+from ._core import settings as _settings
+from ._core.errors import BadInput, RankFailure
+from ._core.messages import Step, Stream
+from ._core.settings import Settings
 from ._rank.function_jobs import FunctionJob, ScriptJob
-from ._settings import Settings
 from ._verdict.judge import judge
 from ._verdict.output import Captured, encodable
 
 if TYPE_CHECKING:
-    from ._launch.devices import Needs
+    from ._launch.devices.choice import Needs
     from ._launch.launcher import Launcher
     from ._launch.plan import Result
     from ._rank.context import Job
@@ -62,7 +63,7 @@ def run(
     needs, timeout, check = _keywords(world_size, backend, device, timeout, check)
     way_out = "Create it inside the function, or pass what it is made from."
     job = FunctionJob(
-        _pickling.dumps((fn, tuple(args)), "the function with its args", way_out, with_source=True),
+        pickling.dumps((fn, tuple(args)), "the function with its args", way_out, with_source=True),
         _settings.flag("init", init),
     )
     name = getattr(fn, "__qualname__", type(fn).__qualname__)
@@ -95,7 +96,7 @@ def run_script(
 def _keywords(
     world_size: object, backend: object, device: object, timeout: object, check: object
 ) -> tuple[Needs, float | None, bool | None]:
-    from ._launch.devices import Needs
+    from ._launch.devices.choice import Needs
 
     size = _settings.world_size("world_size", world_size, _settings.active[-1])
     chosen = _settings.keywords(backend=backend, device=device, timeout=timeout, check=check)
@@ -114,14 +115,14 @@ def launch(
 ) -> Result:
     """Returns only if the job passed. A skip is `unittest.SkipTest`, which pytest knows too."""
     __tracebackhide__ = True
-    from ._launch import devices, inventory
+    from ._launch.devices import choice, inventory
     from ._launch.launcher import Launcher
     from ._launch.plan import Host, Plan
     from ._launch.supervisor import blank_result
 
     settings = _settings.active[-1]
-    placement = devices.choose(needs, inventory.take(), settings)
-    if isinstance(placement, devices.Unavailable):
+    placement = choice.choose(needs, inventory.take(), settings)
+    if isinstance(placement, choice.Unavailable):
         raise (RankFailure if placement.fail else unittest.SkipTest)(placement.reason)
     checked = check is not False and not settings.no_check
     size = needs.world_size or 1

@@ -10,11 +10,13 @@ import unittest
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from . import _api, _settings, _testcase_needs
-from ._errors import BadInput, RankFailure
-from ._launch.devices import Needs
+from . import _api
+from ._core import settings as _settings
+from ._core.errors import BadInput, RankFailure
+from ._launch.devices.choice import Needs
 from ._rank import context, group
-from ._rank.case_job import CaseJob
+from ._unittest import case_needs
+from ._unittest.case_job import CaseJob
 
 if TYPE_CHECKING:
     import torch
@@ -77,7 +79,7 @@ class DistributedTestCase(unittest.TestCase):
     ) -> None:
         """Compares tensors, also in containers, with `torch.testing.assert_close`."""
         __tracebackhide__ = True
-        from ._tensor_equality import assert_equal
+        from ._unittest.equality import assert_equal
 
         assert_equal(first, second, msg, rtol, atol, super().assertEqual)
 
@@ -92,7 +94,7 @@ class DistributedTestCase(unittest.TestCase):
     ) -> None:
         """Fails where `assertEqual` passes."""
         __tracebackhide__ = True
-        from ._tensor_equality import Incomparable
+        from ._unittest.equality import Incomparable
 
         try:
             self.assertEqual(first, second, rtol=rtol, atol=atol)
@@ -144,11 +146,11 @@ def _only_in_ranks(function: Callable[[type], None]) -> Callable[[type], None]:
 
 def _launch(case: DistributedTestCase, method: Callable[[], None]) -> None:
     cls = type(case)
-    size, *more = _testcase_needs.sizes(cls, case._testMethodName, _active())
+    size, *more = case_needs.sizes(cls, case._testMethodName, _active())
     if more:
         raise BadInput(f"{cls.__name__}.world_size has several sizes: add a subclass for each")
     job, steps = CaseJob.of(case)
-    needs = _testcase_needs.added(Needs(size), cls, method)
+    needs = case_needs.added(Needs(size), cls, method)
     _api.replay(_api.launch(case.id(), job, needs, steps=steps))
 
 
@@ -179,24 +181,24 @@ def with_comms(test: Callable[..., Any] | None = None, /) -> Any:
         group.open_default()
         return test(*args, **kwargs)
 
-    return _marking(_testcase_needs.DISTRIBUTED, True, opened)
+    return _marking(case_needs.DISTRIBUTED, True, opened)
 
 
 def skip_if_lt_x_gpu(n: Any = None, /) -> Any:
     """The test runs on GPUs, and needs at least `n`. Without `n`, one for each rank."""
     if n is None or callable(n):
-        return _marking(_testcase_needs.GPUS, 1, n)
-    return _marking(_testcase_needs.GPUS, _settings.count("skip_if_lt_x_gpu's count", n), None)
+        return _marking(case_needs.GPUS, 1, n)
+    return _marking(case_needs.GPUS, _settings.count("skip_if_lt_x_gpu's count", n), None)
 
 
 def requires_nccl(test: Any = None, /) -> Any:
     """The test runs on NCCL, with a GPU for each rank."""
-    return _marking(_testcase_needs.NCCL, True, test)
+    return _marking(case_needs.NCCL, True, test)
 
 
 def skip_if_asan(test: Any = None, /) -> Any:
     """Skips the test under AddressSanitizer."""
-    return _marking(_testcase_needs.NO_ASAN, True, test)
+    return _marking(case_needs.NO_ASAN, True, test)
 
 
 def run_tests() -> None:

@@ -12,15 +12,16 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .. import _coverage, _environment, _procfs
-from .._messages import Layout, Release, Start, Subtest
-from .._settings import Settings
-from . import claims, ports
+from .._core import coverage, environment, procfs
+from .._core.messages import Layout, Release, Start, Subtest
+from .._core.settings import Settings
+from . import ports
+from .devices import claims
 from .local import LocalRanks
 from .plan import Host, Plan, Result
 from .supervisor import Supervisor
-from .template import Process, Template
-from .templates import Templates
+from .template.handle import Process, Template
+from .template.templates import Templates
 
 _MOST_SPARES = 8
 # With one of these changed, ranks cannot be reused: libraries read them once.
@@ -137,16 +138,16 @@ class Launcher:
     ) -> None:
         if layout.master_port is None:
             layout = dataclasses.replace(layout, master_port=crew.port.getsockname()[1])
-        surroundings = _environment.current()
+        surroundings = environment.current()
         env = {**surroundings.env, **variables}
         if layout.nodes == 1:
-            env.setdefault("GLOO_SOCKET_IFNAME", "lo" if _procfs.LINUX else "lo0")
+            env.setdefault("GLOO_SOCKET_IFNAME", "lo" if procfs.LINUX else "lo0")
         chosen = env.get("OMP_NUM_THREADS", "")
-        share = _procfs.cores() // (layout.ranks * self._workers)
+        share = procfs.cores() // (layout.ranks * self._workers)
         threads = max(1, int(chosen) if chosen.isdigit() else share)
-        coverage = _coverage.options()
+        measured = coverage.options()
         for local_rank, process in enumerate(crew.processes):
-            own = _environment.torchrun_variables(local_rank, plan.world_size, layout)
+            own = environment.torchrun_variables(local_rank, plan.world_size, layout)
             start = Start(
                 rank=layout.first_rank + local_rank,
                 local_rank=local_rank,
@@ -164,7 +165,7 @@ class Launcher:
                 surroundings=dataclasses.replace(
                     surroundings, env={**env, **own} if plan.ranked else env
                 ),
-                coverage=coverage,
+                coverage=measured,
                 steps=plan.steps,
                 job=plan.job,
             )

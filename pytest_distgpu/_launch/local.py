@@ -7,8 +7,8 @@ import os
 import signal
 from collections.abc import Iterator, Sequence
 
-from .._channel import readable
-from .._messages import (
+from .._core.channel import readable
+from .._core.messages import (
     PHASE_MARK,
     PHASES,
     DumpStack,
@@ -21,9 +21,9 @@ from .._messages import (
     Stack,
     Stream,
 )
+from .._core.stacks import parse_dump
 from .._rank.exits import STACK_SIGNAL
-from .._verdict.stacks import parse_dump
-from .template import Process, Template
+from .template.handle import Process, Template
 
 # Above a pipe's capacity of 16 pages, so that a read never splits a phase mark.
 _CHUNK = 32 * os.sysconf("SC_PAGE_SIZE")

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from .._messages import Event, FixtureValue, Note, Step, Stream, WantFixture
+from .._core.messages import Event, FixtureValue, Note, Step, Stream, WantFixture
 from .._verdict.output import Captured
 from .._verdict.records import Run
-from .devices import Placement
+from .devices.choice import Placement
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ import itertools
 import math
 from collections import deque
 
-from .._messages import Snapshot
-from .._verdict import deadlock
-from .._verdict.ledger import Unmatched
+from .._check import deadlock
+from .._check.ledger import Unmatched
+from .._core.messages import Snapshot
 from .._verdict.records import Run
 
 # Seconds.

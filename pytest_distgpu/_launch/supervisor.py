@@ -6,8 +6,10 @@ import itertools
 import math
 from collections.abc import Collection
 
-from .. import _coverage
-from .._messages import (
+from .._check.ledger import Ledger
+from .._core import coverage
+from .._core.clock import clock
+from .._core.messages import (
     Covered,
     DumpStack,
     Exited,
@@ -28,8 +30,6 @@ from .._messages import (
     WantFixture,
     WantTerminal,
 )
-from .._rank.context import clock
-from .._verdict.ledger import Ledger
 from .._verdict.records import RankRecord, Run
 from .plan import Host, Plan, Ranks, Result
 from .stalls import Stalls
@@ -96,7 +96,7 @@ class Supervisor:
             self._result.output.add(rank, message)
             self._host.output(rank, message.stream, message.data)
         elif isinstance(message, Covered):
-            _coverage.merge(message.data)
+            coverage.merge(message.data)
         elif isinstance(message, Exited):
             self._on_exit(record, message)
         elif isinstance(message, Stack):
@@ -257,7 +257,7 @@ class Supervisor:
         for record in records:
             self._stalls.forget(record.rank)
             self._ranks.send(record.rank, Probe(last=True))
-        limit = _LAST_WORDS * (3 if _coverage.options() else 1) if records else 0
+        limit = _LAST_WORDS * (3 if coverage.options() else 1) if records else 0
         if silent := self._await_snapshots(records, limit):
             for record in silent:  # in C code that holds the GIL
                 self._ranks.send(record.rank, DumpStack())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 
-from .._messages import Terminal, WantTerminal
+from .._core.messages import Terminal, WantTerminal
 from .plan import Host, Ranks, Result
 
 

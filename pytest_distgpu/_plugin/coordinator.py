@@ -11,16 +11,15 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from .. import _pytest_private
-from .._environment import RankReads, may_have_read
-from .._errors import BadInput
-from .._launch import devices, inventory
-from .._launch.devices import Inventory, Needs, Placement, Unavailable
+from .._core.environment import RankReads, may_have_read
+from .._core.errors import BadInput
+from .._core.settings import Settings
+from .._item import pytest_private, rank_session
+from .._launch.devices import choice, inventory
+from .._launch.devices.choice import Inventory, Needs, Placement, Unavailable
 from .._launch.plan import Plan, Result
 from .._launch.supervisor import blank_result
-from .._rank import session as rank_session
-from .._settings import Settings
-from .._testcase_needs import DISTRIBUTED
+from .._unittest.case_needs import DISTRIBUTED
 from . import fixtures, host, jobs, marks, summary
 from .marks import Request
 from .stand_in import StandIn
@@ -123,7 +122,7 @@ class Coordinator:
         value = yield
         if (
             self.config.getoption("setupshow", False)
-            and _STAND_IN in _pytest_private.item_of(request).stash
+            and _STAND_IN in pytest_private.item_of(request).stash
         ):
             host.write(self.config, " [pytest process]")
         return value
@@ -144,17 +143,17 @@ class Coordinator:
         """What stands in for the test's setup, or None if the test runs here as it is."""
         try:
             request = self.request(item)
-            if request is None or _pytest_private.is_skipped(item):
+            if request is None or pytest_private.is_skipped(item):
                 return None
             if reason := _unittest_skip(item):
-                return _raising(_pytest_private.skip_at_item(reason))
+                return _raising(pytest_private.skip_at_item(reason))
             placement = self._place(request.needs)
         except BadInput as error:
             return _raising(error)
         if isinstance(placement, Unavailable):
             if placement.for_lack_of_gpus:
                 facts.append(f"{{}} {'failed' if placement.fail else 'skipped'} for lack of GPUs")
-            failure = BadInput if placement.fail else _pytest_private.skip_at_item
+            failure = BadInput if placement.fail else pytest_private.skip_at_item
             return _raising(failure(placement.reason))
         if request.needs.gpus and not placement.gpus:
             facts.append("{} that asked for GPUs ran on CPU (--distgpu-missing-gpu=cpu)")
@@ -162,7 +161,7 @@ class Coordinator:
             assert isinstance(item, pytest.Function)
             return functools.partial(self.launch, item, request, placement, nextitem, facts)
         if placement.gpus:
-            from .._launch import claims
+            from .._launch.devices import claims
 
             tell = functools.partial(host.write_line, self.config)
             stack.enter_context(
@@ -173,7 +172,7 @@ class Coordinator:
     def _place(self, needs: Needs) -> Placement | Unavailable:
         only_asan = needs == Needs(skip_if_asan=True)  # no reason to import torch
         machine = Inventory(asan=inventory.asan()) if only_asan else self.inventory()
-        return devices.choose(needs, machine, self.settings)
+        return choice.choose(needs, machine, self.settings)
 
     def launch(
         self,
@@ -223,7 +222,7 @@ class Coordinator:
     def _take_over_timeout(self, item: pytest.Item, request: Request) -> float:
         """pytest-timeout's limit holds too, but ours can show each rank's stack."""
         own = request.keywords.timeout or self.settings.timeout
-        other = _pytest_private.timeout_plugin_seconds(item)
+        other = pytest_private.timeout_plugin_seconds(item)
         if other:
             self.config.hook.pytest_timeout_cancel_timer(item=item)
         return min(filter(None, (own, other)), default=self.settings.seconds)

@@ -9,9 +9,10 @@ from typing import Any
 
 import pytest
 
-from .. import _api, _settings
-from .._environment import RankReads
-from .._rank import session as rank_session
+from .. import _api
+from .._core import settings as _settings
+from .._core.environment import RankReads
+from .._item import rank_session
 from . import fixtures, marks, options
 from .coordinator import Coordinator
 from .summary import Summary
@@ -61,7 +62,9 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def _mode(name: str) -> Any:
     """Imported only when its option is on: these need torch."""
-    return importlib.import_module(f"{__package__}.{name}")
+    return importlib.import_module(
+        f"pytest_distgpu._modes.{name}" + ".plugin" * (name != "multinode")
+    )
 
 
 @pytest.hookimpl(trylast=True)

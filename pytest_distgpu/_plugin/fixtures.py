@@ -6,8 +6,8 @@ import types
 
 import pytest
 
-from .. import _pytest_private
-from .._fixture_rules import per_rank
+from .._item import pytest_private
+from .._item.fixture_rules import per_rank
 from .._rank import context, group
 from .._rank.group import Comms
 
@@ -39,14 +39,14 @@ def register(config: pytest.Config) -> None:
     for function in (with_comms, rank, world_size):
         setattr(holder, function.__name__, pytest.fixture(scope="session")(function))
     # Any fixture of the same name wins, also one of a plugin that was loaded before us.
-    _pytest_private.register_lowest(config, holder, "distgpu-fixtures")
+    pytest_private.register_lowest(config, holder, "distgpu-fixtures")
 
 
 def uses_with_comms(node: pytest.Function) -> bool:
     """Ours, that is, and not a project's own fixture of that name."""
     if "with_comms" not in node.fixturenames:
         return False
-    for definition in reversed(_pytest_private.definitions(node, "with_comms")):
+    for definition in reversed(pytest_private.definitions(node, "with_comms")):
         if definition.func is with_comms:
             return True
         if "with_comms" not in definition.argnames:

@@ -11,9 +11,9 @@ from typing import Any
 
 import pytest
 
-from .. import _pytest_private
+from .._core.messages import FixtureValue, Note, Stream, WantFixture
+from .._item import pytest_private
 from .._launch.plan import Host
-from .._messages import FixtureValue, Note, Stream, WantFixture
 from .._verdict.output import encodable
 
 _LONGEST_LINE = 8192  # a progress bar never ends its line
@@ -78,7 +78,7 @@ class ItemHost(Host):
     def note(self, rank: int | None, note: Note) -> None:
         text = note.text if rank is None else f"[rank {rank}] {note.text}"
         if note.to_file:
-            handler, _ = _pytest_private.log_handlers(self._config)["file"]
+            handler, _ = pytest_private.log_handlers(self._config)["file"]
             print(text, file=handler.stream, flush=True)
         else:
             write_line(self._config, text)

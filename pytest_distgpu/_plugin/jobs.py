@@ -7,13 +7,13 @@ import unittest
 
 import pytest
 
-from .. import _pickling, _pytest_private
-from .._fixture_rules import Key
-from .._messages import FixtureValue, Step, WantFixture
-from .._rank import item_job
-from .._rank.item_job import ItemJob
-from .._rank.session import Boot, Collect, name_of
-from .._settings import Settings
+from .._core import pickling
+from .._core.messages import FixtureValue, Step, WantFixture
+from .._core.settings import Settings
+from .._item import item_job, pytest_private
+from .._item.fixture_rules import Key
+from .._item.item_job import ItemJob
+from .._item.rank_session import Boot, Collect, name_of
 
 _numbers = itertools.count()
 
@@ -37,9 +37,9 @@ def make(
     """Adds lines for the summary to `facts`."""
     __tracebackhide__ = True
     rules = item_job.fixture_rules(item, settings, unmarked)
-    direct = _added(item).union(_pytest_private.initial_fixtures(item))
+    direct = _added(item).union(pytest_private.initial_fixtures(item))
     roots = [name for name in item.fixturenames if name in direct]
-    in_ranks, shared = rules.split(roots, _pytest_private.asked_fixtures(item))
+    in_ranks, shared = rules.split(roots, pytest_private.asked_fixtures(item))
     order = {name: position for position, name in enumerate(item.fixturenames)}
     values = {}
     for key in sorted(shared, key=lambda key: order.get(key[0], len(order))):
@@ -48,11 +48,11 @@ def make(
                 f"fixture {key[0]!r} of {{}} uses {word} but ran in the pytest process; "
                 "@pytest_distgpu.per_rank runs it in each rank, and @pytest_distgpu.once keeps it"
             )
-        value = _pytest_private.fixture_value(item, *key)
+        value = pytest_private.fixture_value(item, *key)
         if shared[key]:
             values[key] = _pickled(item, key, value)
-    base = _pytest_private.base_temp(item.config)
-    handlers = _pytest_private.log_handlers(item.config)
+    base = pytest_private.base_temp(item.config)
+    handlers = pytest_private.log_handlers(item.config)
     return ItemJob(
         item_job.locate(item, index, with_params=not forked and not unmarked),
         settings,
@@ -66,14 +66,14 @@ def make(
 
 def _added(item: pytest.Function) -> set[str]:
     """Fixtures that a hook put on the test, as opposed to those that another one needs."""
-    definitions = (d for name in item.fixturenames for d in _pytest_private.definitions(item, name))
+    definitions = (d for name in item.fixturenames for d in pytest_private.definitions(item, name))
     return set(item.fixturenames).difference(*(d.argnames for d in definitions))
 
 
 def serve(item: pytest.Function, wanted: WantFixture) -> FixtureValue:
     key = wanted.name, wanted.depth
     try:
-        return FixtureValue(_pickled(item, key, _pytest_private.fixture_value(item, *key)))
+        return FixtureValue(_pickled(item, key, pytest_private.fixture_value(item, *key)))
     except (pytest.skip.Exception, unittest.SkipTest) as skip:
         return FixtureValue(None, str(skip), skip=True)
     except (Exception, pytest.fail.Exception) as error:
@@ -82,7 +82,7 @@ def serve(item: pytest.Function, wanted: WantFixture) -> FixtureValue:
 
 def _pickled(item: pytest.Function, key: Key, value: object) -> bytes:
     __tracebackhide__ = True
-    return _pickling.dumps(
+    return pickling.dumps(
         value,
         f"fixture {key[0]!r} runs in the pytest process, and its value",
         "Put @pytest_distgpu.per_rank under its @pytest.fixture, or name it in the ini option "

@@ -11,11 +11,13 @@ from typing import Any
 
 import pytest
 
-from .. import _pytest_private, _settings, _testcase_needs
-from .._errors import BadInput
-from .._launch.devices import Needs
+from .._core import settings as _settings
+from .._core.errors import BadInput
+from .._core.settings import Keywords, Settings
+from .._item import pytest_private
+from .._launch.devices.choice import Needs
 from .._rank.context import Job
-from .._settings import Keywords, Settings
+from .._unittest import case_needs
 from . import fixtures
 
 MARKS = {
@@ -58,7 +60,7 @@ def expand_sizes(metafunc: pytest.Metafunc, settings: Settings) -> None:
         return  # it fails its own test, when that runs
     if len(sizes) > 1:
         ids = [f"ws{size}" for size in sizes]
-        _pytest_private.parametrize_unmarked(metafunc, "world_size", _SIZE, sizes, ids)
+        pytest_private.parametrize_unmarked(metafunc, "world_size", _SIZE, sizes, ids)
 
 
 def read(item: pytest.Item, settings: Settings) -> Request | None:
@@ -70,7 +72,7 @@ def read(item: pytest.Item, settings: Settings) -> Request | None:
         size = settings.unmarked
     needs = Needs(size, device=keywords.device, backend=keywords.backend)
     if isinstance(item, pytest.Function):
-        needs = _testcase_needs.added(needs, item.cls, item.function)
+        needs = case_needs.added(needs, item.cls, item.function)
     if "gpu" in marks:
         needs = dataclasses.replace(needs, gpus=_gpus(marks["gpu"][0], size))
     required = tuple(map(_backend, marks.get("requires_backend", ())))
@@ -83,12 +85,12 @@ def read(item: pytest.Item, settings: Settings) -> Request | None:
 
 
 def _opts_in(node: pytest.Function) -> bool:
-    return fixtures.uses_with_comms(node) or _testcase_needs.is_distributed(node.cls, node.function)
+    return fixtures.uses_with_comms(node) or case_needs.is_distributed(node.cls, node.function)
 
 
 def _marks(node: pytest.Item, settings: Settings) -> dict[str, list[pytest.Mark]]:
     """Those that we act on, the closest first."""
-    callspec = _pytest_private.callspec(node)
+    callspec = pytest_private.callspec(node)
     found = list(callspec.marks) if callspec else []
     for parent in reversed(node.listchain()):
         # pytest lists a base class's marks before those of the class itself.
@@ -112,7 +114,7 @@ def _size(
         if sizes:
             raise BadInput("only a test function or method can run on ranks: drop world_size")
         return None, keywords
-    callspec = _pytest_private.callspec(item)
+    callspec = pytest_private.callspec(item)
     params = callspec.params if callspec else {}
     if len(sizes) > 1:
         if params.get(_SIZE) not in sizes:
@@ -142,12 +144,12 @@ def _sizes(
     if isinstance(node, pytest.Function) and node.cls and _opts_in(node):
         attribute = inspect.getattr_static(node.cls, "world_size", None)
         if isinstance(attribute, _ATTRIBUTES):
-            return _testcase_needs.sizes(node.cls, node.originalname, settings), Keywords()
+            return case_needs.sizes(node.cls, node.originalname, settings), Keywords()
     return [], Keywords()
 
 
 # Anything but a method or a fixture.
-_ATTRIBUTES = (int, float, str, list, tuple, range, property, _testcase_needs.CACHED_PROPERTY)
+_ATTRIBUTES = (int, float, str, list, tuple, range, property, case_needs.CACHED_PROPERTY)
 
 
 def _one_argument(mark: pytest.Mark, keyword: str, example: str) -> object:

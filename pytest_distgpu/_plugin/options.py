@@ -11,9 +11,10 @@ from typing import Any
 
 import pytest
 
-from .. import _pytest_private, _settings
-from .._errors import BadInput
-from .._settings import Settings
+from .._core import settings as _settings
+from .._core.errors import BadInput
+from .._core.settings import Settings
+from .._item import pytest_private
 
 Reader = Callable[[str, Any], Any]
 _TRUE = ("true", "yes", "on", "1")
@@ -122,7 +123,7 @@ def value(config: pytest.Config, name: str) -> Any:
     try:
         if given is not None:
             return option.read(option.flag, given)
-        given = _pytest_private.ini_value(config, option.ini)
+        given = pytest_private.ini_value(config, option.ini)
         return None if given == "" else option.read(f"the ini option {option.ini}", given)
     except BadInput as error:
         raise pytest.UsageError(str(error)) from None

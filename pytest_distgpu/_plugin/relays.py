@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 
 import pytest
 
-from .. import _pytest_private
+from .._core.messages import FixtureShown, Phase, Stream, Subtest, Warned
+from .._core.stacks import grouped, name_ranks
+from .._item import pytest_private
 from .._launch.plan import Result
-from .._messages import FixtureShown, Phase, Stream, Subtest, Warned
-from .._verdict.stacks import grouped, name_ranks
-from .._verdict.victims import says_peer_left
+from .._verdict.stranded import says_peer_left
 from . import host, reports
 
 T = TypeVar("T")
@@ -108,10 +108,10 @@ def subtests(item: pytest.Item, result: Result) -> int:
             parts: list[object] = []
             for who, group in zip(whos, alike, strict=True):
                 parts += ["\n" * bool(parts) + f"{who} failed", group[0][1].longrepr]
-            report.longrepr = _pytest_private.failure_repr(parts, path, line, message)
+            report.longrepr = pytest_private.failure_repr(parts, path, line, message)
         elif isinstance(report.longrepr, list):  # JSON has no tuples
             report.longrepr = tuple(report.longrepr)
-        _pytest_private.readdress(report, item)
+        pytest_private.readdress(report, item)
         with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
             item.ihook.pytest_runtest_logreport(report=report)
     return failures

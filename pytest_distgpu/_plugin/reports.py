@@ -11,11 +11,11 @@ from typing import Any, Literal
 
 import pytest
 
-from .. import _pytest_private
-from .._errors import RankFailure
+from .._core.errors import RankFailure
+from .._core.stacks import user_frame
+from .._item import pytest_private
 from .._launch.plan import Result
 from .._verdict.judge import Cause, Verdict
-from .._verdict.stacks import user_frame
 
 When = Literal["setup", "call", "teardown"]
 # pytest or pluggy would act on these, were we to raise one.
@@ -75,24 +75,24 @@ def fill(
     if frame := user_frame(lead.done.error.frames if lead.done and lead.done.error else ()):
         path, line = frame.file, frame.line
     report.outcome = "failed"
-    report.longrepr = _pytest_private.failure_repr(parts, path, line, lead.summary)
+    report.longrepr = pytest_private.failure_repr(parts, path, line, lead.summary)
     if lead.done:  # else the test's own xfail mark decides, with RankFailure as the exception
-        covering = _pytest_private.xfail_covers_anything(item)
+        covering = pytest_private.xfail_covers_anything(item)
         reasons = [cause.done.xfail if cause.done else covering for cause in verdict.causes]
-        _pytest_private.set_xfail(item, None if None in reasons else reasons[0])
+        pytest_private.set_xfail(item, None if None in reasons else reasons[0])
 
 
 def refuse(report: pytest.TestReport, item: pytest.Item, reason: str, named: bool) -> None:
     text = f"{item.nodeid} did not run: {reason}" if named else reason
     report.outcome = "failed"
-    report.longrepr = _pytest_private.failure_repr([text], *_item_place(item), reason)
+    report.longrepr = pytest_private.failure_repr([text], *_item_place(item), reason)
 
 
 def note_unexpected_pass(item: pytest.Item, result: Result) -> None:
     """A fixture or a condition may have expected a failure in the ranks alone."""
     for record in result.run.ranks:
         if (done := record.phases.get("call")) and done.xfail is not None:
-            _pytest_private.set_xfail(item, done.xfail, done.strict)
+            pytest_private.set_xfail(item, done.xfail, done.strict)
 
 
 def _item_place(item: pytest.Item) -> tuple[str, int]:

@@ -8,10 +8,10 @@ from typing import Any
 
 import pytest
 
-from .. import _pytest_private
-from .._errors import BadInput, RankFailure
+from .._core.clock import clock
+from .._core.errors import BadInput, RankFailure
+from .._item import pytest_private
 from .._launch.plan import Result
-from .._rank.context import clock
 from .._verdict.judge import Verdict, judge
 from . import relays, reports
 from .reports import When
@@ -88,7 +88,7 @@ class StandIn:
         for phase in ("setup", "call") if ends_here else (when,):
             relays.sections(self._item, self._result, phase, when)
         if verdict and verdict.outcome == "skipped":
-            self._raised = _pytest_private.skip_at_item(verdict.causes[0].summary)
+            self._raised = pytest_private.skip_at_item(verdict.causes[0].summary)
         elif verdict and verdict.outcome == "failed":
             self._raised = reports.exception(verdict)
         elif when == "call" and self._failed_subtests:
@@ -120,7 +120,7 @@ class StandIn:
         else:
             # No xfail hides a test that never ran.
             if self._result is None:
-                _pytest_private.set_xfail(item, None)
+                pytest_private.set_xfail(item, None)
             reports.refuse(report, item, self._refusal or "", named=self._result is None)
         if self._result and call.when == "call":
             report.sections += relays.other_sections(item, self._result)

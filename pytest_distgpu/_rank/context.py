@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from .._channel import Channel
-from .._messages import LOG_ENDED, PhaseDone, Start
+from .._check.log_format import LOG_ENDED
+from .._core.channel import Channel
+from .._core.messages import PhaseDone, Start
 from . import streams
 
 T = TypeVar("T")
-# Tests replace the clock (freezegun, monkeypatch); ours must keep running.
-clock = time.perf_counter
 
 
 class Job(Protocol):

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from .._messages import LeftTerminal, Terminal, WantTerminal
+from .._core.messages import LeftTerminal, Terminal, WantTerminal
 from . import context, streams
 
 _interaction = pdb.Pdb.interaction

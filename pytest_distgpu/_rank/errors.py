@@ -7,11 +7,11 @@ import traceback
 import unittest
 from collections.abc import Callable, Iterator
 
-from .._errors import PeerFailed
-from .._messages import Error, Frame, Phase, PhaseDone
-from .._verdict.stacks import is_harness
-from .._verdict.victims import says_peer_left
-from .context import clock
+from .._core.clock import clock
+from .._core.errors import PeerFailed
+from .._core.messages import Error, Frame, Phase, PhaseDone
+from .._core.stacks import is_harness
+from .._verdict.stranded import says_peer_left
 
 _MESSAGE_LIMIT = 4000
 

@@ -9,8 +9,8 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .. import _pickling
-from .._messages import PhaseDone
+from .._core import pickling
+from .._core.messages import PhaseDone
 from . import errors, group
 from .context import Rank
 
@@ -37,7 +37,7 @@ class FunctionJob:
             function, arguments = pickle.loads(self.call)
             comms = group.open_default() if self.init else group.unopened(rank.start)
             result = function(comms, *arguments)
-            return _pickling.dumps(result, "the result", "Return tensors or plain data.")
+            return pickling.dumps(result, "the result", "Return tensors or plain data.")
 
         return run_as_call(rank, call)
 

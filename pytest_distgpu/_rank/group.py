@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from .. import _torch_private
-from .._messages import Start
-from . import context, jitter
+from .._check import jitter
+from .._core import torch_private
+from .._core.messages import Start
+from . import context
 
 if TYPE_CHECKING:
     import torch
@@ -107,7 +108,7 @@ def _is_open() -> bool:
 
 def is_as_opened() -> bool:
     """No group was leaked, and ours was not closed."""
-    groups = _torch_private.open_groups()
+    groups = torch_private.open_groups()
     return len(groups) == len(_opened) <= 1 and (not groups or _is_open())
 
 

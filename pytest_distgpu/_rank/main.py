@@ -13,22 +13,11 @@ import threading
 import traceback
 from typing import Any, NoReturn
 
-from .. import _coverage, _environment, _procfs, _torch_private
-from .._channel import Channel
-from .._messages import Covered, Finished, Release, Start, Started
-from . import (
-    call_log,
-    collectives,
-    context,
-    debugger,
-    errors,
-    exits,
-    group,
-    jitter,
-    steps,
-    streams,
-    watcher,
-)
+from .._check import call_log, jitter, kernels
+from .._core import coverage, environment, procfs, torch_private
+from .._core.channel import Channel
+from .._core.messages import Covered, Finished, Release, Start, Started
+from . import context, debugger, errors, exits, group, steps, streams, watcher
 from .context import Job, Rank
 
 _measuring: Any = None
@@ -37,7 +26,7 @@ _measuring: Any = None
 def serve(fds: list[int], stack_file: str, parent: int) -> NoReturn:
     code = 1
     try:
-        _procfs.signal_on_parent_death(signal.SIGKILL)
+        procfs.signal_on_parent_death(signal.SIGKILL)
         if os.getppid() == parent:
             code = _serve(fds, stack_file)
     except EOFError:
@@ -51,7 +40,7 @@ def serve(fds: list[int], stack_file: str, parent: int) -> NoReturn:
 def _serve(fds: list[int], stack_file: str) -> int:
     for fd in fds:
         os.set_inheritable(fd, False)
-    _procfs.own_file_offsets()
+    procfs.own_file_offsets()
     control = Channel(fds[0])
     streams.connect(fds[2], fds[3])
     exits.leave_a_stack(stack_file)
@@ -79,7 +68,7 @@ def _serve(fds: list[int], stack_file: str) -> int:
 def _run(rank: Rank) -> Finished:
     global _measuring
     start = rank.start
-    _environment.apply(start.surroundings)
+    environment.apply(start.surroundings)
     call_log.begin(start)
     modules = len(sys.modules) if "torch" in sys.modules else None
     jobs: list[Job] = []
@@ -100,10 +89,10 @@ def _run(rank: Rank) -> Finished:
         and group.is_as_opened()
         and exits.handler_count() == handlers
         and threading.active_count() == 1
-        and not _procfs.children()
+        and not procfs.children()
     )
     imported = () if modules is None else _torch_modules_after(modules)
-    return Finished(code, reusable, imported, reusable and bool(_torch_private.open_groups()))
+    return Finished(code, reusable, imported, reusable and bool(torch_private.open_groups()))
 
 
 def _load(rank: Rank) -> Job:
@@ -112,24 +101,24 @@ def _load(rank: Rank) -> Job:
     steps.run_once(steps.ImportTorch())
     import torch
 
-    _torch_private.forget_gpu_count()
+    torch_private.forget_gpu_count()
     torch.set_num_threads(start.threads)
     jitter.configure(start)
     if start.check or start.jitter is not None:
-        collectives.attach()
+        kernels.attach()
     else:
-        collectives.detach()
-    rank.send(Started(collectives.unavailable if start.check else None))
+        kernels.detach()
+    rank.send(Started(kernels.unavailable if start.check else None))
     if start.coverage:
-        _measuring = _coverage.start(start.coverage)
+        _measuring = coverage.start(start.coverage)
     if todo := [step for step in start.steps if not steps.is_done(step)]:
         seed(start.seed)  # values drawn on import are the same everywhere, as after a fork
-        reads = _environment.RankReads().start()
+        reads = environment.RankReads().start()
         for step in todo:
             steps.run_once(step)
         reads.stop()
         if not reads.first:  # else the imports may have set variables for this rank
-            _environment.apply(start.surroundings)
+            environment.apply(start.surroundings)
     job: Job = pickle.loads(start.job)
     return job
 
@@ -149,7 +138,7 @@ def seed(text: str) -> None:
 
 
 def _coverage_so_far() -> Covered | None:
-    return Covered(_coverage.collect(_measuring)) if _measuring else None
+    return Covered(coverage.collect(_measuring)) if _measuring else None
 
 
 def _torch_modules_after(count: int) -> tuple[str, ...]:

@@ -9,9 +9,9 @@ import sys
 import warnings
 from dataclasses import dataclass
 
-from .._errors import BadInput
-from .._messages import Step
-from . import collectives
+from .._check import kernels
+from .._core.errors import BadInput
+from .._core.messages import Step
 
 _done: set[str] = set()
 
@@ -37,7 +37,7 @@ class ImportTorch:
             raise BadInput("this torch was built without torch.distributed: install another")
         with contextlib.suppress(ImportError):
             import numpy.random  # noqa: F401  (we seed it)
-        collectives.attach()
+        kernels.attach()
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import io
 import os
 import sys
 
-from .._messages import PHASE_MARK
-from .._procfs import libc
+from .._core.messages import PHASE_MARK
+from .._core.procfs import libc
 
 # Descriptors that stand for stdout (1) and stderr (2) too: log handlers made while pytest
 # captured hold its capture files.

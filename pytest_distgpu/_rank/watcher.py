@@ -16,11 +16,11 @@ from time import process_time
 from traceback import walk_stack
 from types import CodeType, FrameType
 
-from .. import _torch_private
-from .._channel import Channel
-from .._messages import Frame, Probe, Snapshot
-from .._procfs import LINUX
-from . import call_log, collectives
+from .._check import call_log, kernels
+from .._core import torch_private
+from .._core.channel import Channel
+from .._core.messages import Frame, Probe, Snapshot
+from .._core.procfs import LINUX
 
 _DEEPEST = 200
 _THREADS = "/proc/self/task"
@@ -33,7 +33,7 @@ _BYSTANDERS = (
     "multiprocessing.queues",
     "torch.utils.data",
     "torch._inductor",
-    _torch_private.SUITE_MODULE,
+    torch_private.SUITE_MODULE,
 )
 
 
@@ -53,7 +53,7 @@ def _answer(channel: Channel, main: int, last_words: Callable[[], object | None]
 def _snapshot(main: int) -> Snapshot:
     places, waiting = _look(main)
     # A remote call can start a collective at any time, in a thread that we cannot see yet.
-    waiting = waiting and not _torch_private.serves_rpc()
+    waiting = waiting and not torch_private.serves_rpc()
     stack = tuple(Frame(code.co_filename, line or 0, code.co_name) for code, line in places[::-1])
     runnable = waiting and _has_runnable_thread()
     return Snapshot(stack, process_time(), runnable, waiting, call_log.timeouts())
@@ -90,10 +90,10 @@ def _has_runnable_thread() -> bool:
 
 
 def _waits_for_peers(frame: FrameType) -> bool:
-    if frame.f_globals is not vars(collectives):
+    if frame.f_globals is not vars(kernels):
         # With the check off, `Work.wait` has no frame of its own.
-        unseen = not collectives.is_attached() and frame.f_globals.get("__name__") == _C10D
-        return unseen or _torch_private.waits_natively(frame)
+        unseen = not kernels.is_attached() and frame.f_globals.get("__name__") == _C10D
+        return unseen or torch_private.waits_natively(frame)
     if frame.f_code.co_name == "wait":
         limits = [*frame.f_locals.get("limit", ()), *frame.f_locals.get("named_limit", {}).values()]
         return not any(map(_expires, limits))

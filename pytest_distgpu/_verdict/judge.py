@@ -6,13 +6,13 @@ import signal
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from .._messages import Call, Outcome, Phase, PhaseDone
-from . import call_reports, deadlock
-from .call_reports import Finding
-from .ledger import POINT_TO_POINT
+from .._check import call_reports
+from .._check.call_reports import Finding
+from .._core.messages import Frame, Outcome, Phase, PhaseDone
+from .._core.stacks import at, format_stack, grouped, name_ranks, own_frames
+from .findings import find_deadlock, find_mismatch
 from .records import RankRecord, Run
-from .stacks import at, format_stack, grouped, name_ranks, own_frames
-from .victims import says_peer_left
+from .stranded import says_peer_left
 
 _DURING = {"setup": " in setup", "call": "", "teardown": " in teardown", "exit": " on the way out"}
 
@@ -51,6 +51,10 @@ class _Fault:
         return self.done.error.message if self.done and self.done.error else ""
 
     @property
+    def frames(self) -> tuple[Frame, ...]:
+        return self.done.error.frames if self.done and self.done.error else ()
+
+    @property
     def is_victim(self) -> bool:
         if self.done is not None:
             return bool(self.done.error and self.done.error.peer_lost)
@@ -85,9 +89,11 @@ def judge(run: Run) -> tuple[Verdict, Verdict]:
 
     causes = _causes(early)
     lone_victims = [] if own or skips else faults
-    if finding := _mismatch(run, failed=bool(faults)):
+    if finding := find_mismatch(run, failed=bool(faults)):
         causes = (_from_finding(finding), *causes)
-    elif not causes and (finding := _deadlock(run, lone_victims)):
+    elif not causes and (
+        finding := find_deadlock(run, {f.record.rank: f.frames for f in lone_victims})
+    ):
         causes = (_from_finding(finding),)
     elif not causes and run.timed_out:
         causes = (_timeout(run),)
@@ -99,7 +105,7 @@ def judge(run: Run) -> tuple[Verdict, Verdict]:
         return Verdict("failed", phase, causes, _notes(run, faults, causes)), teardown
     if skips:
         return _skip(skips, run), teardown
-    if not late and (cut := [r.rank for r in run.ranks if not _completed(r, run)]):
+    if not late and (cut := [r.rank for r in run.ranks if not run.completed(r)]):
         text = f"{name_ranks(cut)} did not finish"
         return Verdict("failed", "call", (Cause(tuple(cut), "call", text, text, ""),)), teardown
     return Verdict("passed"), teardown
@@ -111,13 +117,6 @@ def _lost_peer_in_test(record: RankRecord) -> bool:
         for done in record.phases.values()
         if done.phase in ("setup", "call")
     )
-
-
-def _completed(record: RankRecord, run: Run) -> bool:
-    if record.exited and not record.stopped and run.exits_expected:
-        return True
-    ended = record.kept or (record.exited is not None and not record.stopped)
-    return ended and record.finished is not None and "teardown" in record.phases
 
 
 def _faults(run: Run) -> Iterator[_Fault]:
@@ -188,59 +187,6 @@ def _from_finding(finding: Finding) -> Cause:
     return Cause(finding.ranks, "call", finding.summary, finding.summary, finding.text)
 
 
-def _mismatch(run: Run, failed: bool) -> Finding | None:
-    ledger = run.ledger
-    if ledger is None:
-        return None
-    healthy = not failed and not run.timed_out and not run.deadlock
-
-    def may_have_expired(call: Call) -> bool:
-        # A wait inside C++ can time out, and the test catch that, without our seeing it.
-        return healthy and not call.blocking and deadlock.times_out(call, None, run.elapsed)
-
-    found = ledger.mismatch(errors_were_caught=not failed)
-    if found and not any(may_have_expired(entry.call) for entry in found.entries.values()):
-        hung = all(
-            run.ranks[rank].stopped and run.ranks[rank].waiting and ledger.recent[rank][-1] == entry
-            for rank, entry in found.entries.items()
-        )
-        complete = len(found.entries) == len(next(iter(found.entries.values())).call.members)
-        return call_reports.mismatch(found, ledger, hung and complete)
-    if ledger.saw_error or ledger.incomplete or run.exits_expected:
-        return None
-    if all(record.finished for record in run.ranks) and (found := ledger.any_source_mismatch()):
-        return call_reports.mismatch(found, ledger)
-    if healthy and all(record.passed_so_far and _completed(record, run) for record in run.ranks):
-        for record in run.ranks:
-            for item in ledger.unmatched(record.rank):
-                call = item.entry.call
-                # A wait inside C++ (DDP, a functional collective) hides its error from us.
-                direct = call.via in ("", call.op) and not call.blocking
-                if direct and call.op not in POINT_TO_POINT and not may_have_expired(call):
-                    return call_reports.never_matched(item)
-    return None
-
-
-def _deadlock(run: Run, victims: Sequence[_Fault]) -> Finding | None:
-    """Also when the rank that was waited for finished, and its leaving broke the wait."""
-    if run.ledger is None:
-        return None
-    waits = dict(run.deadlock)
-    stacks = {rank: run.ranks[rank].stack for rank in waits}
-    finished = [r.rank for r in run.ranks if r.phase == "exit" and r.passed_so_far]
-    for fault in victims:
-        rank = fault.record.rank
-        if rank not in waits and (pending := run.ledger.unmatched(rank)):
-            waits[rank] = deadlock.awaited(pending)
-            stacks[rank] = fault.done.error.frames if fault.done and fault.done.error else ()
-    if not run.deadlock and not any(item.missing & set(finished) for item in waits.values()):
-        return None
-    finding = call_reports.deadlock(waits, finished, run.ledger)
-    shown = grouped(sorted(stacks), lambda rank: format_stack(stacks[rank]))
-    text = "\n".join(f"Stack of {name_ranks(s)}:\n{format_stack(stacks[s[0]])}" for s in shown)
-    return Finding(finding.summary, f"{finding.text}\n\n{text}", finding.ranks)
-
-
 def _timeout(run: Run) -> Cause:
     # Ranks that wait for peers are rarely the ones at fault.
     running = sorted((r for r in run.ranks if r.stopped), key=lambda record: record.waiting)
@@ -263,8 +209,7 @@ def _notes(run: Run, faults: Sequence[_Fault], causes: Sequence[Cause]) -> tuple
     lines: dict[int, str] = {}
     for fault in faults:
         if fault.is_victim:
-            frames = fault.done.error.frames if fault.done and fault.done.error else ()
-            lines.setdefault(fault.record.rank, f"stranded{at(frames)} when a peer went away")
+            lines.setdefault(fault.record.rank, f"stranded{at(fault.frames)} when a peer went away")
     for record in run.ranks:
         if record.stopped and record.rank not in lines:
             doing = "stranded" if record.waiting else "stopped"

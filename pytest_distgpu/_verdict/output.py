@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from .._messages import PHASES, Output, Phase, Stream
+from .._core.messages import PHASES, Output, Phase, Stream
 
 _KEPT = 64 * 1024  # bytes at each end, for each rank, stream and phase
 

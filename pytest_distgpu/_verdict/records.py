@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from .._messages import PHASES, Exited, Finished, Frame, Phase, PhaseDone
-from .ledger import Ledger, Unmatched
+from .._check.ledger import Ledger, Unmatched
+from .._core.messages import PHASES, Exited, Finished, Frame, Phase, PhaseDone
 
 
 @dataclass
@@ -55,3 +55,10 @@ class Run:
     timed_out: str | None = None  # for example "timed out after 2 s"
     deadlock: dict[int, Unmatched] = field(default_factory=dict)
     exits_expected: bool = False  # a torch suite judges the exit codes of this test itself
+
+    def completed(self, record: RankRecord) -> bool:
+        """Whether the rank came to its own end."""
+        if record.exited and not record.stopped and self.exits_expected:
+            return True
+        ended = record.kept or (record.exited is not None and not record.stopped)
+        return ended and record.finished is not None and "teardown" in record.phases

@@ -12,10 +12,10 @@ import torch.distributed._functional_collectives as funcol
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from pytest_distgpu._messages import Call, Frame, Snapshot
-from pytest_distgpu._rank import collectives
-from pytest_distgpu._verdict import deadlock
-from pytest_distgpu._verdict.ledger import Ledger
+from pytest_distgpu._check import deadlock, kernels
+from pytest_distgpu._check.ledger import Ledger
+from pytest_distgpu._check.log_format import Call
+from pytest_distgpu._core.messages import Frame, Snapshot
 
 
 def both_receive(comms):
@@ -161,6 +161,6 @@ def test_a_call_that_all_have_made_is_only_slow(line, stuck):
             Call("g", (0, 1), "all_reduce", file="it.py", line=2),
         ):
             ledger.feed(rank, f"=0 {json.dumps(list(vars(call).values()))}\n0")
-    files = ["it.py", dist.distributed_c10d.__file__, collectives.__file__]
+    files = ["it.py", dist.distributed_c10d.__file__, kernels.__file__]
     blocked = Snapshot(tuple(Frame(file, line, "wait") for file in files), 0, False, True, ())
     assert deadlock.find(ledger, {0: blocked, 1: blocked}, (), 2, 300).keys() == stuck

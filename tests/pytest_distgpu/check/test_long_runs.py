@@ -8,8 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pytest_distgpu._messages import Call
-from pytest_distgpu._verdict.ledger import Ledger
+from pytest_distgpu._check.ledger import Ledger
+from pytest_distgpu._check.log_format import Call
 
 
 def test_a_mismatch_after_100000_collectives(failure):

@@ -19,7 +19,7 @@ from torch._subclasses import FakeTensorMode
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
-from pytest_distgpu._rank import call_log
+from pytest_distgpu._check import call_log
 
 pytestmark = pytest.mark.world_size(2, device="cpu")
 three_ranks = pytest.mark.world_size(3, device="cpu")

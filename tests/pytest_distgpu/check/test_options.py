@@ -41,7 +41,7 @@ RACE = """
 
 SCHEDULE = """
     import json, pathlib, pytest, torch.distributed as dist
-    from pytest_distgpu._rank import jitter
+    from pytest_distgpu._check import jitter
 
     def test_schedule(with_comms, rank, monkeypatch):
         delays = []

@@ -1,0 +1,1 @@
+"""What every layer uses: errors, settings, messages, channels, pickling, the clock, stacks."""

@@ -1,0 +1,6 @@
+"""The harness's clock."""
+
+import time
+
+# Tests replace the clock (freezegun, monkeypatch); ours must keep running.
+clock = time.perf_counter

@@ -1,0 +1,326 @@
+"""Everything that one of our processes says to another.
+
+The *supervisor* is the process that wants ranks: pytest, or the caller of `run()`. It asks a
+*template* to fork them, then talks to each *rank* directly.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+Phase = Literal["setup", "call", "teardown", "exit"]
+Outcome = Literal["passed", "failed", "skipped"]
+Stream = Literal["stdout", "stderr", "log"]
+PHASES: tuple[Phase, ...] = ("setup", "call", "teardown", "exit")
+
+# A rank writes this to both streams between phases, so that output lands in the right one.
+PHASE_MARK = b"\0distgpu:phase\0"
+
+
+class Step(Protocol):
+    """Loading that ranks need, and that a template does for them when that is safe."""
+
+    @property
+    def key(self) -> str:
+        """Identifies the step, and names it in the summary."""
+
+    def run(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    env: dict[str, str]
+    cwd: str
+    sys_path: tuple[str, ...]
+
+
+# Supervisor to template.
+
+
+@dataclass(frozen=True)
+class Fork:
+    """Comes with four descriptors: control, watch, stdout, stderr."""
+
+    token: int
+
+
+@dataclass(frozen=True)
+class Signal:
+    token: int
+    number: int
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Kill what ended ranks left running."""
+
+
+@dataclass(frozen=True)
+class Prepare:
+    step: Step
+    surroundings: Surroundings
+    trial: bool  # try it in a throw-away fork first
+    ranked: bool  # ranks will get torchrun's variables, so reading one is a hazard
+    timeout: float
+
+
+# Template to supervisor.
+
+
+@dataclass(frozen=True)
+class Forked:
+    token: int
+    pid: int
+
+
+@dataclass(frozen=True)
+class Reaped:
+    token: int
+    code: int
+
+
+@dataclass(frozen=True)
+class Prepared:
+    hazard: str | None = None
+    spoiled: bool = False  # the template itself met the hazard, and must go
+
+
+# Supervisor to rank.
+
+
+@dataclass(frozen=True)
+class StoreAddress:
+    """A TCPStore, which ranks on several machines use in place of a file."""
+
+    host: str
+    port: int
+    prefix: str
+
+
+@dataclass(frozen=True)
+class Start:
+    rank: int
+    local_rank: int
+    world_size: int
+    device: str
+    backend: str
+    threads: int
+    seed: str
+    timeout: float
+    check: bool
+    jitter: int | None
+    reuse: bool
+    directory: str
+    store: StoreAddress | None
+    surroundings: Surroundings
+    coverage: str | None  # JSON options
+    steps: tuple[Step, ...]
+    job: bytes  # a pickled Job, which may need the steps to have run
+
+
+@dataclass(frozen=True)
+class Release:
+    """A finished rank may close its group and exit."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Asks for a Snapshot."""
+
+    last: bool = False  # the rank is about to be killed: save what it measured
+
+
+@dataclass(frozen=True)
+class DumpStack:
+    """Asks for a Stack by signal, which works when the rank cannot run Python."""
+
+
+@dataclass(frozen=True)
+class Kill:
+    pass
+
+
+@dataclass(frozen=True)
+class FixtureValue:
+    value: bytes | None
+    error: str = ""
+    skip: bool = False
+
+
+@dataclass(frozen=True)
+class Terminal:
+    """If granted, comes with descriptors for stdin and stdout."""
+
+    granted: bool
+
+
+@dataclass(frozen=True)
+class Votes:
+    values: tuple[str, ...]
+
+
+# Rank to supervisor.
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    line: int
+    name: str
+
+
+@dataclass(frozen=True)
+class Error:
+    module: str
+    name: str
+    message: str
+    text: str
+    frames: tuple[Frame, ...] = ()
+    peer_lost: bool = False  # the backend says that another rank went away
+
+
+@dataclass(frozen=True)
+class Started:
+    """torch is imported: the test's clock may run."""
+
+    unchecked: str | None = None  # why the collective check could not attach
+
+
+@dataclass(frozen=True)
+class PhaseDone:
+    phase: Phase
+    outcome: Outcome
+    duration: float = 0.0
+    error: Error | None = None
+    reason: str = ""  # of a skip
+    xfail: str | None = None  # the reason, if this rank was expected to fail
+    strict: bool = False  # passing in spite of `xfail` is a failure
+    report: str | None = None  # pytest's report as JSON, when it holds anything
+    value: bytes | None = None  # what a function returned
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The job is over. The rank waits, so that its sockets outlive its peers' last calls."""
+
+    exit_code: int = 0
+    reusable: bool = False
+    imported: tuple[str, ...] = ()  # torch modules that the template lacked
+    has_group: bool = False
+
+
+@dataclass(frozen=True)
+class Subtest:
+    title: str
+    report: str
+    failed: bool = False
+
+
+@dataclass(frozen=True)
+class Warned:
+    module: str
+    category: str
+    message: str
+    file: str
+    line: int
+
+
+@dataclass(frozen=True)
+class Note:
+    """A line for the terminal, or for pytest's log file."""
+
+    text: str
+    to_file: bool = False
+
+
+@dataclass(frozen=True)
+class FixtureShown:
+    """A line for `--setup-show`."""
+
+    text: str
+    teardown: bool
+
+
+@dataclass(frozen=True)
+class Covered:
+    data: str  # JSON
+
+
+@dataclass(frozen=True)
+class WantFixture:
+    name: str
+    depth: int
+
+
+@dataclass(frozen=True)
+class WantTerminal:
+    post_mortem: bool
+
+
+@dataclass(frozen=True)
+class LeftTerminal:
+    quit: bool
+
+
+@dataclass(frozen=True)
+class Vote:
+    """Answered with Votes once every rank has sent one."""
+
+    value: str
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    stack: tuple[Frame, ...]
+    cpu: float  # seconds used so far
+    runnable: bool  # some thread has, or waits for, a core
+    waiting: bool  # every thread that could communicate is in an untimed wait for peers
+    timeouts: tuple[tuple[str, float], ...]  # seconds, by group
+
+
+# What the launcher sees of a rank from outside.
+
+
+@dataclass(frozen=True)
+class Output:
+    stream: Stream
+    phase: Phase
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Logged:
+    """Whole lines of the rank's collective log."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Stack:
+    frames: tuple[Frame, ...]
+
+
+@dataclass(frozen=True)
+class Exited:
+    code: int
+    lost: str = ""  # why, when the code says nothing: its node or template went away
+
+
+Event = tuple[int, object]  # a rank, and a message from or about it
+
+
+# Between nodes.
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where one node's ranks stand in the world."""
+
+    first_rank: int
+    ranks: int
+    node: int = 0
+    nodes: int = 1
+    master_addr: str = "127.0.0.1"
+    master_port: int | None = None
+    store: StoreAddress | None = None

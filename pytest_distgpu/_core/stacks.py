@@ -1,0 +1,98 @@
+"""Stacks and rank lists, as a report shows them."""
+
+from __future__ import annotations
+
+import itertools
+import linecache
+import os
+import re
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
+
+from .environment import is_library
+from .messages import Frame
+
+T = TypeVar("T")
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_HARNESS = re.compile(r"/(_pytest|pluggy)/|/unittest/(case|suite)\.py$|runpy(\.py|>)$")
+_DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+_SHOWN = 12
+
+
+def is_harness(file: str) -> bool:
+    return file.startswith(_PACKAGE) or bool(_HARNESS.search(file))
+
+
+def own_frames(frames: Sequence[Frame]) -> list[Frame]:
+    """Without the harness, and without the process that the rank was forked from."""
+    entry = os.path.join(_PACKAGE, "_rank", "main.py")
+    first = max((i for i, frame in enumerate(frames) if frame.file == entry), default=0)
+    return [frame for frame in frames[first:] if not is_harness(frame.file)]
+
+
+def short_path(file: str) -> str:
+    if "site-packages/" in file:
+        return file.rpartition("site-packages/")[2]
+    try:
+        return file.removeprefix(os.getcwd() + os.sep)
+    except OSError:
+        return file
+
+
+def user_frame(frames: Sequence[Frame]) -> Frame | None:
+    own = own_frames(frames)
+    return next((f for f in reversed(own) if not is_library(f.file)), own[-1] if own else None)
+
+
+def at(frames: Sequence[Frame]) -> str:
+    frame = user_frame(frames)
+    return f" at {short_path(frame.file)}:{frame.line}" if frame else ""
+
+
+def format_stack(frames: Sequence[Frame]) -> str:
+    own = own_frames(frames)
+    lines = []
+    for library, run in itertools.groupby(own[-_SHOWN * 4 :], lambda f: is_library(f.file)):
+        found = list(run)
+        if library and len(found) > 3:
+            found = [found[0], Frame("", len(found) - 2, ""), found[-1]]
+        for frame in found:
+            if not frame.file:
+                lines.append(f"  ... {frame.line} library frames")
+                continue
+            lines.append(f"  {short_path(frame.file)}:{frame.line}: in {frame.name}")
+            if source := linecache.getline(frame.file, frame.line).strip():
+                lines.append(f"    {source}")
+    return "\n".join(lines)
+
+
+def parse_dump(text: str) -> tuple[Frame, ...]:
+    """The most telling thread in faulthandler's last dump, outermost frame first."""
+    threads: list[list[Frame]] = []
+    for block in re.split(r"^(?=Current thread|Thread 0x|Stack \()", text, flags=re.MULTILINE):
+        frames = [
+            Frame(file.encode().decode("unicode_escape", "replace"), int(line), name)
+            for file, line, name in _DUMPED_FRAME.findall(block)
+        ][::-1]
+        if frames and not frames[0].file.endswith(os.path.join("_rank", "watcher.py")):
+            threads.append(frames)
+            if block.startswith("Current") and own_frames(frames):
+                return tuple(frames)
+    return tuple(threads[-1]) if threads else ()  # the main thread comes last
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """For example "rank 1" or "ranks 0-3, 6"."""
+    ordered = sorted(ranks)
+    spans = []
+    for _, run in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
+        first, *rest = (rank for _, rank in run)
+        spans.append(f"{first}-{rest[-1]}" if rest else str(first))
+    return f"rank{'s' if len(ordered) > 1 else ''} {', '.join(spans)}"
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    groups: dict[Hashable, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())

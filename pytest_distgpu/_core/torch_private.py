@@ -1,0 +1,179 @@
+"""Every private torch name that the harness leans on. torch is imported on first use."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+SUITE_MODULE = "torch.testing._internal.common_distributed"
+
+# torch functions that wait for a collective inside C++, where we cannot see `Work.wait`.
+_NATIVE_WAITS = {
+    "torch.autograd.graph": {"_engine_run_backward"},
+    "torch.distributed.utils": {
+        "_sync_params_and_buffers",
+        "_verify_param_shape_across_processes",
+    },
+    "torch.nn.parallel.distributed": {
+        "_distributed_broadcast_coalesced",
+        "_pre_forward",
+        "_match_unused_params_allreduce",
+    },
+}
+
+
+def _c10d() -> Any:
+    import torch.distributed.distributed_c10d as c10d
+
+    return c10d
+
+
+def gpu_uuids() -> list[str] | None:
+    """Every GPU of the machine, visible or not, through NVML: the driver stays untouched."""
+    import torch
+
+    with contextlib.suppress(Exception):
+        return torch.cuda._raw_device_uuid_nvml()
+    return None
+
+
+def forget_gpu_count() -> None:
+    import torch
+
+    if hasattr(torch.cuda.device_count, "cache_clear"):
+        torch.cuda.device_count.cache_clear()
+
+
+def open_groups() -> list[Any]:
+    return list(_c10d()._world.pg_map)
+
+
+def watch_groups(
+    added: Callable[[Any, dict[int, int]], None], removed: Callable[[Any], None]
+) -> None:
+    """Reports each group as torch registers it, with its map of global ranks to its own.
+
+    Code that registers a group by hand links the rank to outside processes, such as an inference
+    server. Its map does not hold our ranks, so it is not reported.
+    """
+
+    class Registry(dict[Any, dict[int, int]]):
+        def __setitem__(self, group: Any, ranks: dict[int, int]) -> None:
+            super().__setitem__(group, ranks)
+            if sys._getframe(1).f_globals is vars(_c10d()):
+                added(group, ranks)
+
+        def __delitem__(self, group: Any) -> None:
+            super().__delitem__(group)
+            removed(group)
+
+        def clear(self) -> None:
+            for group in list(self):
+                del self[group]
+
+    _c10d()._pg_group_ranks = Registry(_c10d()._pg_group_ranks)
+
+
+def group_timeout(group: Any) -> float | None:
+    with contextlib.suppress(Exception):
+        backends = [group._get_backend(device) for device in group._device_types]
+        # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps the backend.
+        options = [getattr(backend, "wrapped_pg", backend).options for backend in backends]
+        return float(min(option._timeout for option in options).total_seconds())
+    return None
+
+
+def collective_ops() -> dict[str, tuple[Any, list[str]]]:
+    """Each c10d operator by name, with the names of its arguments."""
+    import torch
+
+    found = {}
+    for full_name in torch._C._dispatch_get_all_op_names():
+        if full_name.startswith("c10d::"):
+            name = full_name.removeprefix("c10d::")
+            op = getattr(torch.ops.c10d, name).default
+            found[name] = op, [argument.name for argument in op._schema.arguments]
+    return found
+
+
+def keys_below_backend_select() -> Any:
+    import torch
+
+    return torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+
+def redispatcher(op: Any) -> Any:
+    """`op.redispatch`, without a Python frame between ours and the backend."""
+    return op._handle.redispatch_boxed
+
+
+def no_torch_function() -> Any:
+    import torch
+
+    return torch._C.DisableTorchFunction
+
+
+def future_class() -> Any:
+    import torch
+
+    return torch._C.Future
+
+
+def dense_parts(tensor: Any) -> tuple[Any, ...]:
+    return (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,)
+
+
+def hide_from_compiler(function: Callable[..., Any]) -> None:
+    """torch.compile traces any Python that runs at a graph break. This needs no import of it."""
+    import torch
+
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    else:
+        frames.skip_code(function.__code__)
+
+
+def destroy_library(library: Any) -> None:
+    if hasattr(library, "_destroy"):  # an old torch waits for the last reference to go
+        library._destroy()
+
+
+def reduce_op_of_caller() -> int | None:
+    """For a torch whose dispatcher does not tell: the op that the Python function was given."""
+    frame = sys._getframe(1)
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith("pytest_distgpu."):
+        frame = frame.f_back
+    if frame.f_globals is not vars(_c10d()):
+        return None
+    reduce_op = getattr(frame.f_locals.get("opts"), "reduceOp", None)
+    return None if reduce_op is None else int(reduce_op.op)
+
+
+def waits_natively(frame: FrameType) -> bool:
+    if calls_operator(frame):
+        # Other frames there may hold a half-built op, whose str() fails.
+        called = frame.f_code.co_name in ("__call__", "redispatch")
+        return called and "wait_tensor" in str(frame.f_locals.get("self"))
+    return frame.f_code.co_name in _NATIVE_WAITS.get(frame.f_globals.get("__name__", ""), ())
+
+
+def calls_operator(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == "torch._ops"
+
+
+def runs_backward(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "_engine_run_backward"
+
+
+def calls_module(frame: FrameType) -> bool:
+    return frame.f_code.co_name in ("_wrapped_call_impl", "_call_impl")
+
+
+def serves_rpc() -> bool:
+    rpc = getattr(sys.modules.get("torch._C"), "_distributed_rpc", None)
+    return bool(rpc and rpc._is_current_rpc_agent_set())

@@ -1,0 +1,1 @@
+"""pytest inside a rank, where each fixture runs, and the private pytest names."""

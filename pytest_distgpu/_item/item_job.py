@@ -1,0 +1,166 @@
+"""The job behind a pytest test: finds the test in the rank's session, and runs it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import os
+import pickle
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import pytest
+
+from .._core import pickling
+from .._core.errors import BadInput
+from .._core.messages import FixtureValue, WantFixture
+from .._core.settings import Settings
+from .._rank import errors
+from .._rank.context import Rank
+from . import pytest_private, rank_session
+from .fixture_rules import FixtureRules, Key
+from .protocol import Protocol
+from .rank_session import Name
+
+
+@dataclass(frozen=True)
+class Locator:
+    """Finds a test again, also when its id holds a value that was drawn at random."""
+
+    index: int  # in the session's items, which a fork has too
+    chain: tuple[Name, ...]
+    name: str
+    function: str
+    indices: dict[str, int]
+    params: dict[str, bytes]  # those that can be pickled
+
+    def find(self) -> pytest.Function:
+        assert rank_session.current is not None
+        found: Any
+        if rank_session.current.items:
+            found = rank_session.current.items[self.index]
+            return found  # type: ignore[no-any-return]
+        siblings = [
+            item
+            for item in rank_session.items_under(rank_session.find(self.chain))
+            if isinstance(item, pytest.Function)
+            and item.originalname == self.function
+            and rank_session.name_of(item.parent or item) == self.chain[-1]
+        ]
+        candidates = [
+            *(item for item in siblings if item.name == self.name),
+            *(item for item in siblings if _indices(item) == self.indices),
+            *(item for item in siblings if _indices(item).keys() == self.params.keys()),
+        ]
+        if not candidates:
+            raise LookupError(f"collecting again in the rank did not find {self.name}")
+        found = candidates[0]
+        found.name = self.name
+        for name, value in self.params.items():
+            # Its own is better when it is the same: the test may compare by identity.
+            if name in _indices(found) and pickle_param(found, name) != value:
+                with contextlib.suppress(Exception):
+                    found.callspec.params[name] = pickle.loads(value)
+        return found  # type: ignore[no-any-return]
+
+
+def _indices(item: pytest.Item) -> dict[str, int]:
+    callspec = pytest_private.callspec(item)
+    return dict(callspec.indices) if callspec else {}
+
+
+def own_modules(item: pytest.Function) -> list[types.ModuleType]:
+    """The test's file and the conftest files, which their names alone may not identify."""
+    plugins = item.config.pluginmanager.list_name_plugin()
+    conftests = [plugin for name, plugin in plugins if name.endswith("conftest.py")]
+    return [module for module in (item.module, *conftests) if isinstance(module, types.ModuleType)]
+
+
+def pickle_param(item: pytest.Function, name: str) -> bytes | None:
+    with contextlib.suppress(BadInput):
+        return pickling.dumps(item.callspec.params[name], name, "", by_path=own_modules(item))
+    return None
+
+
+def locate(item: pytest.Function, index: int, with_params: bool) -> Locator:
+    pickled = {name: pickle_param(item, name) for name in _indices(item) if with_params}
+    return Locator(
+        index,
+        tuple(map(rank_session.name_of, item.listchain()[1:-1])),  # type: ignore[arg-type]
+        item.name,
+        item.originalname,
+        _indices(item),
+        {name: value for name, value in pickled.items() if value is not None},
+    )
+
+
+def fixture_rules(item: pytest.Function, settings: Settings, unmarked: bool) -> FixtureRules:
+    look_up = functools.cache(functools.partial(pytest_private.definitions, item))
+    autouse = pytest_private.autouse_fixtures(item)
+    used = (name for mark in item.iter_markers("usefixtures") for name in mark.args)
+    for_effects = {*autouse, *used, *item.config.getini("usefixtures")}
+    if unmarked or settings.tmp_path == "per_rank":
+        settings = dataclasses.replace(settings, per_rank=(*settings.per_rank, "tmp_path"))
+    return FixtureRules(look_up, for_effects, settings, unmarked)
+
+
+@dataclass(frozen=True)
+class ItemJob:
+    locator: Locator
+    settings: Settings
+    unmarked: bool
+    fixtures: frozenset[str]  # those that the rank sets up
+    values: dict[Key, bytes]  # of fixtures that ran in the pytest process
+    base_temp: str | None
+    logs: dict[str, int | None]  # the level of live logs and of the log file, if in use
+
+    def run(self, rank: Rank) -> int:
+        try:
+            item = self.prepare(rank)
+        except BaseException as error:
+            rank.report(errors.outcome_of("setup", error))
+            return 0
+        rules = fixture_rules(item, self.settings, self.unmarked)
+
+        def replacement(definition: pytest_private.Definition) -> Callable[[], object] | None:
+            key = rules.key_of(definition)
+            if key is None or not rules.runs_once(key):
+                return None
+            return functools.partial(self._value, rank, key)
+
+        # The pytest process has judged the skip marks. A rank would count only its own GPUs.
+        judged = contextlib.nullcontext() if self.unmarked else pytest_private.skip_marks_ignored()
+        with pytest_private.fixtures_replaced(replacement), judged:
+            Protocol(item, rank, self.logs, self.unmarked).run()
+        return 0
+
+    def prepare(self, rank: Rank) -> pytest.Function:
+        item = self.locator.find()
+        pickling.modules_by_path.update({m.__file__ or "": m for m in own_modules(item)})
+        names = [name for name in item.fixturenames if name in self.fixtures]
+        item.fixturenames = sorted(names, key=lambda name: name != "with_comms")
+        pytest_private.renew_request(item)
+        if self.base_temp:
+            path = f"{self.base_temp}-rank{rank.start.rank}"
+            os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+            pytest_private.move_base_temp(item.config, path)
+        return item
+
+    def _value(self, rank: Rank, key: Key) -> object:
+        __tracebackhide__ = True
+        pickled = self.values.get(key)
+        if pickled is None:  # asked for with request.getfixturevalue()
+            answer = rank.ask(WantFixture(*key), FixtureValue)
+            if answer.value is None:
+                (pytest.skip if answer.skip else pytest.fail)(answer.error)
+            pickled = answer.value
+        try:
+            return pickle.loads(pickled)
+        except Exception as error:
+            raise BadInput(
+                f"the value of fixture {key[0]!r} cannot be unpickled in a rank ({error!r}): "
+                "put @pytest_distgpu.per_rank under its @pytest.fixture"
+            ) from None

@@ -1,0 +1,1 @@
+"""Which devices there are, which a test gets, and how processes share them."""

@@ -1,0 +1,128 @@
+"""Where a test runs: a pure function of its needs, the machine and the options."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..._core.errors import BadInput
+from ..._core.settings import Settings, choice
+
+TORCH_BACKENDS = ("gloo", "nccl", "mpi", "ucc", "xccl")
+_BOTH = "cpu:gloo,cuda:nccl"  # NCCL alone would refuse CPU tensors
+
+
+@dataclass(frozen=True)
+class Gpu:
+    token: str  # what goes in CUDA_VISIBLE_DEVICES
+    key: str  # the same for one physical GPU in every process of the machine
+
+
+@dataclass(frozen=True)
+class Inventory:
+    gpus: tuple[Gpu, ...] = ()
+    backends: frozenset[str] = frozenset({"gloo"})
+    asan: bool = False
+
+
+@dataclass(frozen=True)
+class Needs:
+    world_size: int | None = None  # None: the test runs in the pytest process
+    gpus: int | None = None
+    device: str | None = None
+    backend: str | None = None
+    required_backends: tuple[str, ...] = ()
+    skip_if_asan: bool = False
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: str
+    backend: str
+    gpus: int  # how many to lease
+
+
+@dataclass(frozen=True)
+class Unavailable:
+    """A skip, or with `fail` a failure."""
+
+    reason: str
+    fail: bool
+    for_lack_of_gpus: bool
+
+
+_CPU = Placement("cpu", "gloo", 0)
+
+
+def choose(needs: Needs, inventory: Inventory, settings: Settings) -> Placement | Unavailable:
+    """Raises BadInput for needs that no machine can meet."""
+    required = _required_backends(needs, inventory)
+    _refuse_contradictions(needs, required)
+    if needs.skip_if_asan and inventory.asan:
+        return Unavailable("does not run under AddressSanitizer", False, False)
+    # NCCL is judged with the GPUs: a CPU build of torch lacks both.
+    if absent := sorted(required - {"nccl"} - inventory.backends):
+        return Unavailable(_not_built(absent[0]), False, False)
+
+    if needs.gpus or needs.device == "cuda" or "nccl" in required:
+        return _on_gpus(needs, "nccl" in required, inventory, settings)
+    if needs.world_size is None or needs.device == "cpu" or needs.backend == "gloo":
+        return _CPU
+    fits = len(inventory.gpus) >= needs.world_size and "nccl" in inventory.backends
+    if settings.device == "cuda" or (settings.device == "auto" and fits):
+        return _on_gpus(needs, False, inventory, settings)
+    return _CPU
+
+
+def _required_backends(needs: Needs, inventory: Inventory) -> set[str]:
+    known = [*TORCH_BACKENDS, _BOTH, *sorted(inventory.backends.difference(TORCH_BACKENDS))]
+    names = {choice("the required backend", name, known) for name in needs.required_backends}
+    if needs.backend:
+        names.add(needs.backend)
+    return names - {_BOTH} | {"gloo", "nccl"} if _BOTH in names else names
+
+
+def _refuse_contradictions(needs: Needs, required: set[str]) -> None:
+    if needs.device == "cpu" and "nccl" in required:
+        raise BadInput(
+            'NCCL cannot run on device="cpu": use backend="gloo" and do not require NCCL, '
+            "or drop the device"
+        )
+    if needs.device == "cpu" and needs.gpus:
+        raise BadInput('the gpu mark contradicts device="cpu": drop one of them')
+    if needs.gpus and needs.gpus < (needs.world_size or 0) and needs.backend != "gloo":
+        raise BadInput(
+            f"{needs.world_size} ranks cannot share {_gpus(needs.gpus)} over NCCL: "
+            f'ask for gpu({needs.world_size}), or add backend="gloo" to the world_size mark'
+        )
+
+
+def _on_gpus(
+    needs: Needs, needs_nccl: bool, inventory: Inventory, settings: Settings
+) -> Placement | Unavailable:
+    wanted, found = needs.gpus or needs.world_size or 1, len(inventory.gpus)
+    if settings.device == "cpu":
+        return _missing(f"needs {_gpus(wanted)}, but --distgpu-device=cpu", True, settings)
+    if found < wanted:
+        return _missing(f"needs {_gpus(wanted)}, found {found}", True, settings)
+    has_nccl = "nccl" in inventory.backends
+    if needs_nccl and not has_nccl:
+        return _missing(_not_built("nccl"), False, settings)
+    backend = needs.backend or (_BOTH if has_nccl else "gloo")
+    # The pytest process cannot change which GPUs it sees, so it takes them all.
+    return Placement("cuda", backend, wanted if needs.world_size else found)
+
+
+def _missing(reason: str, for_lack_of_gpus: bool, settings: Settings) -> Placement | Unavailable:
+    if settings.missing_gpu == "cpu":
+        return _CPU
+    if settings.missing_gpu == "fail":
+        return Unavailable(f"{reason} (--distgpu-missing-gpu=fail)", True, for_lack_of_gpus)
+    return Unavailable(reason, False, for_lack_of_gpus)
+
+
+def _not_built(backend: str) -> str:
+    return f"needs the {backend} backend, which this build of torch lacks"
+
+
+def _gpus(count: int) -> str:
+    return "1 GPU" if count == 1 else f"{count} GPUs"

@@ -1,0 +1,1 @@
+"""The processes that ranks are forked from."""

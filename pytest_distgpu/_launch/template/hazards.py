@@ -1,0 +1,71 @@
+"""Whether a fork of this process would make a sound rank."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import sys
+import threading
+import traceback
+import warnings
+
+from ..._core import procfs
+
+# Threads that start in these packages hold no lock that a rank needs.
+_HARMLESS = ("execnet", "pytest_rerunfailures", "pytest_timeout", "tqdm")
+_CUDA_NOT_INITIALIZED = 3
+
+
+def fork() -> int:
+    with warnings.catch_warnings():
+        # Python warns of any thread; find() knows which ones matter.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return os.fork()
+
+
+def find() -> str | None:
+    """Why a fork is unsafe, if it is."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return "a process group is open"
+    if _cuda_touched():
+        return "the CUDA driver is in use"
+    return _python_thread() or _native_threads()
+
+
+def _cuda_touched() -> bool:
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized():
+        return True
+    if torch and torch.version.hip:
+        return any("/dev/kfd" in path for path in procfs.open_files().values())
+    # torch.cuda.is_available() initialises the driver, and torch keeps no note of that.
+    with contextlib.suppress(OSError, AttributeError):
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+        return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_NOT_INITIALIZED)
+    return False
+
+
+def _python_thread() -> str | None:
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    for ident, frame in sys._current_frames().items():
+        if ident != threading.get_ident():
+            modules = [f.f_globals.get("__name__", "") for f, _ in traceback.walk_stack(frame)]
+            if not any(module.startswith(_HARMLESS) for module in modules):
+                return f"thread {names.get(ident, ident)!r} is running"
+    return None
+
+
+def _native_threads() -> str | None:
+    def count() -> int:
+        tasks = [task for task in procfs.threads() if not task.name.startswith("jemalloc")]
+        return len(tasks) - len(sys._current_frames())
+
+    if count() <= 0:
+        return None
+    # Libraries that are ready for a fork, such as OpenBLAS, stop their threads at one.
+    if (pid := fork()) == 0:
+        os._exit(0)
+    os.waitpid(pid, 0)
+    return "native threads, such as OpenMP's, are running" if count() > 0 else None

@@ -1,0 +1,175 @@
+"""The template process: forks ranks, reaps them, and leaves nothing alive when it ends."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import traceback
+from typing import Any, NoReturn
+
+from ..._core import coverage, procfs
+from ..._core.channel import Channel, readable
+from ..._core.messages import Fork, Forked, Prepare, Reaped, Signal, Sweep
+from ..._rank import exits, main
+from . import hazards, preparing
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+_HUGE_PAGES_AFTER = 10  # forks: making them takes about 0.1 s, which a short run would not win back
+
+
+def command(module: str, *arguments: object) -> list[str]:
+    """Runs `module.serve(*arguments)` in a new interpreter that finds the modules we do."""
+    code = (
+        "import json, sys; sys.path[:], arguments = json.loads(sys.argv.pop()); "
+        f"from {module} import serve; serve(*arguments)"
+    )
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    return [sys.executable, *flags, "-c", code, json.dumps([list(map(str, sys.path)), arguments])]
+
+
+def stack_file(directory: str, token: int) -> str:
+    return f"{directory}/stack-{token}"
+
+
+def serve(fd: int, directory: str, parent: int, spawn: bool) -> NoReturn:
+    try:
+        # Its own session: signals from the terminal go to pytest alone, which then ends us.
+        os.setsid()
+        procfs.adopt_orphans()
+        coverage.stop_inherited()
+        exits.forget_inherited_handlers()
+        _Server(Channel(fd), directory, parent, spawn).run()
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        exits.leave(1)
+
+
+class _Server:
+    def __init__(self, channel: Channel, directory: str, parent: int, spawn: bool) -> None:
+        self._channel = channel
+        self._directory = directory
+        self._parent = parent
+        self._spawn = spawn
+        self._pid = os.getpid()
+        self._ranks: dict[int, int] = {}  # tokens by process id
+        self._own: set[int] = set()  # children that imports started
+        self._forks = 0  # since the last step
+        self._wakeup = os.pipe()
+        self._handlers: dict[int, Any] = {}
+
+    def run(self) -> None:
+        os.set_blocking(self._wakeup[1], False)
+        signal.set_wakeup_fd(self._wakeup[1], warn_on_full_buffer=False)
+        self._take_signals()
+        procfs.signal_on_parent_death(signal.SIGHUP)
+        try:
+            gc.freeze()  # a collection in a rank would copy every page that holds an object
+            while os.getppid() == self._parent and not self._channel.ended:
+                if self._wakeup[0] in readable([self._channel.fileno(), self._wakeup[0]], 0.5):
+                    os.read(self._wakeup[0], 4096)
+                self._reap()
+                for message in self._channel.drain():
+                    self._handle(message)
+        finally:
+            self._end()
+
+    def _take_signals(self) -> None:
+        for number in (*_STOP_SIGNALS, signal.SIGCHLD):
+            # Ranks get back the handlers that pytest, or an import, had set.
+            if (old := signal.signal(number, self._on_signal)) != self._on_signal:
+                self._handlers[number] = signal.SIG_DFL if old is None else old
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        # SIGHUP also comes when the thread that started us ends.
+        orphaned = os.getppid() != self._parent
+        if os.getpid() == self._pid and (number == signal.SIGTERM or orphaned):
+            self._end()
+
+    def _handle(self, message: object) -> None:
+        if isinstance(message, Fork):
+            self._fork(message.token, self._channel.take_fds(4))
+        elif isinstance(message, Signal):
+            for pid in [pid for pid, token in self._ranks.items() if token == message.token]:
+                os.kill(pid, message.number)
+        elif isinstance(message, Sweep):
+            self._sweep({*self._ranks, *self._own})
+        elif isinstance(message, Prepare):
+            before = procfs.children()
+            prepared = preparing.prepare(message, self._channel.fileno())
+            self._own |= procfs.children() - before
+            self._take_signals()
+            self._forks = 0
+            gc.freeze()
+            self._channel.send(prepared)
+
+    def _fork(self, token: int, fds: list[int]) -> None:
+        self._forks += 1
+        if self._forks == _HUGE_PAGES_AFTER:
+            procfs.use_huge_pages()
+        pid = hazards.fork()
+        if pid == 0:
+            self._become_rank(stack_file(self._directory, token), fds)
+        self._ranks[pid] = token
+        self._channel.send(Forked(token, pid))
+        for fd in fds:
+            os.close(fd)
+
+    def _become_rank(self, stack: str, fds: list[int]) -> NoReturn:
+        try:
+            os.setpgid(0, 0)
+            signal.set_wakeup_fd(-1)
+            for number, handler in self._handlers.items():
+                signal.signal(number, handler)
+            self._channel.close()  # with the descriptors of ranks that are still to be forked
+            for fd in self._wakeup:
+                os.close(fd)
+            if self._spawn:
+                for fd in fds:
+                    os.set_inheritable(fd, True)
+                os.execv(sys.executable, command(main.__name__, fds, stack, self._pid))
+            main.serve(fds, stack, self._pid)
+        finally:
+            exits.leave(1)
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, status = ended
+                self._own.discard(pid)
+                if pid in self._ranks:
+                    kill_group(pid)
+                    code = os.waitstatus_to_exitcode(status)
+                    self._channel.send(Reaped(self._ranks.pop(pid), code))
+
+    def _sweep(self, spared: set[int]) -> None:
+        # Each death hands us the next generation, also those that left the rank's group.
+        while strays := procfs.children() - spared:
+            for pid in strays:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.kill(pid, signal.SIGKILL)
+            for pid in strays:
+                with contextlib.suppress(ChildProcessError):
+                    os.waitpid(pid, 0)
+
+    def _end(self) -> NoReturn:
+        try:
+            signal.pthread_sigmask(signal.SIG_BLOCK, self._handlers)
+            for pid in self._ranks:
+                kill_group(pid)
+            self._sweep(set())
+            shutil.rmtree(self._directory, ignore_errors=True)
+            self._channel.close()  # tells the supervisor that all is gone
+        finally:
+            exits.leave(0)
+
+
+def kill_group(pid: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)

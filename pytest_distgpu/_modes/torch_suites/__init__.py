@@ -1,0 +1,1 @@
+"""`--distgpu-torch-suites`: runs torch's own test cases on our ranks."""

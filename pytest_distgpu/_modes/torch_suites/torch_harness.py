@@ -1,0 +1,122 @@
+"""The private torch names that running existing suites leans on. torch is imported on first use."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import linecache
+import logging
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import pytest
+
+from ..._core import shapes
+from ..._core.torch_private import SUITE_MODULE
+
+_METHODS = {
+    "_start_processes": ["self", "proc"],
+    "_join_processes": ["self", "fn"],
+    "_check_return_codes": ["self", "fn", "elapsed_time"],
+    "_run": ["rank", "test_name", "file_name", "parent_pipe", "kwargs"],
+    "join_or_run": ["self", "fn"],
+    "run_test": ["self", "test_name", "parent_pipe"],
+}
+_GPU_SKIPS = ("multi-gpu", "no_cuda", "no_accelerator")
+_SEEDING = ("torch._dynamo.eval_frame", "torch.cuda", "torch.random", "torch.xpu")
+
+
+class Harness:
+    """torch's `MultiProcessTestCase`, in the shape that we know. Raises BadInput for another."""
+
+    def __init__(self, module: Any) -> None:
+        base: Any = getattr(module, "MultiProcessTestCase", None)
+        missing = [n for n in ("TEST_SKIPS", "get_timeout", "logger") if not hasattr(module, n)]
+        if not hasattr(base, "TEST_ERROR_EXIT_CODE"):
+            missing.append("MultiProcessTestCase.TEST_ERROR_EXIT_CODE")
+        for name, parameters in _METHODS.items():
+            if shapes.parameters(getattr(base, name, None)) != parameters:
+                missing.append(f"MultiProcessTestCase.{name}({', '.join(parameters)})")
+        if missing:
+            raise shapes.unknown_torch("--distgpu-torch-suites", missing, "on torch's own launcher")
+        self._module = module
+        self.base = base
+        self.error_code: int = base.TEST_ERROR_EXIT_CODE
+        skips = module.TEST_SKIPS
+        self.skip_code: int = skips["generic"].exit_code
+        self.skips: dict[int, str] = {skip.exit_code: skip.message for skip in skips.values()}
+        self.gpu_skips = {s.exit_code for name, s in skips.items() if name.startswith(_GPU_SKIPS)}
+
+    def timeout(self, case: Any) -> float:
+        return float(self._module.get_timeout(case.id()))
+
+    def overrides(self, case: Any, name: str) -> bool:
+        return inspect.getattr_static(case, name) is not vars(self.base)[name]
+
+    def joins_by_itself(self, case: Any) -> bool:
+        return self.overrides(case, "_join_processes") or self.overrides(case, "join_or_run")
+
+    def judges_by_itself(self, case: Any) -> bool:
+        return self.overrides(case, "_check_return_codes")
+
+    def cache_sources(self, classes: Iterable[type]) -> None:
+        """`run_test` seeds torch, which formats the stack: each rank would read all its files."""
+        traceback.extract_stack()
+        for name in {*_SEEDING, *(base.__module__ for cls in classes for base in cls.__mro__)}:
+            linecache.getlines(getattr(sys.modules.get(name), "__file__", None) or "")
+
+    def start_quietly(self, start: Callable[[object], None], process_type: object) -> None:
+        """torch would log the ids of processes that have none yet."""
+        __tracebackhide__ = True
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(self._module.logger, "disabled", True)
+            start(process_type)
+
+    def check_return_codes(self, case: Any, test: object, elapsed: float) -> None:
+        __tracebackhide__ = True
+        case._check_return_codes(test, elapsed)
+
+    @contextlib.contextmanager
+    def redirected(
+        self, case: Any, start: Callable[..., None], join: Callable[..., None], check: Any
+    ) -> Iterator[None]:
+        """For `case` alone. Each is given torch's own method, then that method's arguments."""
+
+        def method(ours: Callable[..., None], theirs: Callable[..., None]) -> Callable[..., None]:
+            def redirect(self: Any, *args: Any, **kwargs: Any) -> None:
+                __tracebackhide__ = True
+                bound = functools.partial(theirs, self)
+                return ours(bound, *args, **kwargs) if self is case else bound(*args, **kwargs)
+
+            return redirect
+
+        names = {"_start_processes": start, "_join_processes": join, "_check_return_codes": check}
+        with pytest.MonkeyPatch.context() as patch:
+            for name, ours in names.items():
+                patch.setattr(self.base, name, method(ours, getattr(self.base, name)))
+            yield
+
+    def run(self, cls: Any, *arguments: object, **keywords: object) -> None:
+        """What torch's harness calls in a process, less the words that our report has anyway."""
+        __tracebackhide__ = True
+        self._module.logger.addFilter(_is_no_traceback)
+        sys.modules["torch.testing._internal.common_utils"].__dict__.update(
+            PRINT_REPRO_ON_FAILURE=False
+        )
+        cls._run(*arguments, **keywords)
+
+
+def harness() -> Harness | None:
+    """None if nothing has imported it."""
+    module = sys.modules.get(SUITE_MODULE)
+    return None if module is None else _harness(module)
+
+
+_harness = functools.cache(Harness)
+
+
+def _is_no_traceback(record: logging.LogRecord) -> bool:
+    return not str(record.msg).startswith("Caught exception")

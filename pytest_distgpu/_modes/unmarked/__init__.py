@@ -1,0 +1,1 @@
+"""`--distgpu-unmarked=N`: runs a suite that was written for torchrun."""

@@ -1,0 +1,1 @@
+"""What `DistributedTestCase` needs: its sizes, its job and its `assertEqual`."""
