@@ -1,7 +1,12 @@
-"""Runs small suites through a real pytest process, to test the plugin from outside."""
+"""Runs small suites through a real pytest process, to test the plugin from outside.
+
+An inner suite of more than a few lines is a file or a folder in `suites/`, beside its test.
+A line that a report should name carries the comment `# line: NAME`; see `Run.line`.
+"""
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -9,6 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+
+collect_ignore_glob = ["tests/*/suites"]
 
 RECORDER = """
 import json, os
@@ -67,9 +74,12 @@ class Outcome:
 
 @dataclass
 class Run:
+    """A finished inner run. `path` is the project that it ran in."""
+
     code: int
     output: str
     reports: list
+    path: Path
 
     @property
     def tests(self):
@@ -88,6 +98,12 @@ class Run:
     def __getitem__(self, name):
         assert name in self.tests, self.output
         return self.tests[name]
+
+    def line(self, name, file="test_it.py"):
+        """The number of the one line of a file of the project that ends in `# line: NAME`."""
+        lines = (self.path / file).read_text("utf-8").splitlines()
+        (number,) = (n for n, text in enumerate(lines, 1) if text.endswith(f"# line: {name}"))
+        return number
 
     def assert_all_passed(self, count):
         assert (self.code, list(self.statuses.values())) == (0, ["passed"] * count), self.output
@@ -113,7 +129,11 @@ class Suite:
         )
 
     def write(self, files):
-        """Takes a dict of texts, or of files to copy, by path; or the source of test_it.py."""
+        """Adds a folder's files, a dict of texts or files by path, or one as test_it.py."""
+        if isinstance(files, Path) and files.is_dir():
+            ignore = shutil.ignore_patterns("__pycache__")
+            shutil.copytree(files, self.path, ignore=ignore, dirs_exist_ok=True)
+            return self
         for name, text in (files if isinstance(files, dict) else {"test_it.py": files}).items():
             (self.path / name).parent.mkdir(parents=True, exist_ok=True)
             source = text.read_text("utf-8") if isinstance(text, Path) else textwrap.dedent(text)
@@ -138,7 +158,7 @@ class Suite:
         finally:
             process.kill()
         reports = list(map(json.loads, self._reports.read_text().splitlines()))
-        return Run(process.returncode, output, reports)
+        return Run(process.returncode, output, reports, self.path)
 
     def run(self, *args, **options):
         return self.finish(self.start(*args, **options))

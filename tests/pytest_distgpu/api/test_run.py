@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import os
-import sys
 import threading
 import time
 import unittest
@@ -72,9 +71,12 @@ def test_a_failure_names_its_rank_and_shows_its_output():
     assert "stdout of rank 1:\nbefore" in str(failure.value)
 
 
-def test_an_early_exit_and_a_hang_fail():
+def test_an_early_exit_fails():
     with pytest.raises(RankFailure, match="exited with code 0"):
         run(lambda comms: os._exit(0), world_size=1)
+
+
+def test_a_hang_fails():
     with pytest.raises(RankFailure, match=r"timed out after 0\.5 s"):
         run(lambda comms: time.sleep(60), world_size=1, init=False, timeout=0.5)
 
@@ -92,10 +94,13 @@ def test_from_several_threads():
         assert list(pool.map(call, range(4))) == [[n, n + 1] for n in range(4)]
 
 
-def test_what_cannot_be_pickled_is_named():
+def test_a_variable_that_cannot_be_pickled_is_named():
     lock = threading.Lock()
     with pytest.raises(ValueError, match=r"lock .*variable 'lock'.*Create it inside"):
         run(lambda comms: lock, world_size=1)
+
+
+def test_a_result_that_cannot_be_pickled_is_named():
     with pytest.raises(RankFailure, match=r"the result cannot be pickled.*ProcessGroup"):
         run(lambda comms: comms, world_size=1)
 
@@ -113,7 +118,8 @@ def test_bad_arguments(keywords, words):
         run(print, **keywords)
 
 
-def test_a_script(tmp_path):
+@pytest.fixture
+def script(tmp_path):
     folder = tmp_path / "é x"
     folder.mkdir()
     (folder / "beside.py").write_text("")
@@ -124,25 +130,20 @@ def test_a_script(tmp_path):
         "print('warned', file=sys.stderr)\n"
         "sys.exit(int(sys.argv[1]) * dist.get_rank())\n"
     )
-    outputs = run_script(folder / "script.py", 0, "$a b", world_size=2)
+    return folder / "script.py"
+
+
+def test_a_script(script):
+    outputs = run_script(script, 0, "$a b", world_size=2)
     assert [o.stdout for o in outputs] == [f"__main__ {rank} ['$a b']\n" for rank in (0, 1)]
     assert outputs[1].stderr == "warned\n"
+
+
+def test_a_script_that_exits_with_an_error(script):
     with pytest.raises(RankFailure, match="rank 1: SystemExit: 3"):
-        run_script(folder / "script.py", 3, world_size=2)
+        run_script(script, 3, world_size=2)
+
+
+def test_a_missing_script(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"missing\.py"):
-        run_script(folder / "missing.py", world_size=2)
-
-
-def test_outside_pytest_with_no_main_guard(make_suite):
-    script = """
-        import sys
-        from pytest_distgpu import run
-
-        class Box:
-            def __init__(self, value): self.value = value
-
-        boxes = run(lambda comms: Box(comms.rank), world_size=2)
-        print([box.value for box in boxes if isinstance(box, Box)], "pytest" in sys.modules)
-    """
-    result = make_suite({"main.py": script}).run("main.py", command=[sys.executable])
-    assert (result.code, result.output) == (0, "[0, 1] False\n")
+        run_script(tmp_path / "missing.py", world_size=2)

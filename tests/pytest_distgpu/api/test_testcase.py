@@ -2,68 +2,16 @@
 
 import re
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 from pytest_distgpu.testcase import DistributedTestCase
 
-SOURCE = """
-import os, sys, unittest
-import torch, torch.distributed as dist
-from pytest_distgpu.testcase import *
+SUITES = Path(__file__).parent / "suites"
 
-class TestIt(DistributedTestCase):
-    @property
-    def world_size(self):
-        return 3
 
-    @classmethod
-    def setUpClass(cls):
-        cls.prepared = int(os.environ["RANK"])
-
-    def setUp(self):
-        self.value = torch.ones(2, device=self.device)
-        self.device = self.value.device
-
-    @skip_if_asan()
-    @with_comms
-    def test_sum(self):
-        dist.all_reduce(self.value)
-        self.assertEqual(self.value, torch.full((2,), 3.0))
-        self.assertEqual(self.prepared, self.rank)
-
-    def test_group_opens_on_use(self):
-        self.assertFalse(dist.is_initialized())
-        self.assertEqual(self.process_group.size(), 3)
-
-    @with_comms()
-    def test_fails(self):
-        self.assertEqual(self.rank % 2, 0)
-
-    @with_comms
-    @skip_if_lt_x_gpu(64)
-    @requires_nccl()
-    def test_gpus(self): self.fail()
-
-    @requires_nccl
-    @skip_if_lt_x_gpu(64)
-    @with_comms
-    def test_gpus_reversed(self): self.fail()
-
-    def test_skips_itself(self):
-        self.skipTest("no")
-
-    @unittest.skip("never")
-    def test_skipped(self): self.fail()
-
-    @unittest.expectedFailure
-    def test_expected(self):
-        self.assertEqual(self.rank, 0)
-
-if __name__ == "__main__":
-    unittest.main(verbosity=2) if os.environ.get("UNITTEST") else run_tests()
-"""
 STATUSES = {
     "test_sum": "passed",
     "test_group_opens_on_use": "passed",
@@ -76,20 +24,51 @@ STATUSES = {
 }
 
 
-def test_run_tests(make_suite):
-    env = {"PYTEST_PLUGINS": "suite_recorder"}
-    run = make_suite(SOURCE).run("test_it.py", command=[sys.executable], env=env)
-    assert run.statuses == {f"TestIt::{name}": status for name, status in STATUSES.items()}
-    assert run["TestIt::test_fails"].message == "rank 1: AssertionError: 1 != 0"
-    assert run.code == 1
+@pytest.fixture(scope="module")
+def under_run_tests(make_suite):
+    suite = make_suite(SUITES / "unittest_style.py")
+    return suite.run(
+        "test_it.py", command=[sys.executable], env={"PYTEST_PLUGINS": "suite_recorder"}
+    )
 
 
-def test_unittest_main(make_suite):
-    run = make_suite(SOURCE).run("test_it.py", command=[sys.executable], env={"UNITTEST": "1"})
+@pytest.fixture(scope="module")
+def under_unittest(make_suite):
+    suite = make_suite(SUITES / "unittest_style.py")
+    return suite.run("test_it.py", command=[sys.executable], env={"UNITTEST": "1"})
+
+
+def unittest_statuses(run):
     words = {"ok": "passed", "FAIL": "failed", "skipped": "skipped", "expected": "xfailed"}
     found = re.findall(r"^(test_\w+) .* \.\.\. (\w+)", run.output, re.MULTILINE)
-    assert {name: words.get(word) for name, word in found} == STATUSES, run.output
-    assert "rank 1: AssertionError: 1 != 0" in run.output
+    return {name: words.get(word) for name, word in found}
+
+
+@pytest.mark.parametrize("name", STATUSES)
+def test_status_under_run_tests(under_run_tests, name):
+    assert under_run_tests[f"TestIt::{name}"].status == STATUSES[name], under_run_tests.output
+
+
+def test_run_tests_runs_every_test_and_exits_with_1(under_run_tests):
+    assert set(under_run_tests.tests) == {f"TestIt::{name}" for name in STATUSES}
+    assert under_run_tests.code == 1
+
+
+def test_run_tests_names_the_rank_at_fault(under_run_tests):
+    assert under_run_tests["TestIt::test_fails"].message == "rank 1: AssertionError: 1 != 0"
+
+
+@pytest.mark.parametrize("name", STATUSES)
+def test_status_under_unittest(under_unittest, name):
+    assert unittest_statuses(under_unittest).get(name) == STATUSES[name], under_unittest.output
+
+
+def test_unittest_runs_every_test(under_unittest):
+    assert set(unittest_statuses(under_unittest)) == set(STATUSES), under_unittest.output
+
+
+def test_unittest_names_the_rank_at_fault(under_unittest):
+    assert "rank 1: AssertionError: 1 != 0" in under_unittest.output
 
 
 @pytest.mark.parametrize(

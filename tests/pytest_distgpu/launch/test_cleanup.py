@@ -4,32 +4,12 @@ import contextlib
 import json
 import os
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
 
-FAMILY = """
-import os, subprocess, sys, time, pytest, torch.distributed as dist
-
-def family():
-    child = subprocess.Popen(["sleep", "600"])
-    loner = subprocess.Popen(["sleep", "600"], start_new_session=True)
-    return [os.getppid(), os.getpid(), child.pid, loner.pid]
-
-def test_ends(with_comms):
-    with open("ended", "a") as file:
-        print(*family()[1:], file=file)
-    dist.barrier()
-    assert with_comms.rank == 0
-
-def test_hangs(with_comms):
-    found = [None, None]
-    dist.all_gather_object(found, family())
-    if with_comms.rank == 0:
-        with open("pids", "w") as fifo:
-            print(*found[0], *found[1], file=fifo)
-    time.sleep(600)
-"""
+SUITES = Path(__file__).parent / "suites"
 
 
 def survivors(pids):
@@ -61,7 +41,7 @@ def survivors(pids):
     ],
 )
 def test_a_signal_to_pytest(make_suite, tmp_path, number, args):
-    suite = make_suite(FAMILY)
+    suite = make_suite(SUITES / "family.py")
     os.mkfifo(suite.path / "pids")
     process = suite.start(
         *args,
@@ -81,7 +61,7 @@ def test_a_signal_to_pytest(make_suite, tmp_path, number, args):
 
 
 def test_a_killed_worker_takes_its_ranks_with_it(make_suite):
-    suite = make_suite(FAMILY + "\ndef test_after(with_comms): pass")
+    suite = make_suite(SUITES / "family.py")
     os.mkfifo(suite.path / "pids")
     process = suite.start("-p", "xdist.plugin", "-n1", "-k", "not ends")
     pids = (suite.path / "pids").read_text().split()
@@ -92,31 +72,17 @@ def test_a_killed_worker_takes_its_ranks_with_it(make_suite):
     assert run["test_after"].status == "passed"
 
 
-def test_descriptors_files_and_processes_stay_flat(make_suite):
-    suite = make_suite("""
-        import pytest
+@pytest.fixture(scope="module")
+def counts(make_suite):
+    run = make_suite(SUITES / "counted").run()
+    assert len(run.tests) == 60
+    return [json.loads(line) for line in (run.path / "counts").read_text().splitlines()]
 
-        @pytest.mark.parametrize("index", range(60))
-        def test(with_comms, index):
-            assert index % 10 or with_comms.rank
-    """).write(
-        {
-            "conftest.py": """
-                import json, psutil
 
-                def pytest_runtest_logfinish():
-                    me = psutil.Process()
-                    (template,) = me.children()
-                    counts = [me.num_fds(), template.num_fds(), len(template.children())]
-                    print(json.dumps(counts), file=open("counts", "a"))
-            """
-        }
-    )
-    assert len(suite.run().tests) == 60
-    counts = [json.loads(line) for line in (suite.path / "counts").read_text().splitlines()]
+@pytest.mark.parametrize(
+    "column", range(3), ids=["pytest's descriptors", "template's descriptors", "processes"]
+)
+def test_resources_stay_flat(counts, column):
+    values = [row[column] for row in counts]
     # The least of several, since the next test's ranks are being forked meanwhile.
-    early, late = (
-        [min(column) for column in zip(*part, strict=True)]
-        for part in (counts[:20], counts[-21:-1])
-    )
-    assert late == early
+    assert min(values[-21:-1]) == min(values[:20])

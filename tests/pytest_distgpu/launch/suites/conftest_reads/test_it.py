@@ -1,0 +1,12 @@
+"""Uses what conftest.py read on import."""
+
+import builtins
+
+import pytest
+from threaded import multiply_on_two_threads
+
+
+@pytest.mark.world_size(2, timeout=60)
+def test_it(with_comms, rank):
+    multiply_on_two_threads()
+    assert builtins.SIZE == "2"
