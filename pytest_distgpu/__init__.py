@@ -1,15 +1,16 @@
 """Run tests on fresh distributed PyTorch ranks. Importing this package does not import torch."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
-from ._api import run, run_script
-from ._check.kernels import record_collectives
 from ._core.errors import RankFailure
 from ._item.fixture_rules import once, per_rank
-from ._rank.group import Comms
 
 if TYPE_CHECKING:
+    from ._api import run, run_script
+    from ._check.kernels import record_collectives
     from ._parity import ParityError, assert_parity
+    from ._rank.group import Comms
 
 __all__ = [
     "Comms",
@@ -23,11 +24,22 @@ __all__ = [
     "run_script",
 ]
 
+# Loaded on first use, so that a run with no distributed test pays for none of them.
+_HOMES = {
+    "Comms": "._rank.group",
+    "ParityError": "._parity",
+    "assert_parity": "._parity",
+    "record_collectives": "._check.kernels",
+    "run": "._api",
+    "run_script": "._api",
+}
+
 
 def __getattr__(name: str) -> Any:
-    # These two need torch, which a run with no distributed test must not pay for.
-    if name in ("ParityError", "assert_parity"):
-        from . import _parity
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name], __name__), name)
 
-        return getattr(_parity, name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

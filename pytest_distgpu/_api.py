@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import dataclasses
 import os
 import pickle
 import sys
@@ -11,17 +12,17 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ._core import pickling
+from ._core import pickling, procfs, system
 from ._core import settings as _settings
 from ._core.errors import BadInput, RankFailure
 from ._core.messages import Step, Stream
-from ._core.settings import Settings
+from ._core.settings import Keywords, Settings
+from ._launch.devices.choice import Needs, Unavailable, choose
 from ._rank.function_jobs import FunctionJob, ScriptJob
-from ._verdict.judge import judge
-from ._verdict.output import Captured, encodable
+from ._verdict.output import KEPT, encodable
 
+# The rest is imported once a launch is known to be possible on this system.
 if TYPE_CHECKING:
-    from ._launch.devices.choice import Needs
     from ._launch.launcher import Launcher
     from ._launch.plan import Result
     from ._rank.context import Job
@@ -31,11 +32,13 @@ _SCRIPT_OUTPUT = 16 * 1024 * 1024  # bytes kept at each end: here the output is 
 
 # A launcher runs one job at a time, so each calling thread takes its own.
 _idle: list[tuple[Settings, Launcher]] = []
-os.register_at_fork(after_in_child=_idle.clear)
+procfs.in_forks(_idle.clear)
 
 
 @dataclass(frozen=True)
 class ScriptOutput:
+    """What one rank of `run_script()` printed."""
+
     stdout: str
     stderr: str
 
@@ -53,21 +56,35 @@ def run(
 ) -> list[T]:
     """Calls `fn(comms, *args)` on fresh ranks and returns the results by rank.
 
-    With `init=False` no group is opened, and `comms.group` is None. Raises `RankFailure`.
+    Args:
+        fn: Any callable. Closures, lambdas and functions of test files travel by cloudpickle.
+        world_size: The number of ranks.
+        args: Further arguments for `fn`, of which each rank gets a copy.
+        init: Whether to open the default group first. If not, `comms.group` is None.
+        backend: "gloo", "nccl" or "cpu:gloo,cuda:nccl". The default suits the device.
+        device: "cpu", "cuda", or "auto" for a GPU each if there are enough.
+        timeout: Seconds for the whole call. The default is that of `--distgpu-timeout`.
+        check: False turns the collective check off.
+
+    Raises:
+        RankFailure: A rank failed, crashed or hung.
+        unittest.SkipTest: A rank skipped, or GPUs are missing.
+        ValueError: An argument is bad or cannot be pickled.
     """
     __tracebackhide__ = True
     if not callable(fn):
         raise BadInput(f"run() was given {fn!r}: pass the function itself, without calling it")
     if not isinstance(args, tuple | list):
         raise BadInput(f"args is a {type(args).__name__}: pass a tuple, such as args=(value,)")
-    needs, timeout, check = _keywords(world_size, backend, device, timeout, check)
+    keywords = _settings.keywords(backend=backend, device=device, timeout=timeout, check=check)
+    needs = _needs(world_size, keywords)
     way_out = "Create it inside the function, or pass what it is made from."
     job = FunctionJob(
         pickling.dumps((fn, tuple(args)), "the function with its args", way_out, with_source=True),
         _settings.flag("init", init),
     )
     name = getattr(fn, "__qualname__", type(fn).__qualname__)
-    result = launch(name, job, needs, timeout, check)
+    result = launch(name, job, needs, keywords)
     replay(result)
     return [pickle.loads(r.phases["call"].value or b"") for r in result.run.ranks]
 
@@ -81,62 +98,65 @@ def run_script(
     timeout: float | None = None,
     check: bool | None = None,
 ) -> list[ScriptOutput]:
-    """Runs a file as `__main__` on each rank, as torchrun would. Raises `RankFailure`."""
+    """Runs a file as `__main__` on each rank, as torchrun would, and returns what each printed.
+
+    Args:
+        path: The script.
+        *args: Its command line. Each goes through `str()`.
+        world_size: The number of ranks.
+        backend: As for `run()`. It decides what the machine must have; the script opens the group.
+        device: As for `run()`.
+        timeout: As for `run()`.
+        check: As for `run()`.
+
+    Raises:
+        FileNotFoundError: There is no such script. Otherwise, it raises what `run()` does.
+    """
     __tracebackhide__ = True
-    needs, timeout, check = _keywords(world_size, backend, device, timeout, check)
+    keywords = _settings.keywords(backend=backend, device=device, timeout=timeout, check=check)
+    needs = _needs(world_size, keywords)
     script = os.path.abspath(path)
     if not os.path.isfile(script):
         raise FileNotFoundError(f"run_script() found no file at {script}: check the path")
     job = ScriptJob(script, tuple(map(str, args)))
-    result = launch(os.path.basename(script), job, needs, timeout, check, kept=_SCRIPT_OUTPUT)
+    result = launch(os.path.basename(script), job, needs, keywords, output_limit=_SCRIPT_OUTPUT)
     text = result.output.text
     return [ScriptOutput(text(rank, "stdout"), text(rank, "stderr")) for rank in range(world_size)]
 
 
-def _keywords(
-    world_size: object, backend: object, device: object, timeout: object, check: object
-) -> tuple[Needs, float | None, bool | None]:
-    from ._launch.devices.choice import Needs
-
+def _needs(world_size: object, keywords: Keywords) -> Needs:
     size = _settings.world_size("world_size", world_size, _settings.active[-1])
-    chosen = _settings.keywords(backend=backend, device=device, timeout=timeout, check=check)
-    return Needs(size, device=chosen.device, backend=chosen.backend), chosen.timeout, chosen.check
+    return Needs(size, device=keywords.device, backend=keywords.backend)
 
 
 def launch(
     name: str,
     job: Job,
     needs: Needs,
-    timeout: float | None = None,
-    check: bool | None = None,
+    keywords: Keywords,
     *,
     steps: tuple[Step, ...] = (),
-    kept: int | None = None,
+    output_limit: int = KEPT,
 ) -> Result:
-    """Returns only if the job passed. A skip is `unittest.SkipTest`, which pytest knows too."""
+    """Runs a job, and returns if it passed. A skip is `unittest.SkipTest`, which pytest knows."""
     __tracebackhide__ = True
-    from ._launch.devices import choice, inventory
+    system.require_posix()
+    from ._launch.devices import inventory
     from ._launch.launcher import Launcher
-    from ._launch.plan import Host, Plan
-    from ._launch.supervisor import blank_result
+    from ._launch.plan import Host, LaunchPlan
+    from ._verdict.judge import judge
 
     settings = _settings.active[-1]
-    placement = choice.choose(needs, inventory.take(), settings)
-    if isinstance(placement, choice.Unavailable):
+    placement = choose(needs, inventory.take(), settings)
+    if isinstance(placement, Unavailable):
         raise (RankFailure if placement.fail else unittest.SkipTest)(placement.reason)
-    checked = check is not False and not settings.no_check
     size = needs.world_size or 1
-    plan = Plan(
-        name, size, placement, pickle.dumps(job), timeout or settings.seconds, checked, steps
-    )
-    result = blank_result(plan)
-    if kept:
-        result.output = Captured(kept)
+    plan = LaunchPlan.of(name, size, placement, job, keywords, settings)
+    plan = dataclasses.replace(plan, steps=steps, next_world_size=size, output_limit=output_limit)
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT") or 1)
     launcher = _take_launcher(settings) or Launcher(settings, workers)
     try:
-        launcher.upcoming = size
-        launcher.run(plan, Host(), result)
+        result = launcher.run(plan, Host())
     except BaseException:
         launcher.close()
         raise
@@ -172,7 +192,10 @@ def _take_launcher(settings: Settings) -> Launcher | None:
         launcher.close()
 
 
-@atexit.register
-def close_launchers() -> None:
+def _close_launchers() -> None:
     while _idle:
         _idle.pop()[1].close()
+
+
+atexit.register(_close_launchers)
+_settings.at_end_of_run.append(_close_launchers)

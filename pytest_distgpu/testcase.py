@@ -15,7 +15,7 @@ from ._core import settings as _settings
 from ._core.errors import BadInput, RankFailure
 from ._launch.devices.choice import Needs
 from ._rank import context, group
-from ._unittest import case_needs
+from ._unittest import attributes, case_needs
 from ._unittest.case_job import CaseJob
 
 if TYPE_CHECKING:
@@ -77,7 +77,15 @@ class DistributedTestCase(unittest.TestCase):
         rtol: float | None = None,
         atol: float | None = None,
     ) -> None:
-        """Compares tensors, also in containers, with `torch.testing.assert_close`."""
+        """Compares tensors, also in containers, with `torch.testing.assert_close`.
+
+        Args:
+            first: The value that the test got.
+            second: The value that it should be.
+            msg: Added to the failure's text.
+            rtol: The relative tolerance. With neither tolerance, those of the dtype hold.
+            atol: The absolute tolerance. If only one is given, the other is 0.
+        """
         __tracebackhide__ = True
         from ._unittest.equality import assert_equal
 
@@ -92,7 +100,7 @@ class DistributedTestCase(unittest.TestCase):
         rtol: float | None = None,
         atol: float | None = None,
     ) -> None:
-        """Fails where `assertEqual` passes."""
+        """Fails where `assertEqual`, with the same arguments, passes."""
         __tracebackhide__ = True
         from ._unittest.equality import Incomparable
 
@@ -151,7 +159,7 @@ def _launch(case: DistributedTestCase, method: Callable[[], None]) -> None:
         raise BadInput(f"{cls.__name__}.world_size has several sizes: add a subclass for each")
     job, steps = CaseJob.of(case)
     needs = case_needs.added(Needs(size), cls, method)
-    _api.replay(_api.launch(case.id(), job, needs, steps=steps))
+    _api.replay(_api.launch(case.id(), job, needs, _settings.Keywords(), steps=steps))
 
 
 def _marking(attribute: str, value: object, target: T | None) -> Any:
@@ -165,7 +173,7 @@ def _marking(attribute: str, value: object, target: T | None) -> Any:
 
 
 def with_comms(test: Callable[..., Any] | None = None, /) -> Any:
-    """Opens the default process group before the test."""
+    """Opens the default process group before `test`: a method, or each test of a class."""
     if test is None:
         return with_comms
     if isinstance(test, type):
@@ -181,24 +189,24 @@ def with_comms(test: Callable[..., Any] | None = None, /) -> Any:
         group.open_default()
         return test(*args, **kwargs)
 
-    return _marking(case_needs.DISTRIBUTED, True, opened)
+    return _marking(attributes.DISTRIBUTED, True, opened)
 
 
 def skip_if_lt_x_gpu(n: Any = None, /) -> Any:
-    """The test runs on GPUs, and needs at least `n`. Without `n`, one for each rank."""
+    """Runs a test or class on GPUs, and skips it below `n`. Without `n`, one for each rank."""
     if n is None or callable(n):
-        return _marking(case_needs.GPUS, 1, n)
-    return _marking(case_needs.GPUS, _settings.count("skip_if_lt_x_gpu's count", n), None)
+        return _marking(attributes.GPUS, 1, n)
+    return _marking(attributes.GPUS, _settings.count("skip_if_lt_x_gpu's count", n), None)
 
 
 def requires_nccl(test: Any = None, /) -> Any:
-    """The test runs on NCCL, with a GPU for each rank."""
-    return _marking(case_needs.NCCL, True, test)
+    """Runs `test`, a method or a class, on NCCL with a GPU for each rank, or skips it."""
+    return _marking(attributes.NCCL, True, test)
 
 
 def skip_if_asan(test: Any = None, /) -> Any:
-    """Skips the test under AddressSanitizer."""
-    return _marking(case_needs.NO_ASAN, True, test)
+    """Skips `test`, a method or a class, under AddressSanitizer."""
+    return _marking(attributes.NO_ASAN, True, test)
 
 
 def run_tests() -> None:

@@ -17,6 +17,8 @@ _HEADER = struct.Struct("!Q")
 
 
 class Channel:
+    """One end of a socket pair. Messages are pickled, and arrive whole and in order."""
+
     def __init__(self, end: socket.socket | int) -> None:
         self._socket = socket.socket(fileno=end) if isinstance(end, int) else end
         self._socket.setblocking(True)  # whatever socket.setdefaulttimeout() says

@@ -1,4 +1,4 @@
-"""A process's surroundings, and noticing code that reads its rank from them."""
+"""A process's environment, torchrun's variables, and noticing code that reads those."""
 
 from __future__ import annotations
 
@@ -8,29 +8,59 @@ import re
 import sys
 import sysconfig
 from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
 from types import FrameType
-
-from .messages import Layout, Surroundings
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
-def current() -> Surroundings:
+@dataclass(frozen=True)
+class ProcessEnv:
+    """What a process passes on to those that it starts."""
+
+    env: dict[str, str]
+    cwd: str
+    sys_path: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class StoreAddress:
+    """A TCPStore, which ranks on several machines use in place of a file."""
+
+    host: str
+    port: int
+    prefix: str
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where one node's ranks stand in the world."""
+
+    first_rank: int
+    ranks: int
+    node: int = 0
+    nodes: int = 1
+    master_addr: str = "127.0.0.1"
+    master_port: int | None = None
+    store: StoreAddress | None = None
+
+
+def current() -> ProcessEnv:
     try:
         cwd = os.getcwd()
     except FileNotFoundError:  # an earlier test removed it
         cwd = os.sep
-    return Surroundings(dict(os.environ), cwd, tuple(map(str, sys.path)))
+    return ProcessEnv(dict(os.environ), cwd, tuple(map(str, sys.path)))
 
 
-def apply(surroundings: Surroundings) -> None:
+def apply(process_env: ProcessEnv) -> None:
     old = dict(os.environ)
-    for name in old.keys() - surroundings.env.keys():
+    for name in old.keys() - process_env.env.keys():
         del os.environ[name]
-    os.environ.update({k: v for k, v in surroundings.env.items() if old.get(k) != v})
-    os.chdir(surroundings.cwd)
-    sys.path[:] = surroundings.sys_path
+    os.environ.update({k: v for k, v in process_env.env.items() if old.get(k) != v})
+    os.chdir(process_env.cwd)
+    sys.path[:] = process_env.sys_path
 
 
 def torchrun_variables(local_rank: int, world_size: int, layout: Layout) -> dict[str, str]:

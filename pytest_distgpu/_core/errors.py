@@ -2,7 +2,12 @@
 
 
 class RankFailure(Exception):
-    """A rank failed, crashed or hung. `rank` is the one at fault: the first, if several are."""
+    """A rank failed, crashed or hung.
+
+    Args:
+        message: The report.
+        rank: The rank at fault: the first, if several are, and None if none is.
+    """
 
     def __init__(self, message: str, rank: int | None = None) -> None:
         super().__init__(message)

@@ -9,6 +9,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from .environment import ProcessEnv, StoreAddress
+
 Phase = Literal["setup", "call", "teardown", "exit"]
 Outcome = Literal["passed", "failed", "skipped"]
 Stream = Literal["stdout", "stderr", "log"]
@@ -26,13 +28,6 @@ class Step(Protocol):
         """Identifies the step, and names it in the summary."""
 
     def run(self) -> None: ...
-
-
-@dataclass(frozen=True)
-class Surroundings:
-    env: dict[str, str]
-    cwd: str
-    sys_path: tuple[str, ...]
 
 
 # Supervisor to template.
@@ -58,10 +53,12 @@ class Sweep:
 
 @dataclass(frozen=True)
 class Prepare:
+    """Asks the template to run a step."""
+
     step: Step
-    surroundings: Surroundings
+    process_env: ProcessEnv
     trial: bool  # try it in a throw-away fork first
-    ranked: bool  # ranks will get torchrun's variables, so reading one is a hazard
+    watch_rank_reads: bool  # ranks will get torchrun's variables, so reading one is a hazard
     timeout: float
 
 
@@ -90,16 +87,9 @@ class Prepared:
 
 
 @dataclass(frozen=True)
-class StoreAddress:
-    """A TCPStore, which ranks on several machines use in place of a file."""
-
-    host: str
-    port: int
-    prefix: str
-
-
-@dataclass(frozen=True)
 class Start:
+    """Gives a waiting rank its place and its job."""
+
     rank: int
     local_rank: int
     world_size: int
@@ -113,7 +103,7 @@ class Start:
     reuse: bool
     directory: str
     store: StoreAddress | None
-    surroundings: Surroundings
+    process_env: ProcessEnv
     coverage: str | None  # JSON options
     steps: tuple[Step, ...]
     job: bytes  # a pickled Job, which may need the steps to have run
@@ -172,12 +162,14 @@ class Frame:
 
 @dataclass(frozen=True)
 class Error:
+    """An exception, as plain data."""
+
     module: str
     name: str
     message: str
     text: str
     frames: tuple[Frame, ...] = ()
-    peer_lost: bool = False  # the backend says that another rank went away
+    stranded: bool = False  # it came only of another rank's going away
 
 
 @dataclass(frozen=True)
@@ -189,6 +181,8 @@ class Started:
 
 @dataclass(frozen=True)
 class PhaseDone:
+    """How one phase of the job ended in one rank."""
+
     phase: Phase
     outcome: Outcome
     duration: float = 0.0
@@ -308,19 +302,3 @@ class Exited:
 
 
 Event = tuple[int, object]  # a rank, and a message from or about it
-
-
-# Between nodes.
-
-
-@dataclass(frozen=True)
-class Layout:
-    """Where one node's ranks stand in the world."""
-
-    first_rank: int
-    ranks: int
-    node: int = 0
-    nodes: int = 1
-    master_addr: str = "127.0.0.1"
-    master_port: int | None = None
-    store: StoreAddress | None = None

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import fcntl
 import functools
 import os
 import re
 import stat
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 LINUX = sys.platform == "linux"
-libc = ctypes.CDLL(None, use_errno=True)
+libc: Any = ctypes.CDLL(None, use_errno=True) if os.name == "posix" else None
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _MADV_COLLAPSE = 25
@@ -66,6 +67,8 @@ def open_files() -> dict[int, str]:
 
 def own_file_offsets() -> None:
     """A fork shares its place in each open file: what one rank reads, the others would skip."""
+    import fcntl  # here, so that this module can be imported on Windows
+
     for fd in open_files():
         with contextlib.suppress(OSError):
             reads = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
@@ -73,6 +76,12 @@ def own_file_offsets() -> None:
                 with open(f"/proc/self/fd/{fd}", "rb", buffering=0) as copy:
                     copy.seek(os.lseek(fd, 0, os.SEEK_CUR))
                     os.dup2(copy.fileno(), fd, os.get_inheritable(fd))
+
+
+def in_forks(reset: Callable[[], object]) -> None:
+    """Has `reset` called in every child that this process forks."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=reset)
 
 
 def signal_on_parent_death(number: int) -> None:

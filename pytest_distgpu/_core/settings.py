@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from .errors import BadInput
@@ -17,16 +17,16 @@ BACKENDS = ("gloo", "nccl", "cpu:gloo,cuda:nccl")
 
 @dataclass(frozen=True)
 class Settings:
+    """The options of one run, from the command line and the ini file."""
+
     device: str = "auto"
     missing_gpu: str = "skip"
     timeout: float | None = None
     start: str = "auto"
     no_check: bool = False
     jitter: int | None = None
-    torch_suites: bool = False
-    unmarked: int | None = None
     reuse: bool = False
-    multinode: bool = False
+    debug: bool = False
     world_size: int = 2
     max_world_size: int = 64
     tmp_path: str = "shared"
@@ -34,6 +34,7 @@ class Settings:
     per_rank: tuple[str, ...] = ()
     once: tuple[str, ...] = ()
     claim_marks: bool = False
+    modes: dict[str, Any] = field(default_factory=dict)  # the value of each mode that is on
 
     @property
     def seconds(self) -> float:
@@ -42,6 +43,8 @@ class Settings:
 
 # The innermost pytest run's settings are the defaults of run() and run_script().
 active: list[Settings] = [Settings()]
+# Called when a pytest run ends, by modules that keep processes which were started for it.
+at_end_of_run: list[Callable[[], None]] = []
 
 
 def choice(what: str, value: object, choices: Sequence[str]) -> str:

@@ -7,7 +7,7 @@ import linecache
 import os
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from .environment import is_library
 from .messages import Frame
@@ -23,11 +23,19 @@ def is_harness(file: str) -> bool:
     return file.startswith(_PACKAGE) or bool(_HARNESS.search(file))
 
 
+def as_rank(serve: Callable[[], NoReturn]) -> NoReturn:
+    """Calls `serve`. In a stack, this frame parts the rank from the process it was forked from."""
+    serve()
+
+
+def _rank_entry(frames: Sequence[Frame]) -> int | None:
+    marker = as_rank.__code__.co_filename, as_rank.__code__.co_name
+    return max((i for i, f in enumerate(frames) if (f.file, f.name) == marker), default=None)
+
+
 def own_frames(frames: Sequence[Frame]) -> list[Frame]:
-    """Without the harness, and without the process that the rank was forked from."""
-    entry = os.path.join(_PACKAGE, "_rank", "main.py")
-    first = max((i for i, frame in enumerate(frames) if frame.file == entry), default=0)
-    return [frame for frame in frames[first:] if not is_harness(frame.file)]
+    """The frames that are neither the harness's nor those of the rank's ancestors."""
+    return [frame for frame in frames[_rank_entry(frames) :] if not is_harness(frame.file)]
 
 
 def short_path(file: str) -> str:
@@ -74,9 +82,10 @@ def parse_dump(text: str) -> tuple[Frame, ...]:
             Frame(file.encode().decode("unicode_escape", "replace"), int(line), name)
             for file, line, name in _DUMPED_FRAME.findall(block)
         ][::-1]
-        if frames and not frames[0].file.endswith(os.path.join("_rank", "watcher.py")):
+        if frames:
             threads.append(frames)
-            if block.startswith("Current") and own_frames(frames):
+            ours = frames[0].file.startswith(_PACKAGE) and _rank_entry(frames) is None
+            if block.startswith("Current") and own_frames(frames) and not ours:
                 return tuple(frames)
     return tuple(threads[-1]) if threads else ()  # the main thread comes last
 

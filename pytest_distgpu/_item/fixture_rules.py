@@ -12,6 +12,8 @@ from .._core.settings import Settings
 if TYPE_CHECKING:
     import pytest
 
+    from .._core.policy import Policy
+
     Definition = pytest.FixtureDef[Any]
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -28,12 +30,15 @@ _RANK_WORDS = frozenset(
 
 
 def per_rank(function: F) -> F:
-    """Placed under `@pytest.fixture`: the fixture runs in each rank of each test."""
+    """Makes the fixture `function` run in each rank of each test. Goes under `@pytest.fixture`."""
     return _placed(function, "per_rank")
 
 
 def once(function: F) -> F:
-    """Placed under `@pytest.fixture`: it runs in the pytest process, and ranks get its value."""
+    """Makes the fixture `function` run in the pytest process. Goes under `@pytest.fixture`.
+
+    Each rank gets a copy of its value.
+    """
     return _placed(function, "once")
 
 
@@ -47,19 +52,23 @@ def _placed(function: F, place: str) -> F:
 
 
 class FixtureRules:
-    """The rules for one test. The pytest process and the ranks each apply them."""
+    """Decides where each fixture of one test runs. The pytest process and the ranks both ask.
+
+    `look_up` gives the definitions of a name, the closest last. `for_effects` are the fixtures
+    that the test uses without taking their value.
+    """
 
     def __init__(
         self,
         look_up: Callable[[str], Sequence[Definition]],
         for_effects: Iterable[str],
         settings: Settings,
-        unmarked: bool,
+        policy: Policy,
     ) -> None:
         self._look_up = look_up
         self._for_effects = set(for_effects)
         self._settings = settings
-        self._unmarked = unmarked
+        self._policy = policy
 
     def key_of(self, definition: Definition) -> Key | None:
         for depth, other in enumerate(reversed(self._look_up(definition.argname))):
@@ -68,6 +77,7 @@ class FixtureRules:
         return None
 
     def runs_once(self, key: Key) -> bool:
+        """Whether it runs in the pytest process. Raises BadInput if it is told to, but cannot."""
         definition = self._definition(key)
         if definition is None:
             return False
@@ -84,7 +94,7 @@ class FixtureRules:
             return not bound_to
         return not (
             bound_to
-            or self._unmarked  # under torchrun, every fixture ran in every rank
+            or self._policy.all_fixtures_per_rank
             or definition.scope == "function"
             or package in _PROCESS_BOUND
             or key[0] in self._for_effects
@@ -124,7 +134,8 @@ class FixtureRules:
         return [(name, key[1] + 1 if name == key[0] else 0) for name in names]
 
     def _chosen(self, definition: Definition) -> str | None:
-        if definition.argname in self._settings.per_rank:
+        own_tmp_path = self._policy.all_fixtures_per_rank or self._settings.tmp_path == "per_rank"
+        if definition.argname in (*self._settings.per_rank, *["tmp_path"] * own_tmp_path):
             return "per_rank"
         if definition.argname in self._settings.once:
             return "once"

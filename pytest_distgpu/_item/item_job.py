@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import os
 import pickle
@@ -17,12 +16,13 @@ import pytest
 from .._core import pickling
 from .._core.errors import BadInput
 from .._core.messages import FixtureValue, WantFixture
+from .._core.policy import Policy
 from .._core.settings import Settings
 from .._rank import errors
 from .._rank.context import Rank
 from . import pytest_private, rank_session
 from .fixture_rules import FixtureRules, Key
-from .protocol import Protocol
+from .protocol import RankProtocol
 from .rank_session import Name
 
 
@@ -97,21 +97,21 @@ def locate(item: pytest.Function, index: int, with_params: bool) -> Locator:
     )
 
 
-def fixture_rules(item: pytest.Function, settings: Settings, unmarked: bool) -> FixtureRules:
+def fixture_rules(item: pytest.Function, settings: Settings, policy: Policy) -> FixtureRules:
     look_up = functools.cache(functools.partial(pytest_private.definitions, item))
     autouse = pytest_private.autouse_fixtures(item)
     used = (name for mark in item.iter_markers("usefixtures") for name in mark.args)
     for_effects = {*autouse, *used, *item.config.getini("usefixtures")}
-    if unmarked or settings.tmp_path == "per_rank":
-        settings = dataclasses.replace(settings, per_rank=(*settings.per_rank, "tmp_path"))
-    return FixtureRules(look_up, for_effects, settings, unmarked)
+    return FixtureRules(look_up, for_effects, settings, policy)
 
 
 @dataclass(frozen=True)
 class ItemJob:
+    """Runs a pytest test in a rank, with the values of the fixtures that ran once."""
+
     locator: Locator
     settings: Settings
-    unmarked: bool
+    policy: Policy
     fixtures: frozenset[str]  # those that the rank sets up
     values: dict[Key, bytes]  # of fixtures that ran in the pytest process
     base_temp: str | None
@@ -123,7 +123,7 @@ class ItemJob:
         except BaseException as error:
             rank.report(errors.outcome_of("setup", error))
             return 0
-        rules = fixture_rules(item, self.settings, self.unmarked)
+        rules = fixture_rules(item, self.settings, self.policy)
 
         def replacement(definition: pytest_private.Definition) -> Callable[[], object] | None:
             key = rules.key_of(definition)
@@ -132,12 +132,15 @@ class ItemJob:
             return functools.partial(self._value, rank, key)
 
         # The pytest process has judged the skip marks. A rank would count only its own GPUs.
-        judged = contextlib.nullcontext() if self.unmarked else pytest_private.skip_marks_ignored()
+        judged: contextlib.AbstractContextManager[None] = pytest_private.skip_marks_ignored()
+        if self.policy.ranks_judge_skip_marks:
+            judged = contextlib.nullcontext()
         with pytest_private.fixtures_replaced(replacement), judged:
-            Protocol(item, rank, self.logs, self.unmarked).run()
+            RankProtocol(item, rank, self.logs, self.policy).run()
         return 0
 
     def prepare(self, rank: Rank) -> pytest.Function:
+        """Finds the test, and leaves it only the fixtures that this rank sets up."""
         item = self.locator.find()
         pickling.modules_by_path.update({m.__file__ or "": m for m in own_modules(item)})
         names = [name for name in item.fixturenames if name in self.fixtures]

@@ -14,6 +14,7 @@ import pytest
 
 from .._core.errors import BadInput
 from .._core.messages import Error, FixtureShown, Note, Output, PhaseDone, Subtest, Warned
+from .._core.policy import Policy
 from .._rank import debugger, errors, group
 from .._rank.context import Rank
 from . import hypothesis_sync, pytest_private, rank_session
@@ -29,13 +30,13 @@ _HOOKS = (
 _SCOPES = ("session", "package", "module", "class", "function")
 
 
-class Protocol:
-    """A plugin, for the length of one test."""
+class RankProtocol:
+    """Runs one test's phases and reports them. It is a pytest plugin for that long."""
 
     def __init__(
-        self, item: pytest.Function, rank: Rank, logs: dict[str, int | None], unmarked: bool
+        self, item: pytest.Function, rank: Rank, logs: dict[str, int | None], policy: Policy
     ) -> None:
-        self._unmarked = unmarked  # then the name world_size is the suite's own
+        self._policy = policy
         self._item, self._rank, self._logs = item, rank, logs
         self._config = item.config
         self._sections = 0  # already sent
@@ -78,7 +79,7 @@ class Protocol:
         self, call: pytest.CallInfo[None], report: pytest.TestReport
     ) -> None:
         """Called for subtests alone: `_phase` sees to the test itself."""
-        if call.excinfo and not errors.is_victim(call.excinfo.value):
+        if call.excinfo and not errors.is_stranded(call.excinfo.value):
             post_mortem(self._item, self._rank, call, report)
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage) -> None:
@@ -114,7 +115,7 @@ class Protocol:
             if when == "call":
                 hypothesis_sync.prepare(item, self._rank)
             hook(item=item, **arguments)
-            if when == "setup" and not self._unmarked:
+            if when == "setup" and self._policy.check_world_size_name:
                 self._check_world_size()
             elif when == "call":
                 group.await_gpu()
@@ -123,7 +124,7 @@ class Protocol:
         call = pytest.CallInfo.from_call(action, when)
         report = item.ihook.pytest_runtest_makereport(item=item, call=call)
         done = self._outcome(when, call, report)
-        at_fault = done.error and not done.error.peer_lost and done.xfail is None
+        at_fault = done.error and not done.error.stranded and done.xfail is None
         if at_fault and call.excinfo:
             post_mortem(self._item, self._rank, call, report)
         self._rank.report(done)

@@ -1,10 +1,15 @@
-"""Every private pytest, pluggy and plugin name that the harness leans on."""
+"""Every private pytest, pluggy and plugin name that the harness leans on.
+
+None is touched on import, so that a pytest which has renamed one still runs plain tests.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import operator
 import os
+import pkgutil
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,20 +18,70 @@ from typing import Any
 
 import pluggy
 import pytest
-from _pytest._code.code import (
-    ExceptionChainRepr,
-    ReprEntryNative,
-    ReprFileLocation,
-    ReprTraceback,
-)
-from _pytest.capture import MultiCapture
-from _pytest.config import _prepareconfig
-from _pytest.debugging import _enter_pdb
-from _pytest.skipping import Xfail, evaluate_skip_marks, xfailed_key
 
 Definition = pytest.FixtureDef[Any]
 Node = pytest.Item | pytest.Collector
 _abandoned: list[object] = []  # closing these would close descriptors that ranks still use
+
+
+# Each with the parameters that we pass by position or by name.
+_IN_MODULES = {
+    "_pytest._code.code:ExceptionChainRepr": ["chain"],
+    "_pytest._code.code:ReprEntryNative": ["lines"],
+    "_pytest._code.code:ReprFileLocation": ["path", "lineno", "message"],
+    "_pytest._code.code:ReprTraceback": ["reprentries", "extraline", "style"],
+    "_pytest.assertion:pytest_collection": ["session"],
+    "_pytest.capture:MultiCapture": ["in_", "out", "err"],
+    "_pytest.config:_prepareconfig": ["args", "plugins"],
+    "_pytest.debugging:_enter_pdb": ["node", "excinfo", "rep"],
+    "_pytest.outcomes:Skipped": ["_use_item_location"],
+    "_pytest.skipping:Xfail": ["reason", "run", "strict", "raises"],
+    "_pytest.skipping:evaluate_skip_marks": ["item"],
+    "_pytest.skipping:xfailed_key": [],
+    "pytest:Config._do_configure": [],
+    "pytest:FixtureDef.cache_key": ["request"],
+    "pytest:FixtureDef.execute": ["request"],
+    "pytest:FixtureDef.finish": ["request"],
+    "pytest:Function._initrequest": [],
+    "pytest:Session._collect_path": ["path", "path_cache"],
+}
+_OF_AN_ITEM = (
+    "config.hook.pytest_plugin_registered._add_hookimpl",
+    "config.hook.pytest_plugin_registered._call_history",
+    "config.hook.pytest_plugin_registered._hookimpls",
+    "config.hook.pytest_plugin_registered._remove_plugin",
+    "session._fixturemanager._getautousenames",
+    "session._fixturemanager.getfixturedefs",
+    "session._initialpaths",
+    "session._initialpaths_with_parents",
+    "session._setupstate.teardown_exact",
+)
+_OF_A_FUNCTION = (
+    "_fixtureinfo.argnames",
+    "_fixtureinfo.initialnames",
+    "_fixtureinfo.name2fixturedefs",
+)
+
+
+def missing_names(item: pytest.Item) -> list[str]:
+    """The private names that this pytest lacks, or has in another shape."""
+    from .._core import shapes
+
+    missing = []
+    for name, wanted in _IN_MODULES.items():
+        try:
+            found = pkgutil.resolve_name(name)
+            if not wanted or [p for p in shapes.parameters(found) if p in wanted] == wanted:
+                continue
+        except (ImportError, AttributeError):
+            pass
+        missing.append(name.replace(":", ".") + f"({', '.join(wanted)})" * bool(wanted))
+    for path in _OF_AN_ITEM + _OF_A_FUNCTION * isinstance(item, pytest.Function):
+        try:
+            operator.attrgetter(path)(item)
+        except AttributeError:
+            missing.append(f"item.{path}")
+    return missing
 
 
 # Configuration and collection.
@@ -42,7 +97,9 @@ def ini_value(config: pytest.Config, name: str) -> object:
         return config._inicfg[name].value
 
 
-def parse_config(args: list[str], plugins: Sequence[str]) -> pytest.Config:
+def parse_config(args: list[str], plugins: Sequence[object]) -> pytest.Config:
+    from _pytest.config import _prepareconfig
+
     return _prepareconfig(args, plugins)
 
 
@@ -73,7 +130,7 @@ def collect(collector: pytest.Collector) -> list[Node]:
     return list(report.result)
 
 
-def parametrize_unmarked(
+def parametrize_unless_marked(
     metafunc: pytest.Metafunc, mark: str, name: str, values: Sequence[int], ids: Sequence[str]
 ) -> None:
     """Multiplies those calls that do not carry `mark` themselves. The others get None."""
@@ -127,8 +184,9 @@ def _all(options: Any) -> Any:
 def register_lowest(config: pytest.Config, plugin: object, name: str) -> None:
     """Before the session starts: its fixtures are read first, so all others override them."""
     config.pluginmanager.register(plugin, name)
-    history: Any = config.hook.pytest_plugin_registered._call_history
-    history.sort(key=lambda call: call[0]["plugin"] is not plugin)
+    with contextlib.suppress(AttributeError):  # missing_names() says so to the tests that need us
+        history: Any = config.hook.pytest_plugin_registered._call_history
+        history.sort(key=lambda call: call[0]["plugin"] is not plugin)
 
 
 def definitions(node: Node, name: str) -> Sequence[Definition]:
@@ -148,10 +206,6 @@ def initial_fixtures(item: pytest.Function) -> tuple[str, ...]:
 
 def autouse_fixtures(item: pytest.Function) -> Iterable[str]:
     return item.session._fixturemanager._getautousenames(item)
-
-
-def item_of(request: pytest.FixtureRequest) -> pytest.Item:
-    return request._pyfuncitem
 
 
 def renew_request(item: pytest.Function) -> None:
@@ -213,6 +267,8 @@ def move_base_temp(config: pytest.Config, path: str) -> None:
 
 
 def is_skipped(item: pytest.Item) -> bool:
+    from _pytest.skipping import evaluate_skip_marks
+
     with contextlib.suppress(pytest.fail.Exception):  # a bad condition: setup will report it
         return evaluate_skip_marks(item) is not None
     return True
@@ -231,16 +287,27 @@ def skip_at_item(reason: str) -> BaseException:
 
 def xfail_covers_anything(item: pytest.Item) -> str | None:
     """The reason of an xfail mark that has no `raises`."""
+    from _pytest.skipping import xfailed_key
+
     xfail = item.stash.get(xfailed_key, None)
     return xfail.reason if xfail and xfail.raises is None else None
 
 
 def set_xfail(item: pytest.Item, reason: str | None, strict: bool = False) -> None:
+    from _pytest.skipping import Xfail, xfailed_key
+
     item.stash[xfailed_key] = None if reason is None else Xfail(reason, True, strict, None)
 
 
 def failure_repr(parts: Iterable[object], path: str, line: int, message: str) -> Any:
     """Texts and pytest's own tracebacks in a row, in a form that xdist can send."""
+    from _pytest._code.code import (
+        ExceptionChainRepr,
+        ReprEntryNative,
+        ReprFileLocation,
+        ReprTraceback,
+    )
+
     chain: list[Any] = []
     for part in parts:
         if isinstance(part, ExceptionChainRepr):
@@ -258,6 +325,8 @@ def readdress(report: pytest.TestReport, item: pytest.Item) -> None:
 
 
 def post_mortem(item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport) -> None:
+    from _pytest.debugging import _enter_pdb
+
     assert call.excinfo is not None
     writer = item.config.get_terminal_writer()
     with pytest.MonkeyPatch.context() as patch:
@@ -270,6 +339,8 @@ def post_mortem(item: pytest.Item, call: pytest.CallInfo[None], report: pytest.T
 
 def abandon_capture(config: pytest.Config) -> dict[int, int]:
     """Turns global capture off in a fork. Returns the descriptors that stood for 1 and 2."""
+    from _pytest.capture import MultiCapture
+
     manager: Any = config.pluginmanager.getplugin("capturemanager")
     if manager is None or manager._global_capturing is None:
         return {}

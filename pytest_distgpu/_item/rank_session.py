@@ -6,6 +6,7 @@ import contextlib
 import logging
 import os
 import pickle
+import types
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ import pytest
 
 from .._core import pickling
 from .._rank import streams
-from . import pytest_private
+from . import SECOND_SESSION, pytest_private
 from .pytest_private import Node
 
 # These plugins act on the merged test, in the pytest process.
@@ -49,7 +50,6 @@ _OUTPUT_OFF = {
 
 Name = tuple[str, str, str]  # of a node: its type, path and name
 
-is_booting = False  # the session being configured is not one that reports
 current: pytest.Session | None = None
 _children: dict[Node, list[Node]] = {}
 
@@ -59,7 +59,7 @@ def name_of(node: Node) -> Name:
 
 
 def adopt(session: pytest.Session, coordinator: object) -> None:
-    """Runs in a new fork of the pytest process."""
+    """Makes the session of a new fork of pytest one that runs tests and reports nothing."""
     global current
     current = session
     config = session.config
@@ -73,6 +73,7 @@ def adopt(session: pytest.Session, coordinator: object) -> None:
 
 
 def silence(config: pytest.Config) -> None:
+    """Keeps all plugins from hearing of reports: the pytest process has the merged ones."""
     pytest_private.drop_hooks(config, _REPORTING_HOOKS)
 
 
@@ -118,11 +119,11 @@ class Boot:
         )
 
     def run(self) -> None:
-        global is_booting, current
-        is_booting = True
+        global current
         os.chdir(self.directory)
         with _quietly():
-            config = pytest_private.parse_config(list(self.args), self.plugins)
+            plugins = [*self.plugins, types.ModuleType(SECOND_SESSION)]
+            config = pytest_private.parse_config(list(self.args), plugins)
             options = vars(config.option)
             for name, value in self.options.items():
                 with contextlib.suppress(Exception):
@@ -133,7 +134,6 @@ class Boot:
                 vars(config).update(workerinput=self.workerinput, workeroutput={})
             _drop_plugins(config)
             current = pytest_private.start_session(config, self.initial_paths)
-        is_booting = False
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,8 @@ _CHUNK = 32 * os.sysconf("SC_PAGE_SIZE")
 
 
 class LocalRanks:
+    """Reads the sockets, pipes and logs of one job's ranks, and passes messages to them."""
+
     def __init__(
         self, template: Template, processes: Sequence[Process], first_rank: int, directory: str
     ) -> None:
@@ -67,7 +69,14 @@ class LocalRanks:
             ended = code is not None or self._template.channel.ended
             events += [(rank, message) for message in reader.read(None if ended else ready)]
             if ended:
-                lost = "lost with the template that it was forked from" if code is None else ""
+                lost = ""
+                if code is None:
+                    lost = self._template.with_cause(
+                        "lost with the template that it was forked from"
+                    )
+                    events.append(
+                        (rank, Output("stderr", "call", self._template.stderr().encode()))
+                    )
                 events += [(rank, reader.last_stack()), (rank, Exited(code or 0, lost))]
                 self._live.pop(rank).close()
         return events
@@ -78,6 +87,8 @@ class LocalRanks:
 
 
 class _Reader:
+    """Turns what one rank sends, prints and logs into messages."""
+
     def __init__(self, process: Process, log: str) -> None:
         self.process = process
         self._log = os.open(log, os.O_RDONLY | os.O_CREAT, 0o600)

@@ -3,31 +3,59 @@
 from __future__ import annotations
 
 import os
+import pickle
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from .._check.ledger import Ledger
 from .._core.messages import Event, FixtureValue, Note, Step, Stream, WantFixture
-from .._verdict.output import Captured
-from .._verdict.records import Run
+from .._core.policy import Policy
+from .._core.settings import Keywords, Settings
+from .._rank.context import Job
+from .._verdict.output import KEPT, Captured
+from .._verdict.records import RankRecord, Run
 from .devices.choice import Placement
+from .template.route import Route
 
 
 @dataclass(frozen=True)
-class Plan:
+class LaunchPlan:
+    """One job, and how its ranks are to be started and watched."""
+
     name: str  # seeds the ranks, and names the holder of leases
     world_size: int
     placement: Placement
     job: bytes
     timeout: float
     check: bool
+    policy: Policy = field(default_factory=Policy)
     steps: tuple[Step, ...] = ()  # each needs those before it
-    ranked: bool = True  # ranks get torchrun's variables
     reuse: bool = False
-    exits_expected: bool = False
-    outlast_skips: bool = False  # ranks run on after a peer's skip, unless they wait for it
     wants_group: bool = False  # it may be given ranks whose group is open
+    next_world_size: int = 0  # of the launch after this one, whose ranks can be forked early
+    output_limit: int = KEPT  # bytes kept at each end of each stream
+
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        world_size: int,
+        placement: Placement,
+        job: Job,
+        keywords: Keywords,
+        settings: Settings,
+    ) -> LaunchPlan:
+        """The plan that a test's keywords and the run's options add up to."""
+        return cls(
+            name,
+            world_size,
+            placement,
+            pickle.dumps(job),
+            timeout=keywords.timeout or settings.seconds,
+            check=keywords.check is not False and not settings.no_check,
+        )
 
 
 class Host:
@@ -61,8 +89,18 @@ class Ranks(Protocol):
 
 @dataclass
 class Result:
+    """All that came of a launch."""
+
     run: Run
-    output: Captured = field(default_factory=Captured)
+    output: Captured
+    route: Route | None = None  # None if no rank ran on this machine
     extras: list[Event] = field(default_factory=list)  # subtests and warnings
-    notices: list[str] = field(default_factory=list)  # for the summary
+    summary_lines: list[str] = field(default_factory=list)  # as `_plugin/summary.py` takes them
     quit: bool = False  # the user left the debugger with `q`
+
+    @classmethod
+    def empty(cls, plan: LaunchPlan) -> Result:
+        """The result before any rank has said anything."""
+        records = [RankRecord(rank) for rank in range(plan.world_size)]
+        run = Run(records, Ledger() if plan.check else None, policy=plan.policy)
+        return cls(run, Captured(plan.output_limit))

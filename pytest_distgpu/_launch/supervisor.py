@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import enum
 import itertools
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
-from .._check.ledger import Ledger
 from .._core import coverage
 from .._core.clock import clock
+from .._core.debug import log
 from .._core.messages import (
     Covered,
     DumpStack,
@@ -30,8 +31,8 @@ from .._core.messages import (
     WantFixture,
     WantTerminal,
 )
-from .._verdict.records import RankRecord, Run
-from .plan import Host, Plan, Ranks, Result
+from .._verdict.records import RankRecord
+from .plan import Host, LaunchPlan, Ranks, Result
 from .stalls import Stalls
 from .terminal_queue import TerminalQueue
 
@@ -45,49 +46,86 @@ _STRANDED_AFTER = 0.7
 _LAST_WORDS = 0.3
 
 
+class RankState(enum.Enum):
+    """Where a rank is in its life. It only moves down this list, and may leave states out."""
+
+    STARTING = enum.auto()  # importing torch, which the test's timeout does not cover
+    RUNNING = enum.auto()  # at work on the job
+    AT_GATE = enum.auto()  # finished, and keeping its sockets open for its peers' last calls
+    RELEASED = enum.auto()  # closing its group and exiting
+    KEPT = enum.auto()  # finished, and living on for the next job
+    STOPPED = enum.auto()  # killed by us, and not yet reaped
+    EXITED = enum.auto()
+
+
+_WORKING = (RankState.STARTING, RankState.RUNNING)
+_ALIVE = (*_WORKING, RankState.AT_GATE, RankState.RELEASED)
+
+
 class Supervisor:
-    def __init__(self, ranks: Ranks, plan: Plan, host: Host, result: Result) -> None:
-        self._ranks, self._plan, self._host = ranks, plan, host
-        self._result = result
+    """Handles the events of one job's ranks in one thread, and ends those that cannot finish.
+
+    A rank is *in trouble* once it has failed, skipped or crashed. Its peers then get a grace
+    period to end by themselves, since their own failures may be the better explanation.
+    """
+
+    def __init__(
+        self, ranks: Ranks, plan: LaunchPlan, host: Host, clock: Callable[[], float] = clock
+    ) -> None:
+        self._ranks, self._plan, self._host, self._clock = ranks, plan, host, clock
+        self._result = Result.empty(plan)
         self._run = self._result.run
         self._records = self._run.ranks
+        self._states = [RankState.STARTING] * plan.world_size
         self._paused_for = 0.0
         self._began = self._probed = self._now()
         self._deadline = self._began + max(plan.timeout, _STARTUP)
-        self._started: set[int] = set()
-        self._released: set[int] = set()
+        self._starting = set(range(plan.world_size))  # also those that died doing so
         self._finished_at: dict[int, float] = {}
         self._stalls = Stalls(self._run, plan.timeout)
         self._troubles = itertools.count()
         self._trouble_at = self._gate_at = math.inf
         self._votes: dict[int, Vote] = {}
-        self._terminal = TerminalQueue(ranks, host, self._result)
+        self._terminal = TerminalQueue(ranks, host)
 
-    def watch(self) -> None:
+    def watch(self) -> Result:
+        """Returns once every rank has exited or is kept."""
         try:
-            while running := [r for r in self._records if r.exited is None and not r.kept]:
+            while self._in(*_ALIVE, RankState.STOPPED):
                 self._poll(_TICK)
-                if self._result.quit:
-                    self._stop(running)
-                elif not self._terminal.is_lent:
-                    self._decide([r for r in running if r.exited is None and not r.stopped])
+                if self._terminal.quit:
+                    self._stop(self._in(*_ALIVE))
+                elif not self._terminal.is_lent and self._in(*_ALIVE):
+                    self._decide()
         finally:
             if self._terminal.is_lent:
                 self._host.reclaim_terminal()
         self._run.elapsed = self._now() - self._began
+        self._result.quit = self._terminal.quit
         for record in self._records:
             if record.crashed:
                 record.last_stderr = self._result.output.text(record.rank, "stderr")[-2000:]
+        return self._result
+
+    def _in(self, *states: RankState) -> list[RankRecord]:
+        return [record for record in self._records if self._states[record.rank] in states]
+
+    def _move(self, record: RankRecord, state: RankState) -> None:
+        log.debug("rank %d: %s", record.rank, state.name)
+        self._states[record.rank] = state
+        record.stopped |= state is RankState.STOPPED
+        record.kept |= state is RankState.KEPT
 
     def _now(self) -> float:
         """A clock that stands still in the debugger, and while we run a fixture."""
-        return clock() - self._paused_for
+        return self._clock() - self._paused_for
 
     def _poll(self, timeout: float) -> None:
-        before, paused = clock(), self._terminal.is_lent
+        before, paused = self._clock(), self._terminal.is_lent
         events = self._ranks.poll(timeout)
-        self._paused_for += clock() - before if paused else 0
+        self._paused_for += self._clock() - before if paused else 0
         for rank, message in events:
+            log.debug("from rank %d: %.300r", rank, message)
             self._handle(self._records[rank], message)
 
     def _handle(self, record: RankRecord, message: object) -> None:
@@ -113,11 +151,12 @@ class Supervisor:
             self._stalls.add(rank, self._now(), message)
             record.stack, record.waiting = message.stack, message.waiting
         elif isinstance(message, Started):
-            self._started.add(rank)
+            self._starting.discard(rank)
+            self._move(record, RankState.RUNNING)
             if message.unchecked:
                 why = f"collectives are not checked on this torch ({message.unchecked})"
-                self._result.notices[:] = [why]
-            if len(self._started) == len(self._records):
+                self._result.summary_lines[:] = [why]
+            if not self._starting:
                 self._deadline = self._now() + self._plan.timeout
         elif isinstance(message, PhaseDone):
             record.phases[message.phase] = message
@@ -125,15 +164,16 @@ class Supervisor:
                 self._on_trouble(record)
         elif isinstance(message, Finished):
             record.finished = message
+            self._move(record, RankState.AT_GATE)
             self._finished_at[rank] = self._now()
         else:
             self._on_request(rank, message)
 
     def _on_request(self, rank: int, message: object) -> None:
         if isinstance(message, WantFixture):
-            before = clock()
+            before = self._clock()
             self._ranks.send(rank, self._host.fixture(message))
-            self._paused_for += clock() - before
+            self._paused_for += self._clock() - before
         elif isinstance(message, Vote):
             self._votes[rank] = message
         elif isinstance(message, Note):
@@ -141,7 +181,7 @@ class Supervisor:
         elif isinstance(message, WantTerminal):
             self._terminal.join(rank, message)
         elif isinstance(message, LeftTerminal):
-            self._result.quit |= message.quit
+            self._terminal.quit |= message.quit
             if self._terminal.leave(rank):
                 self._stalls.forget_all()
         else:
@@ -149,9 +189,10 @@ class Supervisor:
 
     def _on_exit(self, record: RankRecord, message: Exited) -> None:
         record.exited = message
+        self._move(record, RankState.EXITED)
         if self._terminal.leave(record.rank) or not record.stopped:
             self._stalls.forget_all()  # its leaving may yet release a peer
-        if record.crashed and (message.lost or not self._plan.exits_expected):
+        if self._run.crashed(record):
             self._on_trouble(record)
 
     def _on_trouble(self, record: RankRecord) -> None:
@@ -159,30 +200,35 @@ class Supervisor:
             record.trouble_order = next(self._troubles)
         self._trouble_at = min(self._trouble_at, self._now())
 
-    def _decide(self, running: list[RankRecord]) -> None:
+    def _decide(self) -> None:
         now = self._now()
-        if not running:
-            return
         self._count_votes()
-        self._release(running)
+        self._release()
         if now >= self._trouble_at + _GRACE:
-            self._stop(self._held_up_by_trouble(running))
-        running = [record for record in running if not record.stopped and not record.kept]
-        if running and now >= self._deadline:
-            started = len(self._started) == len(self._records)
-            seconds = self._plan.timeout if started else max(self._plan.timeout, _STARTUP)
-            self._run.timed_out = f"timed out after {seconds:g} s{'' if started else ' starting'}"
-            # Ranks at the gate are not at fault, and must not look hung.
-            self._stop([r for r in running if not r.finished or r.rank in self._released])
+            self._stop(self._held_up_by_trouble())
+        if not self._in(*_ALIVE):
+            return
+        if now >= self._deadline:
+            self._time_out(now)
+        elif now >= self._probed + _PROBE_EVERY:
+            self._probe(now)
+
+    def _time_out(self, now: float) -> None:
+        seconds = max(self._plan.timeout, _STARTUP) if self._starting else self._plan.timeout
+        self._run.timed_out = f"timed out after {seconds:g} s{' starting' * bool(self._starting)}"
+        # Ranks at the gate are not at fault, and must not look hung.
+        self._stop(self._in(*_WORKING, RankState.RELEASED))
+        self._trouble_at = min(self._trouble_at, now)
+        self._deadline = self._now() + 2 * _LAST_WORDS
+
+    def _probe(self, now: float) -> None:
+        """Judges the answers to the last probe, and sends the next."""
+        asked, self._probed = self._probed, now
+        if self._stalls.is_hopeless(now, asked, troubled=self._trouble_at < math.inf):
+            self._stop(self._in(*_WORKING))
             self._trouble_at = min(self._trouble_at, now)
-            self._deadline = self._now() + 2 * _LAST_WORDS
-        elif running and now >= self._probed + _PROBE_EVERY:
-            asked, self._probed = self._probed, now
-            if self._stalls.is_hopeless(now, asked, troubled=self._trouble_at < math.inf):
-                self._stop([record for record in running if not record.finished])
-                self._trouble_at = min(self._trouble_at, now)
-            for record in running:
-                self._ranks.send(record.rank, Probe())
+        for record in self._in(*_ALIVE):
+            self._ranks.send(record.rank, Probe())
 
     def _count_votes(self) -> None:
         if self._votes and all(
@@ -198,10 +244,9 @@ class Supervisor:
             while self._votes:
                 self._ranks.send(self._votes.popitem()[0], Votes(("stranded",)))
 
-    def _release(self, running: list[RankRecord]) -> None:
-        """Finished ranks wait at a gate, so that their leaving cannot break a peer's last call."""
-        at_gate = [r for r in running if r.finished and r.rank not in self._released]
-        working = [r for r in running if not r.finished]
+    def _release(self) -> None:
+        """Lets ranks through the gate, once their leaving cannot break a peer's last call."""
+        at_gate, working = self._in(RankState.AT_GATE), self._in(*_WORKING)
         troubled = self._trouble_at < math.inf
         if not at_gate:
             return
@@ -215,13 +260,12 @@ class Supervisor:
             and all(r.finished and r.finished.reusable for r in at_gate)
         )
         for record in at_gate:
-            record.kept = keep
-            self._released.add(record.rank)
+            self._move(record, RankState.KEPT if keep else RankState.RELEASED)
             if not keep:
                 self._ranks.send(record.rank, Release())
 
     def _is_gate_in_the_way(self, at_gate: list[RankRecord], working: list[RankRecord]) -> bool:
-        """A call that needs a finished rank fails when that rank leaves, as it would without us."""
+        """Whether a call needs a finished rank. It must fail, as it would without the gate."""
         if self._stalls.blocked(_RELEASE_AFTER):
             return True
         ledger = self._run.ledger
@@ -230,11 +274,15 @@ class Supervisor:
         pending = (item for record in working for item in ledger.unmatched(record.rank))
         return any(record.rank in item.missing for item in pending for record in at_gate)
 
-    def _held_up_by_trouble(self, running: list[RankRecord]) -> list[RankRecord]:
-        """A rank that failed or skipped may take its time over teardown, as in any test."""
+    def _held_up_by_trouble(self) -> list[RankRecord]:
+        """The ranks to stop after the grace period.
+
+        One that failed or skipped may take its time over teardown, as in any test.
+        """
+        running = self._in(*_ALIVE)
         only_skips = not any(r.crashed or r.failed for r in self._records)
         blocked = self._stalls.blocked(_RELEASE_AFTER)
-        if only_skips and self._plan.outlast_skips:
+        if only_skips and self._plan.policy.run_on_after_skip:
             return [record for record in running if record.rank in blocked]
         return [
             record
@@ -245,7 +293,7 @@ class Supervisor:
         ]
 
     def _lingers(self, record: RankRecord) -> bool:
-        """It cannot get out: it joins what the failure left running, or needs a peer that left."""
+        """Whether it cannot exit: it joins what the failure left running, or a peer that left."""
         if record.finished:
             return self._now() >= self._finished_at[record.rank] + _GRACE
         deserted = any(other.exited for other in self._records)
@@ -253,7 +301,6 @@ class Supervisor:
 
     def _stop(self, records: Collection[RankRecord]) -> None:
         """Takes their stacks, and kills them."""
-        records = [record for record in records if not record.stopped]
         for record in records:
             self._stalls.forget(record.rank)
             self._ranks.send(record.rank, Probe(last=True))
@@ -264,19 +311,13 @@ class Supervisor:
             self._await_snapshots(silent, _TICK)
         for record in records:
             if record.exited is None:
-                record.stopped = True
+                self._move(record, RankState.STOPPED)
                 self._ranks.send(record.rank, Kill())
 
     def _await_snapshots(self, records: Collection[RankRecord], limit: float) -> list[RankRecord]:
-        end = clock() + limit
+        end = self._clock() + limit
         while True:
             records = [r for r in records if not (r.exited or self._stalls.has_heard_from(r.rank))]
-            if not records or clock() >= end:
+            if not records or self._clock() >= end:
                 return records
-            self._poll(end - clock())
-
-
-def blank_result(plan: Plan) -> Result:
-    records = [RankRecord(rank) for rank in range(plan.world_size)]
-    ledger = Ledger() if plan.check else None
-    return Result(Run(records, ledger, exits_expected=plan.exits_expected))
+            self._poll(end - self._clock())

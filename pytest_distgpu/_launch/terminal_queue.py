@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections import deque
 
 from .._core.messages import Terminal, WantTerminal
-from .plan import Host, Ranks, Result
+from .plan import Host, Ranks
 
 
 class TerminalQueue:
-    def __init__(self, ranks: Ranks, host: Host, result: Result) -> None:
-        self._ranks, self._host, self._result = ranks, host, result
+    """The ranks that want the terminal, in the order in which they asked."""
+
+    def __init__(self, ranks: Ranks, host: Host) -> None:
+        self._ranks, self._host = ranks, host
+        self.quit = False  # the user left the debugger with `q`
         self._queue: deque[int] = deque()  # the first one has it
         self._post_mortem_held = False
 
@@ -39,7 +42,7 @@ class TerminalQueue:
         return held
 
     def _pass_on(self) -> None:
-        while self._queue and not self._result.quit:
+        while self._queue and not self.quit:
             fds = self._host.lend_terminal()
             self._ranks.send(self._queue[0], Terminal(fds is not None), fds or ())
             if fds is not None:

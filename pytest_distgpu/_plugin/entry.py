@@ -1,4 +1,4 @@
-"""The module that pytest loads."""
+"""The module that pytest loads. It imports little, since most runs have no distributed test."""
 
 from __future__ import annotations
 
@@ -9,16 +9,16 @@ from typing import Any
 
 import pytest
 
-from .. import _api
 from .._core import settings as _settings
 from .._core.environment import RankReads
-from .._item import rank_session
+from .._item import SECOND_SESSION
 from . import fixtures, marks, options
-from .coordinator import Coordinator
+from .coordinator import Coordinator, Imports
+from .hookspecs import Hooks
 from .summary import Summary
 
-_READS = pytest.StashKey[RankReads]()
-_EARLIER = pytest.StashKey[tuple[str, ...]]()
+_IMPORTS = pytest.StashKey[Imports]()
+_HOOKS = pytest.StashKey[Hooks]()
 _SETTINGS = pytest.StashKey[_settings.Settings]()
 
 
@@ -26,18 +26,15 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
     options.add(parser)
     # The earliest hook: conftest files and later plugins are imported after it.
     config: Any = pluginmanager.get_plugin("pytestconfig")
-    config.stash[_EARLIER] = tuple(sys.modules)
-    config.stash[_READS] = RankReads().start()
-    config.add_cleanup(config.stash[_READS].stop)
+    imports = config.stash[_IMPORTS] = Imports(tuple(sys.modules), RankReads().start())
+    config.add_cleanup(imports.reads.stop)
+    config.stash[_HOOKS] = Hooks()
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None]:
-    # First, since it takes torchrun's variables out of the environment.
-    if not rank_session.is_booting and options.value(early_config, "multinode"):
-        _mode("multinode").before_conftests(early_config)
-    if not rank_session.is_booting and (size := options.value(early_config, "unmarked")):
-        _mode("unmarked").before_conftests(early_config, size)
+    if not early_config.pluginmanager.has_plugin(SECOND_SESSION):
+        _load_modes(early_config).hook.distgpu_before_conftests(config=early_config)
     return (yield)
 
 
@@ -47,26 +44,40 @@ def pytest_configure(config: pytest.Config) -> None:
     fixtures.register(config)
     settings = config.stash[_SETTINGS] = options.read(config)
     _settings.active.append(settings)
-    config.add_cleanup(_settings.active.pop)  # type: ignore[arg-type]
-    if rank_session.is_booting:
-        config.stash[_READS].stop()
+    config.add_cleanup(_end_run)
+    if config.pluginmanager.has_plugin(SECOND_SESSION):
+        config.stash[_IMPORTS].reads.stop()
         return
-    config.add_cleanup(_api.close_launchers)
-    coordinator = Coordinator(config, settings, config.stash[_READS], config.stash[_EARLIER])
-    config.pluginmanager.register(coordinator, "distgpu-coordinator")
-    config.pluginmanager.register(Summary(), "distgpu-summary")
-    for name in ("torch_suites", "unmarked", "multinode"):
-        if getattr(settings, name):
-            _mode(name).register(coordinator)
+    debug_log = None
+    if settings.debug:
+        from .._core import debug
 
-
-def _mode(name: str) -> Any:
-    """Imported only when its option is on: these need torch."""
-    return importlib.import_module(
-        f"pytest_distgpu._modes.{name}" + ".plugin" * (name != "multinode")
-    )
+        debug_log, stop = debug.start()
+        config.add_cleanup(stop)
+    config.pluginmanager.register(Summary(debug_log), "distgpu-summary")
+    coordinator = Coordinator(config, settings, _load_modes(config), config.stash[_IMPORTS])
+    coordinator.register(coordinator, "distgpu-coordinator")
+    coordinator.hook.distgpu_configure(coordinator=coordinator)
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    marks.expand_sizes(metafunc, metafunc.config.stash[_SETTINGS])
+    node, settings = metafunc.definition, metafunc.config.stash[_SETTINGS]
+    if marks.asks_for_us(node, settings) and not marks.obstacle(node):
+        from . import requirements
+
+        requirements.expand_sizes(metafunc, settings)
+
+
+def _load_modes(config: pytest.Config) -> Hooks:
+    hooks = config.stash[_HOOKS]
+    for name in options.modes(config):
+        if not hooks.has_plugin(name):
+            hooks.register(importlib.import_module(f".._modes.{name}.plugin", __package__), name)
+    return hooks
+
+
+def _end_run() -> None:
+    for close in _settings.at_end_of_run:
+        close()
+    _settings.active.pop()

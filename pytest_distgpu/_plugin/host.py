@@ -37,6 +37,8 @@ def write(config: pytest.Config, text: str, new_line: bool = False) -> None:
 
 
 class ItemHost(Host):
+    """pytest's side of one test's launch: serves fixtures, streams output, lends the terminal."""
+
     def __init__(self, config: pytest.Config, fixture: Callable[[WantFixture], FixtureValue]):
         self._config = config
         self._fixture = fixture

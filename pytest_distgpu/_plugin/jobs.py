@@ -9,6 +9,7 @@ import pytest
 
 from .._core import pickling
 from .._core.messages import FixtureValue, Step, WantFixture
+from .._core.policy import Policy
 from .._core.settings import Settings
 from .._item import item_job, pytest_private
 from .._item.fixture_rules import Key
@@ -30,21 +31,20 @@ def make(
     item: pytest.Function,
     index: int,
     settings: Settings,
-    unmarked: bool,
+    policy: Policy,
     forked: bool,
-    facts: list[str],
-) -> ItemJob:
-    """Adds lines for the summary to `facts`."""
+) -> tuple[ItemJob, list[str]]:
+    """Runs the fixtures that run once. Returns the test's job, and advice for the summary."""
     __tracebackhide__ = True
-    rules = item_job.fixture_rules(item, settings, unmarked)
+    rules = item_job.fixture_rules(item, settings, policy)
     direct = _added(item).union(pytest_private.initial_fixtures(item))
     roots = [name for name in item.fixturenames if name in direct]
     in_ranks, shared = rules.split(roots, pytest_private.asked_fixtures(item))
     order = {name: position for position, name in enumerate(item.fixturenames)}
-    values = {}
+    values, advice = {}, []
     for key in sorted(shared, key=lambda key: order.get(key[0], len(order))):
         if word := rules.asks_for_its_rank(key):
-            facts.append(
+            advice.append(
                 f"fixture {key[0]!r} of {{}} uses {word} but ran in the pytest process; "
                 "@pytest_distgpu.per_rank runs it in each rank, and @pytest_distgpu.once keeps it"
             )
@@ -53,15 +53,16 @@ def make(
             values[key] = _pickled(item, key, value)
     base = pytest_private.base_temp(item.config)
     handlers = pytest_private.log_handlers(item.config)
-    return ItemJob(
-        item_job.locate(item, index, with_params=not forked and not unmarked),
+    job = ItemJob(
+        item_job.locate(item, index, with_params=policy.params_from_pytest and not forked),
         settings,
-        unmarked,
+        policy,
         frozenset(in_ranks),
         values,
         base and f"{base}/distgpu/{next(_numbers)}",
         {destination: level for destination, (_, level) in handlers.items()},
     )
+    return job, advice
 
 
 def _added(item: pytest.Function) -> set[str]:
@@ -71,6 +72,7 @@ def _added(item: pytest.Function) -> set[str]:
 
 
 def serve(item: pytest.Function, wanted: WantFixture) -> FixtureValue:
+    """Runs a fixture that a rank asked for with `request.getfixturevalue()`."""
     key = wanted.name, wanted.depth
     try:
         return FixtureValue(_pickled(item, key, pytest_private.fixture_value(item, *key)))

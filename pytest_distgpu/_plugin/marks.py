@@ -1,23 +1,15 @@
-"""What a test's marks, class and fixtures ask for."""
+"""Whether a test is any business of ours. Every test of every run is asked this."""
 
 from __future__ import annotations
 
-import dataclasses
-import inspect
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
 
 import pytest
 
-from .._core import settings as _settings
 from .._core.errors import BadInput
-from .._core.settings import Keywords, Settings
+from .._core.settings import Settings
 from .._item import pytest_private
-from .._launch.devices.choice import Needs
-from .._rank.context import Job
-from .._unittest import case_needs
+from .._unittest import attributes
 from . import fixtures
 
 MARKS = {
@@ -27,143 +19,65 @@ MARKS = {
     "skip_if_asan": "skip_if_asan: skip the test under AddressSanitizer",
     "requires_backend": "requires_backend(name): skip the test if torch lacks that backend",
 }
-_SIZE = "_distgpu_world_size"  # the hidden parameter of a test with several sizes
+_OBSTACLE = pytest.StashKey[str | None]()
 
 
-@dataclass(frozen=True)
-class Request:
-    needs: Needs  # with no world size, the test stays in the pytest process
-    keywords: Keywords = field(default_factory=Keywords)
-    unmarked: bool = False  # written for torchrun: every fixture runs in every rank
-    ranked: bool = True  # ranks get torchrun's variables
-    wrap: Callable[[Any], Job] | None = None  # builds another kind of job from the ItemJob
-    exits_expected: bool = False
-    later: int = 0  # ranks that the test, which runs in the pytest process, is expected to launch
+def asks_for_us(node: pytest.Item, settings: Settings) -> bool:
+    """Whether it has a mark, fixture or decorator that we act on."""
+    if _used(node) - left_alone(node, settings):
+        return True
+    return isinstance(node, pytest.Function) and (
+        _takes_with_comms(node)
+        or any(attributes.values(name, node.cls, node.function) for name in attributes.ALL)
+    )
+
+
+def is_distributed(node: pytest.Function) -> bool:
+    """Whether it runs on ranks with no mark: by our `with_comms`, or by its class."""
+    by_class = attributes.values(attributes.DISTRIBUTED, node.cls, node.function)
+    return bool(by_class) or _takes_with_comms(node)
 
 
 def left_alone(node: pytest.Item, settings: Settings) -> set[str]:
     """Our names among the node's marks that the project has registered for itself."""
-    used = {mark.name for mark in node.iter_markers() if mark.name in MARKS}
+    used = _used(node)
     if not used or settings.claim_marks:
         return set()
-    if isinstance(node, pytest.Function) and _opts_in(node):
+    if isinstance(node, pytest.Function) and is_distributed(node):
         return set()
     lines = (line for line in node.config.getini("markers") if line not in MARKS.values())
     return used & {re.split(r"[(:]", line)[0].strip() for line in lines}
 
 
-def expand_sizes(metafunc: pytest.Metafunc, settings: Settings) -> None:
-    node = metafunc.definition
+def obstacle(node: pytest.Item) -> str | None:
+    """Why the harness cannot work on this system or with this pytest, if it cannot."""
+    if _OBSTACLE not in node.config.stash:
+        node.config.stash[_OBSTACLE] = _find_obstacle(node)
+    return node.config.stash[_OBSTACLE]
+
+
+def _find_obstacle(node: pytest.Item) -> str | None:
+    from .._core import system
+
     try:
-        sizes, _ = _sizes(node, _marks(node, settings), settings)
-    except BadInput:
-        return  # it fails its own test, when that runs
-    if len(sizes) > 1:
-        ids = [f"ws{size}" for size in sizes]
-        pytest_private.parametrize_unmarked(metafunc, "world_size", _SIZE, sizes, ids)
+        system.require_posix()
+    except BadInput as error:
+        return str(error)
+    if missing := pytest_private.missing_names(node):
+        return (
+            f"pytest-distgpu does not know pytest {pytest.__version__}, which has no "
+            f"{', '.join(missing)}: update pytest-distgpu, or install an earlier pytest"
+        )
+    return None
 
 
-def read(item: pytest.Item, settings: Settings) -> Request | None:
-    """None for a test that is none of our business. Raises BadInput."""
-    marks = _marks(item, settings)
-    size, keywords = _size(item, marks, settings)
-    unmarked = size is None and bool(settings.unmarked) and isinstance(item, pytest.Function)
-    if unmarked:
-        size = settings.unmarked
-    needs = Needs(size, device=keywords.device, backend=keywords.backend)
-    if isinstance(item, pytest.Function):
-        needs = case_needs.added(needs, item.cls, item.function)
-    if "gpu" in marks:
-        needs = dataclasses.replace(needs, gpus=_gpus(marks["gpu"][0], size))
-    required = tuple(map(_backend, marks.get("requires_backend", ())))
-    needs = dataclasses.replace(
-        needs,
-        required_backends=needs.required_backends + required,
-        skip_if_asan=needs.skip_if_asan or "skip_if_asan" in marks,
-    )
-    return None if needs == Needs() else Request(needs, keywords, unmarked)
+def _used(node: pytest.Item) -> set[str]:
+    return {mark.name for mark in node.iter_markers() if mark.name in MARKS}
 
 
-def _opts_in(node: pytest.Function) -> bool:
-    return fixtures.uses_with_comms(node) or case_needs.is_distributed(node.cls, node.function)
-
-
-def _marks(node: pytest.Item, settings: Settings) -> dict[str, list[pytest.Mark]]:
-    """Those that we act on, the closest first."""
-    callspec = pytest_private.callspec(node)
-    found = list(callspec.marks) if callspec else []
-    for parent in reversed(node.listchain()):
-        # pytest lists a base class's marks before those of the class itself.
-        for cls in parent.obj.__mro__ if isinstance(parent, pytest.Class) else ():
-            own = vars(cls).get("pytestmark", [])
-            found += [getattr(m, "mark", m) for m in (own if isinstance(own, list) else [own])]
-        found += parent.own_markers
-    ours = MARKS.keys() - left_alone(node, settings)
-    marks: dict[str, list[pytest.Mark]] = {}
-    for mark in found:
-        if mark.name in ours:
-            marks.setdefault(mark.name, []).append(mark)
-    return marks
-
-
-def _size(
-    item: pytest.Item, marks: dict[str, list[pytest.Mark]], settings: Settings
-) -> tuple[int | None, Keywords]:
-    sizes, keywords = _sizes(item, marks, settings)
-    if not isinstance(item, pytest.Function):
-        if sizes:
-            raise BadInput("only a test function or method can run on ranks: drop world_size")
-        return None, keywords
-    callspec = pytest_private.callspec(item)
-    params = callspec.params if callspec else {}
-    if len(sizes) > 1:
-        if params.get(_SIZE) not in sizes:
-            raise BadInput(
-                f"world_size has several sizes, {sizes}, which cannot be expanded on a "
-                "pytest.param, a TestCase, or a mark added after collection: give one size "
-                "here, and add a param or a subclass for each other"
-            )
-        return params[_SIZE], keywords
-    if sizes or not _opts_in(item):
-        return sizes[0] if sizes else None, keywords
-    size = params.get("world_size", settings.world_size)
-    return _settings.world_size("the world_size parameter", size, settings), keywords
-
-
-def _sizes(
-    node: pytest.Item, marks: dict[str, list[pytest.Mark]], settings: Settings
-) -> tuple[list[int], Keywords]:
-    if "world_size" in marks:
-        mark = marks["world_size"][0]
-        try:
-            keywords = _settings.keywords(**mark.kwargs)
-        except BadInput as error:
-            raise BadInput(f"in the world_size mark, {error}") from None
-        given = mark.args[0] if len(mark.args) == 1 else mark.args
-        return _settings.world_sizes("the size in the world_size mark", given, settings), keywords
-    if isinstance(node, pytest.Function) and node.cls and _opts_in(node):
-        attribute = inspect.getattr_static(node.cls, "world_size", None)
-        if isinstance(attribute, _ATTRIBUTES):
-            return case_needs.sizes(node.cls, node.originalname, settings), Keywords()
-    return [], Keywords()
-
-
-# Anything but a method or a fixture.
-_ATTRIBUTES = (int, float, str, list, tuple, range, property, case_needs.CACHED_PROPERTY)
-
-
-def _one_argument(mark: pytest.Mark, keyword: str, example: str) -> object:
-    given = [*mark.args, *mark.kwargs.values()]
-    if len(given) != 1 or mark.kwargs.keys() - {keyword}:
-        raise BadInput(f"the {mark.name} mark takes one argument: write {example}")
-    return given[0]
-
-
-def _gpus(mark: pytest.Mark, size: int | None) -> int:
-    if not mark.args and not mark.kwargs:
-        return size or 1
-    return _settings.count("the count in the gpu mark", _one_argument(mark, "n", "gpu(2)"))
-
-
-def _backend(mark: pytest.Mark) -> Any:
-    return _one_argument(mark, "name", 'requires_backend("nccl")')
+def _takes_with_comms(node: pytest.Function) -> bool:
+    if "with_comms" not in node.fixturenames:
+        return False
+    # Whose fixture it is can be told only from private names.
+    unknown = obstacle(node) and pytest_private.missing_names(node)
+    return bool(unknown) or fixtures.uses_with_comms(node)

@@ -56,11 +56,14 @@ def _names(what: str, value: object) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class _Option:
+    """An option, which is a field of `Settings` unless it is a mode."""
+
     name: str
     read: Reader
     help: str
     metavar: str | None = None  # None for a flag
     ini_only: bool = False
+    mode: bool = False  # it loads `_modes/NAME/plugin.py`
 
     @property
     def flag(self) -> str:
@@ -83,10 +86,11 @@ _OPTIONS = (
     _choice("start", ("auto", "fresh", "spawn"), "how ranks start"),
     _Option("no_check", _flag, "do not check collectives for mismatches and deadlocks"),
     _Option("jitter", _seed, "delay ranks by small seeded amounts, to bring out races", "SEED"),
-    _Option("torch_suites", _flag, "run torch's MultiProcessTestCase tests on our ranks"),
-    _Option("unmarked", _count, "run every unmarked test on N ranks, as torchrun would", "N"),
     _Option("reuse", _flag, "keep ranks and their group between passing tests of one size"),
-    _Option("multinode", _flag, "span the machines on which torchrun started pytest"),
+    _Option("debug", _flag, "log what the harness does to a file, which the summary names"),
+    _Option("torch_suites", _flag, "run torch's MultiProcessTestCase on our ranks", mode=True),
+    _Option("unmarked", _count, "run unmarked tests on N ranks, as torchrun would", "N", mode=True),
+    _Option("multinode", _flag, "span the machines on which torchrun started pytest", mode=True),
     _Option("world_size", _count, "ranks of a test that gives no size (default: 2)", ini_only=True),
     _Option("max_world_size", _count, "most ranks of one test (default: 64)", ini_only=True),
     _choice("tmp_path", ("shared", "per_rank"), "whether ranks share tmp_path", ini_only=True),
@@ -108,6 +112,7 @@ def add(parser: pytest.Parser) -> None:
 
 
 def read(config: pytest.Config) -> Settings:
+    """All options. A bad one is a usage error."""
     try:
         return _read(config)
     except BadInput as error:
@@ -129,12 +134,18 @@ def value(config: pytest.Config, name: str) -> Any:
         raise pytest.UsageError(str(error)) from None
 
 
+def modes(config: pytest.Config) -> dict[str, Any]:
+    """The value of each mode that is on."""
+    values = {option.name: value(config, option.name) for option in _OPTIONS if option.mode}
+    return {name: given for name, given in values.items() if given}
+
+
 def _read(config: pytest.Config) -> Settings:
-    values = {option.name: value(config, option.name) for option in _OPTIONS}
-    settings = Settings(**{name: given for name, given in values.items() if given is not None})
-    for name in ("world_size", "unmarked"):
-        if values[name]:
-            _settings.world_size(f"distgpu_{name}", values[name], settings)
+    values = {option.name: value(config, option.name) for option in _OPTIONS if not option.mode}
+    given = {name: found for name, found in values.items() if found is not None}
+    settings = Settings(**given, modes=modes(config))
+    if values["world_size"]:
+        _settings.world_size("distgpu_world_size", values["world_size"], settings)
     if both := set(settings.per_rank) & set(settings.once):
         raise BadInput(f"{min(both)!r} is in distgpu_per_rank and in distgpu_once: keep one")
     if "distgpu" in (name.strip() for name in config.option.plugins):

@@ -74,7 +74,7 @@ def _message(report: pytest.TestReport) -> str:
     return str(crash.message) if crash else "failed"
 
 
-def _is_victim(report: pytest.TestReport) -> bool:
+def _is_stranded(report: pytest.TestReport) -> bool:
     return report.failed and says_peer_left(_message(report))
 
 
@@ -89,12 +89,12 @@ def subtests(item: pytest.Item, result: Result) -> int:
     failures = 0
     capture: Any = item.config.pluginmanager.getplugin("capturemanager")
     has_cause = any(record.failed or record.crashed for record in result.run.ranks) or any(
-        report.failed and not _is_victim(report) for same in merged.values() for _, report in same
+        report.failed and not _is_stranded(report) for same in merged.values() for _, report in same
     )
     for same in merged.values():
-        if has_cause and any(_is_victim(report) for _, report in same):
+        if has_cause and any(_is_stranded(report) for _, report in same):
             # It never ended on those ranks, so only a failure of its own says anything of it.
-            same = [pair for pair in same if pair[1].failed and not _is_victim(pair[1])]
+            same = [pair for pair in same if pair[1].failed and not _is_stranded(pair[1])]
             if not same:
                 continue
         _, report = max(same, key=lambda pair: (pair[1].failed, pair[1].skipped))

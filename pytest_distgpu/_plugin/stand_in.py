@@ -18,7 +18,10 @@ from .reports import When
 
 
 class StandIn:
-    """The ranks run all three phases during our setup. Each of our phases then tells its own."""
+    """Replaces a test's setup, call and teardown in the pytest process.
+
+    The ranks run all three phases during our setup. Each of our phases then reports its own.
+    """
 
     def __init__(self, item: pytest.Item, launch: Callable[[], Result], jitter: int | None) -> None:
         self._item, self._launch, self._jitter = item, launch, jitter

@@ -1,30 +1,47 @@
-"""The lines at the end of a run. Their facts ride on reports, so that they cross xdist."""
+"""The lines at the end of a run. They ride on reports, so that they cross xdist.
+
+A test adds a *summary line*, and equal lines of all tests become one. In a line, `{}` stands for
+the count of its tests ("3 tests"), and `{names}` for the first few of their ids.
+"""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+import re
+from collections import defaultdict
 from typing import Any
 
 import pytest
 
 _ATTRIBUTE = "distgpu"
+_NAMED = 3
 
 
-def attach(report: pytest.TestReport, facts: list[str]) -> None:
-    """Each fact is a line with `{}` where the count of its tests goes."""
-    setattr(report, _ATTRIBUTE, facts)
+def attach(report: pytest.TestReport, summary_lines: list[str]) -> None:
+    setattr(report, _ATTRIBUTE, summary_lines)
 
 
 class Summary:
-    def __init__(self) -> None:
-        self._tests: dict[str, set[str]] = defaultdict(set)
+    """A plugin that gathers the tests' summary lines and prints them."""
+
+    def __init__(self, debug_log: str | None) -> None:
+        self._debug_log = debug_log
+        self._tests: dict[str, dict[str, None]] = defaultdict(dict)  # ids, in order, by line
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        for fact in getattr(report, _ATTRIBUTE, ()):
-            self._tests[fact].add(report.nodeid)
+        for line in getattr(report, _ATTRIBUTE, ()):
+            self._tests[line][report.nodeid] = None
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        counts = Counter({fact: len(tests) for fact, tests in self._tests.items()})
-        for fact, count in counts.most_common():
-            line = fact.replace("{}", f"{count} test{'s' * (count > 1)}", 1)
-            terminalreporter.write_line(f"distgpu: {line}")
+        for line, tests in sorted(self._tests.items(), key=lambda pair: -len(pair[1])):
+            terminalreporter.write_line(f"distgpu: {_filled(line, list(tests))}")
+        if self._debug_log:
+            terminalreporter.write_line(f"distgpu: the debug log is {self._debug_log}")
+
+
+def _filled(line: str, tests: list[str]) -> str:
+    fields = {
+        "{}": f"{len(tests)} test{'s' * (len(tests) > 1)}",
+        "{names}": ", ".join(tests[:_NAMED]) + ", ..." * (len(tests) > _NAMED),
+    }
+    # Each once: what follows may be the user's text.
+    return re.sub(r"\{(names)?\}", lambda found: fields.pop(found[0], found[0]), line)

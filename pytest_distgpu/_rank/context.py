@@ -16,12 +16,16 @@ T = TypeVar("T")
 
 
 class Job(Protocol):
+    """What a rank is started to do: a test, a function or a script. It travels as a pickle."""
+
     def run(self, rank: Rank) -> int:
         """Reports its phases to `rank`, and returns the code that the process is to exit with."""
 
 
 @dataclass
 class Rank:
+    """This process as a rank: what it was started with, and its channel to the supervisor."""
+
     start: Start
     control: Channel
     pid: int

@@ -42,11 +42,11 @@ def describe(error: BaseException, text: str | None = None, message: str | None 
         printable(message),
         printable(text),
         frames[-200:],
-        peer_lost=is_victim(error),
+        stranded=is_stranded(error),
     )
 
 
-def is_victim(error: BaseException) -> bool:
+def is_stranded(error: BaseException) -> bool:
     """Whether the first thing that went wrong was a peer's leaving."""
     first = list(_chain(error))[-1]
     return isinstance(first, PeerFailed) or (

@@ -16,6 +16,8 @@ from .context import Rank
 
 
 def run_as_call(rank: Rank, action: Callable[[], bytes | None]) -> int:
+    """Runs a job that has no setup and no teardown. Returns the rank's exit code."""
+
     def call() -> bytes | None:
         value = action()
         group.await_gpu()
@@ -29,6 +31,8 @@ def run_as_call(rank: Rank, action: Callable[[], bytes | None]) -> int:
 
 @dataclass(frozen=True)
 class FunctionJob:
+    """Calls the function that `run()` was given."""
+
     call: bytes  # the function and its arguments
     init: bool
 
@@ -44,6 +48,8 @@ class FunctionJob:
 
 @dataclass(frozen=True)
 class ScriptJob:
+    """Runs the file that `run_script()` was given, as `__main__`."""
+
     path: str
     arguments: tuple[str, ...]
 

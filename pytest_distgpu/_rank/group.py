@@ -20,7 +20,16 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Comms:
-    """A rank's place in the default process group."""
+    """A rank's place in the default process group.
+
+    Attributes:
+        rank: This process's rank in the world.
+        local_rank: Its rank among those of its node.
+        world_size: The number of ranks.
+        device: Where this rank's tensors belong: its GPU, or the CPU.
+        backend: The name that the group was opened with.
+        group: The default group, or None under `run(init=False)`.
+    """
 
     rank: int
     local_rank: int

@@ -14,7 +14,7 @@ import traceback
 from typing import Any, NoReturn
 
 from .._check import call_log, jitter, kernels
-from .._core import coverage, environment, procfs, torch_private
+from .._core import coverage, environment, procfs, stacks, torch_private
 from .._core.channel import Channel
 from .._core.messages import Covered, Finished, Release, Start, Started
 from . import context, debugger, errors, exits, group, steps, streams, watcher
@@ -24,6 +24,11 @@ _measuring: Any = None
 
 
 def serve(fds: list[int], stack_file: str, parent: int) -> NoReturn:
+    """Makes this process a rank. `fds` are its control and watch sockets, stdout and stderr."""
+    stacks.as_rank(lambda: _serve_and_exit(fds, stack_file, parent))
+
+
+def _serve_and_exit(fds: list[int], stack_file: str, parent: int) -> NoReturn:
     code = 1
     try:
         procfs.signal_on_parent_death(signal.SIGKILL)
@@ -68,7 +73,7 @@ def _serve(fds: list[int], stack_file: str) -> int:
 def _run(rank: Rank) -> Finished:
     global _measuring
     start = rank.start
-    environment.apply(start.surroundings)
+    environment.apply(start.process_env)
     call_log.begin(start)
     modules = len(sys.modules) if "torch" in sys.modules else None
     jobs: list[Job] = []
@@ -118,7 +123,7 @@ def _load(rank: Rank) -> Job:
             steps.run_once(step)
         reads.stop()
         if not reads.first:  # else the imports may have set variables for this rank
-            environment.apply(start.surroundings)
+            environment.apply(start.process_env)
     job: Job = pickle.loads(start.job)
     return job
 

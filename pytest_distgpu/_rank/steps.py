@@ -28,6 +28,8 @@ def is_done(step: Step) -> bool:
 
 @dataclass(frozen=True)
 class ImportTorch:
+    """Imports torch and attaches the collective check."""
+
     key = "torch"
 
     def run(self) -> None:
@@ -42,6 +44,8 @@ class ImportTorch:
 
 @dataclass(frozen=True)
 class Preload:
+    """Imports a module that `distgpu_preload` names."""
+
     key: str
 
     def run(self) -> None:
@@ -55,8 +59,8 @@ class Preload:
 
 
 @dataclass(frozen=True)
-class Learn:
-    """Modules that earlier ranks imported, such as `torch._dynamo` for an optimizer."""
+class PreloadModules:
+    """Imports what earlier ranks imported, such as `torch._dynamo` for an optimizer."""
 
     modules: tuple[str, ...]
 
@@ -74,7 +78,7 @@ class Learn:
 
 @dataclass(frozen=True)
 class ImportFile:
-    """A test file by its path, whatever `sys.path` makes of its name."""
+    """Imports a test file by its path, whatever `sys.path` makes of its name."""
 
     key: str
     name: str

@@ -20,6 +20,8 @@ _MAIN = "__mp_main__"  # multiprocessing's name for a main module that is import
 
 @dataclass(frozen=True)
 class CaseJob:
+    """Runs one test method, with its setUp and setUpClass, by unittest's own machinery."""
+
     module: str
     cls: str | bytes  # its name in the module, or the class itself
     method: str

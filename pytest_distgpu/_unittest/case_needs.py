@@ -12,36 +12,26 @@ from .._core import settings as _settings
 from .._core.errors import BadInput
 from .._core.settings import Settings
 from .._launch.devices.choice import Needs
+from .attributes import GPUS, NCCL, NO_ASAN, values
 
-# Attributes of a decorated function or class. functools.wraps carries them outwards.
-DISTRIBUTED = "_distgpu_distributed"
-GPUS = "_distgpu_gpus"
-NCCL = "_distgpu_nccl"
-NO_ASAN = "_distgpu_no_asan"
 CACHED_PROPERTY = functools.cached_property
 
 
-def _values(name: str, *owners: object) -> list[Any]:
-    return [getattr(owner, name) for owner in owners if hasattr(owner, name)]
-
-
-def is_distributed(cls: type | None, function: object) -> bool:
-    return bool(_values(DISTRIBUTED, cls, function))
-
-
 def added(needs: Needs, cls: type | None, function: object) -> Needs:
-    gpus = max(_values(GPUS, cls, function), default=None)
+    """`needs`, with what the decorators of a test and its class ask for."""
+    gpus = max(values(GPUS, cls, function), default=None)
     if gpus and needs.backend != "gloo":
         gpus = max(gpus, needs.world_size or 0)  # it is a lower bound, and NCCL needs one each
     return dataclasses.replace(
         needs,
         gpus=gpus,
-        required_backends=("nccl",) * bool(_values(NCCL, cls, function)),
-        skip_if_asan=bool(_values(NO_ASAN, cls, function)),
+        required_backends=("nccl",) * bool(values(NCCL, cls, function)),
+        skip_if_asan=bool(values(NO_ASAN, cls, function)),
     )
 
 
 def sizes(cls: type, method: str, settings: Settings) -> list[int]:
+    """The world sizes that a class's `world_size` attribute or property gives."""
     what = f"{cls.__name__}.world_size"
     value = inspect.getattr_static(cls, "world_size")
     if isinstance(value, property | CACHED_PROPERTY):

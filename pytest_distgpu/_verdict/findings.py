@@ -32,7 +32,7 @@ def find_mismatch(run: Run, failed: bool) -> Finding | None:
         )
         complete = len(found.entries) == len(next(iter(found.entries.values())).call.members)
         return call_reports.mismatch(found, ledger, hung and complete)
-    if ledger.saw_error or ledger.incomplete or run.exits_expected:
+    if ledger.saw_error or ledger.incomplete or run.policy.exit_is_no_fault:
         return None
     if all(record.finished for record in run.ranks) and (found := ledger.any_source_mismatch()):
         return call_reports.mismatch(found, ledger)

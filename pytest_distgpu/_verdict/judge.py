@@ -19,6 +19,8 @@ _DURING = {"setup": " in setup", "call": "", "teardown": " in teardown", "exit":
 
 @dataclass(frozen=True)
 class Cause:
+    """One reason for a verdict, shared by the ranks that failed or skipped alike."""
+
     ranks: tuple[int, ...]
     phase: Phase
     summary: str  # one line, with the ranks
@@ -29,6 +31,8 @@ class Cause:
 
 @dataclass(frozen=True)
 class Verdict:
+    """The outcome of a test on all of its ranks, and the text of its report."""
+
     outcome: Outcome
     phase: Phase = "call"
     causes: tuple[Cause, ...] = ()  # the one at fault first
@@ -55,9 +59,9 @@ class _Fault:
         return self.done.error.frames if self.done and self.done.error else ()
 
     @property
-    def is_victim(self) -> bool:
+    def is_stranded(self) -> bool:
         if self.done is not None:
-            return bool(self.done.error and self.done.error.peer_lost)
+            return bool(self.done.error and self.done.error.stranded)
         aborted = self.record.exited and self.record.exited.code == -signal.SIGABRT
         return bool(aborted and says_peer_left(self.record.last_stderr))
 
@@ -65,7 +69,7 @@ class _Fault:
 def judge(run: Run) -> tuple[Verdict, Verdict]:
     """The verdict on the test, and that on its teardown."""
     faults = list(_faults(run))
-    own = [fault for fault in faults if not fault.is_victim]
+    own = [fault for fault in faults if not fault.is_stranded]
     skips = [
         (record, done)
         for record in run.ranks
@@ -74,7 +78,7 @@ def judge(run: Run) -> tuple[Verdict, Verdict]:
     ]
     # An error in teardown is reported there, unless it cut another rank's test short.
     bodies_ended = all(
-        record.phase in ("teardown", "exit") and not _lost_peer_in_test(record)
+        record.phase in ("teardown", "exit") and not _stranded_in_test(record)
         for record in run.ranks
     )
     late = [f for f in own if f.phase == "teardown" and f.done is not None]
@@ -88,17 +92,17 @@ def judge(run: Run) -> tuple[Verdict, Verdict]:
         teardown = Verdict("failed", "teardown", (_timeout(run),))
 
     causes = _causes(early)
-    lone_victims = [] if own or skips else faults
+    only_stranded = [] if own or skips else faults
     if finding := find_mismatch(run, failed=bool(faults)):
         causes = (_from_finding(finding), *causes)
     elif not causes and (
-        finding := find_deadlock(run, {f.record.rank: f.frames for f in lone_victims})
+        finding := find_deadlock(run, {f.record.rank: f.frames for f in only_stranded})
     ):
         causes = (_from_finding(finding),)
     elif not causes and run.timed_out:
         causes = (_timeout(run),)
     elif not causes:
-        causes = _causes(lone_victims)
+        causes = _causes(only_stranded)
 
     if causes:
         phase: Phase = "setup" if causes[0].phase == "setup" else "call"
@@ -111,9 +115,9 @@ def judge(run: Run) -> tuple[Verdict, Verdict]:
     return Verdict("passed"), teardown
 
 
-def _lost_peer_in_test(record: RankRecord) -> bool:
+def _stranded_in_test(record: RankRecord) -> bool:
     return any(
-        done.error and done.error.peer_lost
+        done.error and done.error.stranded
         for done in record.phases.values()
         if done.phase in ("setup", "call")
     )
@@ -124,7 +128,7 @@ def _faults(run: Run) -> Iterator[_Fault]:
         for done in record.phases.values():
             if done.outcome == "failed":
                 yield _Fault(record, done.phase, done)
-        if record.crashed and not (run.exits_expected and record.exited and not record.exited.lost):
+        if run.crashed(record):
             yield _Fault(record, record.phase, None)
 
 
@@ -208,7 +212,7 @@ def _notes(run: Run, faults: Sequence[_Fault], causes: Sequence[Cause]) -> tuple
     named = {rank for cause in causes for rank in cause.ranks}
     lines: dict[int, str] = {}
     for fault in faults:
-        if fault.is_victim:
+        if fault.is_stranded:
             lines.setdefault(fault.record.rank, f"stranded{at(fault.frames)} when a peer went away")
     for record in run.ranks:
         if record.stopped and record.rank not in lines:
@@ -216,7 +220,7 @@ def _notes(run: Run, faults: Sequence[_Fault], causes: Sequence[Cause]) -> tuple
             lines[record.rank] = f"{doing}{_DURING[record.phase]}{at(record.stack)}"
     others = grouped(sorted(lines.keys() - named), lines.__getitem__)
     notes = [f"{name_ranks(same)}: {lines[same[0]]}" for same in others]
-    backend_error = run.ledger and run.ledger.saw_error and not any(f.is_victim for f in faults)
+    backend_error = run.ledger and run.ledger.saw_error and not any(f.is_stranded for f in faults)
     if run.ledger and run.ledger.positions and (run.timed_out or backend_error):
         notes.append(call_reports.last_calls(run.ledger, range(len(run.ranks))))
     return tuple(notes)

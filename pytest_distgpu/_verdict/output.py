@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from .._core.messages import PHASES, Output, Phase, Stream
 
-_KEPT = 64 * 1024  # bytes at each end, for each rank, stream and phase
+KEPT = 64 * 1024  # bytes at each end, for each rank, stream and phase
 
 
 def encodable(text: str, file: object) -> str:
@@ -36,7 +36,9 @@ class _Capped:
 
 
 class Captured:
-    def __init__(self, kept: int = _KEPT) -> None:
+    """The output of all ranks, by rank, stream and phase."""
+
+    def __init__(self, kept: int = KEPT) -> None:
         self._kept = kept
         self._parts: dict[tuple[int, Stream, Phase], _Capped] = defaultdict(_Capped)
 

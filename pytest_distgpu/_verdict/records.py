@@ -6,10 +6,13 @@ from dataclasses import dataclass, field
 
 from .._check.ledger import Ledger, Unmatched
 from .._core.messages import PHASES, Exited, Finished, Frame, Phase, PhaseDone
+from .._core.policy import Policy
 
 
 @dataclass
 class RankRecord:
+    """What one rank reported, and how it ended."""
+
     rank: int
     phases: dict[Phase, PhaseDone] = field(default_factory=dict)
     finished: Finished | None = None
@@ -49,16 +52,23 @@ class RankRecord:
 
 @dataclass
 class Run:
+    """The records of all ranks of one launch, which is all that a verdict rests on."""
+
     ranks: list[RankRecord]
     ledger: Ledger | None  # None with the check off
     elapsed: float = 0.0
     timed_out: str | None = None  # for example "timed out after 2 s"
     deadlock: dict[int, Unmatched] = field(default_factory=dict)
-    exits_expected: bool = False  # a torch suite judges the exit codes of this test itself
+    policy: Policy = field(default_factory=Policy)
+
+    def crashed(self, record: RankRecord) -> bool:
+        """Whether the rank died in a way that is a fault."""
+        excused = self.policy.exit_is_no_fault and record.exited and not record.exited.lost
+        return record.crashed and not excused
 
     def completed(self, record: RankRecord) -> bool:
         """Whether the rank came to its own end."""
-        if record.exited and not record.stopped and self.exits_expected:
+        if record.exited and not record.stopped and self.policy.exit_is_no_fault:
             return True
         ended = record.kept or (record.exited is not None and not record.stopped)
         return ended and record.finished is not None and "teardown" in record.phases

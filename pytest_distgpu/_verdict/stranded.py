@@ -1,4 +1,4 @@
-"""Telling a rank that lost a peer from one that failed by itself."""
+"""Tells a stranded rank, which failed only because a peer went away, from one at fault."""
 
 import re
 

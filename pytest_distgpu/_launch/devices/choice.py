@@ -19,6 +19,8 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Inventory:
+    """What a machine offers."""
+
     gpus: tuple[Gpu, ...] = ()
     backends: frozenset[str] = frozenset({"gloo"})
     asan: bool = False
@@ -26,6 +28,8 @@ class Inventory:
 
 @dataclass(frozen=True)
 class Needs:
+    """What a test asks of the machine."""
+
     world_size: int | None = None  # None: the test runs in the pytest process
     gpus: int | None = None
     device: str | None = None
@@ -36,6 +40,8 @@ class Needs:
 
 @dataclass(frozen=True)
 class Placement:
+    """Where a test runs."""
+
     device: str
     backend: str
     gpus: int  # how many to lease
@@ -54,7 +60,7 @@ _CPU = Placement("cpu", "gloo", 0)
 
 
 def choose(needs: Needs, inventory: Inventory, settings: Settings) -> Placement | Unavailable:
-    """Raises BadInput for needs that no machine can meet."""
+    """Places a test, or says why it cannot run here. Raises BadInput if it could nowhere."""
     required = _required_backends(needs, inventory)
     _refuse_contradictions(needs, required)
     if needs.skip_if_asan and inventory.asan:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from ..._core import procfs
 from ..._core.messages import Note
-from ..plan import Host, Plan
+from ..plan import Host, LaunchPlan
 from . import inventory, leases
 
 # Ranks wait for each other much of the time, so a core can carry a few.
@@ -15,7 +15,7 @@ _RANKS_PER_CORE = 3
 
 
 @contextlib.contextmanager
-def claim(plan: Plan, ranks: int, shares_cores: bool, host: Host) -> Iterator[dict[str, str]]:
+def claim(plan: LaunchPlan, ranks: int, shares_cores: bool, host: Host) -> Iterator[dict[str, str]]:
     """Yields the variables for the ranks' environment."""
 
     def tell(text: str) -> None:

@@ -10,7 +10,9 @@ MAX_OVERTAKES = 12
 
 
 @dataclass
-class Request:
+class LeaseRequest:
+    """One holder's wish for `count` of `keys`, and those that it was given."""
+
     holder: str
     pid: int
     keys: list[str]
@@ -20,13 +22,13 @@ class Request:
     overtaken: int = 0
 
 
-def serve(queue: list[Request], now: float) -> list[Request]:
+def serve(queue: list[LeaseRequest], now: float) -> list[LeaseRequest]:
     """Gives keys to each waiting request that may have them now, and returns those requests."""
     closed = {key for request in queue for key in request.taken}
     waiting = [request for request in queue if not request.taken]
     demand = Counter(key for request in waiting for key in request.keys)
-    served: list[Request] = []
-    passed: list[Request] = []
+    served: list[LeaseRequest] = []
+    passed: list[LeaseRequest] = []
     for request in waiting:
         for earlier in passed:
             if earlier.overtaken >= MAX_OVERTAKES:

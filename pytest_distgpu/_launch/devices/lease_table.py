@@ -21,10 +21,10 @@ import filelock
 
 from ..._core.channel import readable
 from ..._core.errors import BadInput
-from .lease_queue import Request, serve
+from .lease_queue import LeaseRequest, serve
 
 _SUFFIX = ".ticket"
-_FIELDS = {name: type(value) for name, value in vars(Request("", 0, [], 0, 0.0)).items()}
+_FIELDS = {name: type(value) for name, value in vars(LeaseRequest("", 0, [], 0, 0.0)).items()}
 
 _descriptors: dict[str, int] = {}  # of this process's tickets, by path
 # Held across a fork, so that no child inherits the file lock or a ticket that is not listed.
@@ -74,12 +74,12 @@ def is_alive(ticket: str) -> bool:
 class Ticket:
     """One request's place in a pool."""
 
-    def __init__(self, pool: str, request: Request) -> None:
+    def __init__(self, pool: str, request: LeaseRequest) -> None:
         self._directory = f"{root()}/{pool}"
         self._name = os.urandom(8).hex() + _SUFFIX
         self.path = f"{self._directory}/{self._name}"
         self.request = request
-        self.others: list[Request | None] = []  # None: a live ticket whose record was lost
+        self.others: list[LeaseRequest | None] = []  # None: a live ticket whose record was lost
 
     def ask(self) -> bool:
         """Joins the queue or looks at it again, and says whether the keys are ours."""
@@ -119,7 +119,7 @@ class Ticket:
         return [name for name in os.listdir(self._directory) if name.endswith(_SUFFIX)]
 
     @contextlib.contextmanager
-    def _table(self) -> Iterator[dict[str, Request | None]]:
+    def _table(self) -> Iterator[dict[str, LeaseRequest | None]]:
         """The live requests, to change. Afterwards those that can be are served and woken."""
         with guard, _lock(self._directory).acquire(timeout=1, poll_interval=0.0005):
             descriptor = os.open(f"{self._directory}/table.json", os.O_RDWR | os.O_CREAT, 0o600)
@@ -140,7 +140,7 @@ class Ticket:
             if name != self._name and any(request is other for other in served):
                 _wake(f"{self._directory}/{name}")
 
-    def _living(self, records: dict[str, Request]) -> dict[str, Request | None]:
+    def _living(self, records: dict[str, LeaseRequest]) -> dict[str, LeaseRequest | None]:
         alive = set()
         for name in self._tickets():
             if is_alive(path := f"{self._directory}/{name}"):
@@ -160,10 +160,10 @@ def _wake(ticket: str) -> None:
             os.close(descriptor)
 
 
-def _parse(text: bytes) -> dict[str, Request]:
+def _parse(text: bytes) -> dict[str, LeaseRequest]:
     with contextlib.suppress(ValueError, AttributeError, RecursionError):
         return {
-            name: Request(**record)
+            name: LeaseRequest(**record)
             for name, record in json.loads(text).items()
             if {field: type(value) for field, value in record.items()} == _FIELDS
             and all(isinstance(key, str) for key in record["keys"] + record["taken"])

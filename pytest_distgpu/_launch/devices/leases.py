@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from ..._core.errors import BadInput
 from . import lease_table
-from .lease_queue import Request
+from .lease_queue import LeaseRequest
 
 FIRST_NOTICE = 10.0
 NEXT_NOTICE = 60.0
@@ -77,7 +77,7 @@ def lease(
     if count == 0 or (pool == "cpu" and _enclosing("gpu")):
         yield ()
         return
-    ticket = lease_table.Ticket(pool, Request(holder, os.getpid(), keys, count, time.time()))
+    ticket = lease_table.Ticket(pool, LeaseRequest(holder, os.getpid(), keys, count, time.time()))
     try:
         _wait(pool, ticket, tell)
         thread = None if for_all_threads else threading.get_ident()

@@ -15,14 +15,22 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ..._core import stacks
 from ..._core.channel import Channel
+from ..._core.debug import log
 from ..._core.messages import Fork, Forked, Prepare, Prepared, Reaped, Signal, Sweep
 from ..._rank import streams
+from ..._rank.exits import STACK_SIGNAL
 from . import hazards, server
+
+_STDERR_SHOWN = 8192  # bytes
+_ANSWER = 0.5  # seconds for a template to act on a message or a signal
 
 
 @dataclass
 class Process:
+    """The supervisor's ends of one rank's sockets and pipes."""
+
     token: int
     control: Channel
     watch: Channel
@@ -33,15 +41,24 @@ class Process:
     code: int | None = None
 
 
+# Given the template's socket, directory and file for errors, this starts it. It returns the
+# process id, and a way to wait for its end.
+Starter = Callable[[int, str, int], tuple[int, Callable[[], object]]]
+
+
 class Template:
-    def __init__(self, launch: Callable[[int, str], Callable[[], object]]) -> None:
-        """`launch(fd, directory)` starts the server, and returns a way to wait for its end."""
+    """A running template: asks it to load steps, and to fork, signal and discard ranks."""
+
+    def __init__(self, start: Starter) -> None:
         self.directory = tempfile.mkdtemp(prefix="distgpu-")
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours)
+        # With no name, since the template removes its directory when it ends.
+        self._errors = tempfile.TemporaryFile(buffering=0, dir=self.directory)  # noqa: SIM115
         with theirs:
             theirs.setblocking(True)
-            self._wait = launch(theirs.fileno(), self.directory)
+            self._pid, self._wait = start(theirs.fileno(), self.directory, self._errors.fileno())
+        log.debug("template %d started", self._pid)
         self.loaded: set[str] = set()  # the keys of steps that it has run
         self._tokens = itertools.count()
         self._processes: dict[int, Process] = {}
@@ -50,55 +67,75 @@ class Template:
 
     @classmethod
     def fresh(cls, spawn: bool) -> Template:
-        def launch(fd: int, directory: str) -> Callable[[], object]:
+        """A new interpreter. With `spawn`, each of its ranks becomes a new interpreter too."""
+
+        def start(fd: int, directory: str, errors: int) -> tuple[int, Callable[[], object]]:
             # Ranks must agree on the order of sets, as forks of one process do.
             env = dict(os.environ)
             if not env.get("PYTHONHASHSEED", "").isdigit():
                 env["PYTHONHASHSEED"] = str(random.SystemRandom().randrange(1, 2**32))
             process = subprocess.Popen(
-                server.command(server.__name__, fd, directory, os.getpid(), spawn),
+                server.command(server.serve, fd, directory, os.getpid(), spawn),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
+                stderr=errors,
                 pass_fds=[fd],
                 env=env,
             )
-            return process.wait
+            return process.pid, process.wait
 
-        return cls(launch)
+        return cls(start)
 
     @classmethod
     def forked(cls, adopt: Callable[[], None]) -> Template:
         """A fork of this process. `adopt` runs in it first."""
 
-        def launch(fd: int, directory: str) -> Callable[[], object]:
+        def start(fd: int, directory: str, errors: int) -> tuple[int, Callable[[], object]]:
             parent = os.getpid()
             streams.flush()
             if (pid := hazards.fork()) == 0:
                 try:
                     adopt()
                     null = os.open(os.devnull, os.O_RDWR)
-                    for standard in range(3):
-                        os.dup2(null, standard)
+                    for standard, source in enumerate((null, null, errors)):
+                        os.dup2(source, standard)
                     server.serve(fd, directory, parent, False)
+                except BaseException:
+                    server.write_traceback(errors)
                 finally:
                     os._exit(1)
-            return lambda: os.waitpid(pid, 0)
+            return pid, lambda: os.waitpid(pid, 0)
 
-        return cls(launch)
+        return cls(start)
 
     @property
     def alive(self) -> bool:
         self.pump()
         return not self.channel.ended
 
+    def stderr(self) -> str:
+        """The end of what it has written to stderr, such as the traceback that ended it."""
+        if self._errors.closed:
+            return ""
+        start = max(os.fstat(self._errors.fileno()).st_size - _STDERR_SHOWN, 0)
+        return os.pread(self._errors.fileno(), _STDERR_SHOWN, start).decode(errors="replace")
+
+    def with_cause(self, loss: str) -> str:
+        """`loss`, and the template's last error if it left one."""
+        lines = self.stderr().strip().splitlines()
+        return f"{loss}: {lines[-1]}" if "Traceback (most recent call last):" in lines else loss
+
     def prepare(self, request: Prepare) -> Prepared:
+        """Has it run a step. One that takes too long spoils it."""
         self.channel.send(request)
+        limit = request.timeout * (1 + request.trial) + _ANSWER
         try:
-            while not isinstance(reply := self.channel.receive(), Prepared):
+            while not isinstance(reply := self.channel.receive(limit), Prepared):
+                if reply is None:
+                    return Prepared(self._end_hung(request), spoiled=True)
                 self._note(reply)
         except EOFError:
-            return Prepared("loading ended the template", spoiled=True)
+            return Prepared(self.with_cause("loading ended the template"), spoiled=True)
         if reply.hazard is None:
             self.loaded.add(request.step.key)
             while self._spares:  # they lack the step
@@ -106,6 +143,7 @@ class Template:
         return reply
 
     def take(self, count: int) -> list[Process]:
+        """Ranks that wait for a job: spare ones first, then new ones."""
         self.pump()
         for spare in [spare for spare in self._spares if spare.code is not None]:
             self._spares.remove(spare)
@@ -156,12 +194,23 @@ class Template:
             while self.channel.receive(3) is not None:
                 pass
         self.channel.close()
+        log.debug("template %d ended; its stderr:\n%s", self._pid, self.stderr())
+        self._errors.close()
         for process in list(self._processes.values()):
             self.discard(process)
         shutil.rmtree(self.directory, ignore_errors=True)
         # Unmapping torch takes a while, which the run need not wait for.
         with contextlib.suppress(RuntimeError):  # the interpreter is ending
             threading.Thread(target=self._collect, name="distgpu-reaper", daemon=True).start()
+
+    def _end_hung(self, request: Prepare) -> str:
+        """Kills the template, and says where it stood."""
+        os.kill(self._pid, STACK_SIGNAL)
+        with contextlib.suppress(EOFError):
+            self.channel.receive(_ANSWER)
+        os.kill(self._pid, signal.SIGKILL)
+        where = stacks.at(stacks.parse_dump(self.stderr()))
+        return f"loading {request.step.key} took more than {request.timeout:g} s{where}"
 
     def _collect(self) -> None:
         with contextlib.suppress(ChildProcessError):

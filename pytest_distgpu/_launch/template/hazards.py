@@ -12,8 +12,8 @@ import warnings
 
 from ..._core import procfs
 
-# Threads that start in these packages hold no lock that a rank needs.
-_HARMLESS = ("execnet", "pytest_rerunfailures", "pytest_timeout", "tqdm")
+# A thread that runs nothing but one of these packages holds no lock that a rank needs.
+_HARMLESS = {"execnet", "pytest_rerunfailures", "pytest_timeout", "tqdm"}
 _CUDA_NOT_INITIALIZED = 3
 
 
@@ -51,8 +51,9 @@ def _python_thread() -> str | None:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     for ident, frame in sys._current_frames().items():
         if ident != threading.get_ident():
-            modules = [f.f_globals.get("__name__", "") for f, _ in traceback.walk_stack(frame)]
-            if not any(module.startswith(_HARMLESS) for module in modules):
+            modules = (str(f.f_globals.get("__name__")) for f, _ in traceback.walk_stack(frame))
+            packages = {module.partition(".")[0] for module in modules} - sys.stdlib_module_names
+            if not packages or not packages <= _HARMLESS:
                 return f"thread {names.get(ident, ident)!r} is running"
     return None
 

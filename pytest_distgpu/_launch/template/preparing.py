@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from ..._core import environment, procfs
 from ..._core.channel import readable
+from ..._core.debug import log
 from ..._core.messages import Prepare, Prepared
 from ..._rank import exits, steps
 from . import hazards
@@ -19,8 +20,8 @@ from . import hazards
 
 def prepare(request: Prepare, cancelled: int) -> Prepared:
     """`cancelled` is a descriptor that becomes readable if the supervisor goes away."""
-    env = {**request.surroundings.env, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
-    environment.apply(dataclasses.replace(request.surroundings, env=env))
+    env = {**request.process_env.env, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+    environment.apply(dataclasses.replace(request.process_env, env=env))
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # so that tensor work on import starts no OpenMP pool
     if request.trial and (hazard := _trial(request, cancelled)):
@@ -32,11 +33,12 @@ def prepare(request: Prepare, cancelled: int) -> Prepared:
 
 def _attempt(request: Prepare, on_read: Callable[[str], None] | None) -> str | None:
     reads = environment.RankReads(on_read)
-    if request.ranked:
+    if request.watch_rank_reads:
         reads.start()
     try:
         steps.run_once(request.step)
     except BaseException as error:
+        log.debug("loading %s raised", request.step.key, exc_info=True)
         return reads.first or f"loading raised {type(error).__name__}"
     finally:
         reads.stop()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import faulthandler
 import gc
 import json
 import os
@@ -11,10 +12,12 @@ import signal
 import subprocess
 import sys
 import traceback
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from ..._core import coverage, procfs
 from ..._core.channel import Channel, readable
+from ..._core.debug import log
 from ..._core.messages import Fork, Forked, Prepare, Reaped, Signal, Sweep
 from ..._rank import exits, main
 from . import hazards, preparing
@@ -23,14 +26,19 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 _HUGE_PAGES_AFTER = 10  # forks: making them takes about 0.1 s, which a short run would not win back
 
 
-def command(module: str, *arguments: object) -> list[str]:
-    """Runs `module.serve(*arguments)` in a new interpreter that finds the modules we do."""
+def command(function: Callable[..., object], *arguments: object) -> list[str]:
+    """The command that calls `function` in a new interpreter, which finds the modules we do."""
     code = (
         "import json, sys; sys.path[:], arguments = json.loads(sys.argv.pop()); "
-        f"from {module} import serve; serve(*arguments)"
+        f"from {function.__module__} import {function.__name__} as entry; entry(*arguments)"
     )
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     return [sys.executable, *flags, "-c", code, json.dumps([list(map(str, sys.path)), arguments])]
+
+
+def write_traceback(fd: int) -> None:
+    """Writes the exception in flight. In a fork of pytest, `sys.stderr` is pytest's."""
+    os.write(fd, traceback.format_exc().encode(errors="backslashreplace"))
 
 
 def stack_file(directory: str, token: int) -> str:
@@ -38,20 +46,24 @@ def stack_file(directory: str, token: int) -> str:
 
 
 def serve(fd: int, directory: str, parent: int, spawn: bool) -> NoReturn:
+    """Makes this process a template, which talks to `parent` over the socket `fd`."""
     try:
         # Its own session: signals from the terminal go to pytest alone, which then ends us.
         os.setsid()
         procfs.adopt_orphans()
+        faulthandler.register(exits.STACK_SIGNAL, 2, all_threads=False)
         coverage.stop_inherited()
         exits.forget_inherited_handlers()
         _Server(Channel(fd), directory, parent, spawn).run()
     except BaseException:
-        traceback.print_exc()
+        write_traceback(2)
     finally:
         exits.leave(1)
 
 
 class _Server:
+    """The template's loop: answers the supervisor, and reaps ranks."""
+
     def __init__(self, channel: Channel, directory: str, parent: int, spawn: bool) -> None:
         self._channel = channel
         self._directory = directory
@@ -77,6 +89,8 @@ class _Server:
                 self._reap()
                 for message in self._channel.drain():
                     self._handle(message)
+        except BaseException:
+            write_traceback(2)
         finally:
             self._end()
 
@@ -117,6 +131,7 @@ class _Server:
         if pid == 0:
             self._become_rank(stack_file(self._directory, token), fds)
         self._ranks[pid] = token
+        log.debug("forked %d", pid)
         self._channel.send(Forked(token, pid))
         for fd in fds:
             os.close(fd)
@@ -125,6 +140,7 @@ class _Server:
         try:
             os.setpgid(0, 0)
             signal.set_wakeup_fd(-1)
+            faulthandler.unregister(exits.STACK_SIGNAL)
             for number, handler in self._handlers.items():
                 signal.signal(number, handler)
             self._channel.close()  # with the descriptors of ranks that are still to be forked
@@ -133,8 +149,10 @@ class _Server:
             if self._spawn:
                 for fd in fds:
                     os.set_inheritable(fd, True)
-                os.execv(sys.executable, command(main.__name__, fds, stack, self._pid))
+                os.execv(sys.executable, command(main.serve, fds, stack, self._pid))
             main.serve(fds, stack, self._pid)
+        except BaseException:
+            write_traceback(fds[3])
         finally:
             exits.leave(1)
 
@@ -146,6 +164,7 @@ class _Server:
                 if pid in self._ranks:
                     kill_group(pid)
                     code = os.waitstatus_to_exitcode(status)
+                    log.debug("reaped %d, code %d", pid, code)
                     self._channel.send(Reaped(self._ranks.pop(pid), code))
 
     def _sweep(self, spared: set[int]) -> None:

@@ -4,18 +4,33 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
 from ..._core import environment
+from ..._core.debug import log
 from ..._core.messages import Prepare, Step
+from ..._core.policy import Policy
 from ..._core.settings import Settings
-from ..._rank.steps import ImportTorch, Learn, Preload
+from ..._rank.steps import ImportTorch, Preload, PreloadModules
 from . import hazards
 from .handle import Template
+from .route import Route, StartMethod
 
 _LOAD_LIMIT = 120.0  # seconds
 
 
+@dataclass(frozen=True)
+class ReadyTemplate:
+    """A template that has loaded what it safely can of a job's steps."""
+
+    template: Template
+    steps_left: tuple[Step, ...]  # for each rank to run
+    route: Route
+
+
 class Templates:
+    """Chooses a job's template, starts it if need be, and has it load the job's steps."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._spawn = settings.start == "spawn" or (
@@ -27,13 +42,18 @@ class Templates:
         self._forked_read: str | None = None
         self._fresh: dict[bool, Template] = {}  # by whether its ranks get torchrun's variables
         self._refused: dict[tuple[bool, str], str] = {}
-        self._learned: list[Learn] = []
+        self._learned: list[PreloadModules] = []
 
     def fork_this_process(self, adopt: Callable[[], None], rank_read: str | None) -> None:
-        """Takes the fastest route, if it is safe. `rank_read` rules it out for ranked jobs."""
+        """Takes the fastest route, if it is safe.
+
+        `rank_read` says how this process has read one of torchrun's variables, if it has. That
+        rules the route out for ranks that get them.
+        """
         if self._why:
             return
         self._why = hazards.find() or ""
+        log.debug("forking pytest: hazard %r, rank read %r", self._why, rank_read)
         if not self._why:
             self._forked, self._forked_read = Template.forked(adopt), rank_read
 
@@ -42,39 +62,38 @@ class Templates:
             self._forked.close()
         self._forked, self._why = None, self._why or why
 
-    def will_fork(self, ranked: bool) -> bool:
+    def will_fork(self, policy: Policy) -> bool:
         """Whether the next ranks are forks of this process."""
         if self._forked and not self._forked.alive:
-            self.rule_out_fork("the first template was lost")
-        return self._forked is not None and not (ranked and self._forked_read)
+            self.rule_out_fork(self._forked.with_cause("the first template was lost"))
+        return self._forked is not None and not (policy.torchrun_variables and self._forked_read)
 
     def learn(self, modules: Iterable[str]) -> None:
+        """Has templates import, from now on, these modules that ranks imported."""
         known = {name for step in self._learned for name in step.modules}
         if new := tuple(name for name in dict.fromkeys(modules) if name not in known):
-            self._learned.append(Learn(new))
+            self._learned.append(PreloadModules(new))
 
-    def ready_for(
-        self, steps: Sequence[Step], ranked: bool
-    ) -> tuple[Template, tuple[Step, ...], str]:
-        """A template, the steps that its ranks must run themselves, and the route in words."""
+    def ready_for(self, steps: Sequence[Step], policy: Policy) -> ReadyTemplate:
+        """The template to fork a job's ranks from."""
         preloads = [Preload(name) for name in self._settings.preload]
         while True:
-            template = self._choose(ranked)
+            template = self._choose(policy)
             if self._spawn:
-                return template, (*preloads, *steps), f"spawn ({self._why})"
+                route = Route(StartMethod.SPAWN, self._why)
+                return ReadyTemplate(template, (*preloads, *steps), route)
             chain = () if template is self._forked else steps
             shared: list[Step] = [ImportTorch(), *preloads, *self._learned]
             for step in shared:
-                self._load(template, step, ranked)
-            hazard = next(filter(None, (self._load(template, s, ranked) for s in chain)), None)
+                self._load(template, step, policy)
+            hazard = next(filter(None, (self._load(template, s, policy) for s in chain)), None)
             if template.alive:
                 break
         left = tuple(step for step in (*preloads, *chain) if step.key not in template.loaded)
         if template is self._forked:
-            return template, left, "fork"
+            return ReadyTemplate(template, left, Route(StartMethod.FORK))
         why = (self._forked_read if self._forked else None) or self._why
-        route = f"fresh ({why})" if why else "fresh"
-        return template, left, f"{route}, ranks import the tests ({hazard})" if hazard else route
+        return ReadyTemplate(template, left, Route(StartMethod.FRESH, why, hazard or ""))
 
     def close(self) -> None:
         for template in filter(None, (self._forked, *self._fresh.values())):
@@ -84,28 +103,31 @@ class Templates:
         self._forked = None
         self._fresh.clear()
 
-    def _choose(self, ranked: bool) -> Template:
-        if self.will_fork(ranked) and self._forked:
+    def _choose(self, policy: Policy) -> Template:
+        if self.will_fork(policy) and self._forked:
             return self._forked
-        if ranked in self._fresh and not self._fresh[ranked].alive:
-            self._fresh.pop(ranked).close()
-        if ranked not in self._fresh:
-            self._fresh[ranked] = Template.fresh(self._spawn)
-        return self._fresh[ranked]
+        has_variables = policy.torchrun_variables
+        if has_variables in self._fresh and not self._fresh[has_variables].alive:
+            self._fresh.pop(has_variables).close()
+        if has_variables not in self._fresh:
+            self._fresh[has_variables] = Template.fresh(self._spawn)
+        return self._fresh[has_variables]
 
-    def _load(self, template: Template, step: Step, ranked: bool) -> str | None:
-        """Why the template does not have the step, if it does not."""
-        if step.key in template.loaded or (ranked, step.key) in self._refused:
-            return self._refused.get((ranked, step.key))
+    def _load(self, template: Template, step: Step, policy: Policy) -> str | None:
+        """Has the template run a step. Returns why it did not, if it did not."""
+        has_variables = policy.torchrun_variables
+        if step.key in template.loaded or (has_variables, step.key) in self._refused:
+            return self._refused.get((has_variables, step.key))
         if not template.alive:
             return "the template was lost"
         # torch's own modules are nearly always safe, and too slow to import twice.
-        trial = not isinstance(step, ImportTorch | Learn)
-        watched = ranked or template is self._forked
+        trial = not isinstance(step, ImportTorch | PreloadModules)
+        watched = has_variables or template is self._forked
         request = Prepare(step, environment.current(), trial, watched, _LOAD_LIMIT)
         prepared = template.prepare(request)
+        log.debug("loading %s: %s", step.key, prepared)
         if prepared.hazard:
-            self._refused[ranked, step.key] = prepared.hazard
+            self._refused[has_variables, step.key] = prepared.hazard
         if prepared.spoiled:
             template.close()
             if template is self._forked:

@@ -12,8 +12,9 @@ import pytest
 from ..._core.errors import BadInput
 from ..._item import pytest_private
 from ..._launch.devices.choice import Inventory
-from ..._launch.plan import Host, Plan, Result
+from ..._launch.plan import Host, LaunchPlan, Result
 from ..._plugin.coordinator import Coordinator
+from ..._plugin.hookspecs import hookimpl
 from ..._plugin.reports import When
 from .cluster import shares
 from .cluster.follower import Follower
@@ -22,6 +23,8 @@ from .node import Node, id_of, spanning_size
 
 
 class Following(Node):
+    """A follower's plugin: takes orders from node 0 in place of pytest's loop."""
+
     @functools.cached_property
     def _follower(self) -> Follower:
         return Follower(self._place)
@@ -102,14 +105,17 @@ class _Serving:
         link.send(TornDown(_failure(report) if teardown.excinfo else ""))
         return True
 
-    def inventory(self) -> Inventory:
+    @hookimpl
+    def distgpu_inventory(self) -> Inventory:
         return shares.pool(self._follower.machines, self._world_size)
 
-    def run(self, plan: Plan, item_host: Host, result: Result) -> None:
+    @hookimpl
+    def distgpu_launch(self, plan: LaunchPlan, host: Host) -> Result:
         if plan.world_size != self._world_size:
             raise BadInput(f"its world size is {plan.world_size}, and node 0's {self._world_size}")
         self.served += 1
-        self._follower.run(plan, self._coordinator.launcher, item_host)
+        self._follower.run(plan, self._coordinator.runner.launcher, host)
+        return Result.empty(plan)  # the leader has the records
 
     def _refusal(self, item: pytest.Item) -> str:
         if not spanning_size(self._coordinator, item):

@@ -10,11 +10,11 @@ import pytest
 
 from ..._core.errors import BadInput
 from ..._item import pytest_private
-from ..._launch.devices import inventory
 from ..._launch.devices.choice import Inventory
-from ..._launch.plan import Host, Plan, Result
-from ..._plugin import host
+from ..._launch.plan import Host, LaunchPlan, Result
 from ..._plugin.coordinator import Coordinator
+from ..._plugin.hookspecs import hookimpl
+from ..._plugin.host import write_line
 from .cluster import shares
 from .cluster.leader import Leader, NodeDeclined, NodeLost
 from .cluster.messages import Assign
@@ -22,10 +22,12 @@ from .node import BY_CACHE, Node, id_of, spanning_size
 
 
 class Leading(Node):
+    """Node 0's plugin: waits for the followers, then lets pytest run the session."""
+
     @functools.cached_property
     def _leader(self) -> Leader:
-        """Made after the template is forked, which its threads would rule out."""
-        return Leader(self._place, functools.partial(host.write_line, self._config))
+        """The links to the followers. Made after the fork, which their threads would rule out."""
+        return Leader(self._place, functools.partial(write_line, self._config))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> None:
@@ -89,18 +91,18 @@ class _Assigning:
             del report.wasxfail
         return report
 
-    def inventory(self) -> Inventory:
+    @hookimpl
+    def distgpu_inventory(self) -> Inventory | None:
         if self._assign is None:
-            return inventory.take()
+            return None
         return shares.pool(self._leader.machines, self._assign.world_size)
 
-    def run(self, plan: Plan, item_host: Host, result: Result) -> None:
-        launcher = self._coordinator.launcher
+    @hookimpl
+    def distgpu_launch(self, plan: LaunchPlan, host: Host) -> Result | None:
         if self._assign is None:
-            launcher.run(plan, item_host, result)
-            return
+            return None
         try:
-            self._leader.run(self._assign, plan, launcher, item_host, result)
+            return self._leader.run(self._assign, plan, self._coordinator.runner.launcher, host)
         except NodeLost as lost:
             raise BadInput(str(lost)) from None
         except NodeDeclined as declined:

@@ -9,14 +9,11 @@ import signal
 import socket
 import threading
 from collections.abc import Generator, Iterator
-from typing import Protocol
 
 import pytest
 
 from ..._core.errors import BadInput
 from ..._launch.devices import inventory
-from ..._launch.devices.choice import Inventory
-from ..._launch.plan import Host, Plan, Result
 from ..._plugin.coordinator import Coordinator
 from .cluster import network
 from .cluster.messages import Goodbye, Hello, Machine
@@ -25,22 +22,15 @@ from .cluster.torchrun import Place
 BY_CACHE = ("lf", "stepwise", "stepwise_skip", "stepwise_reset")  # each node has its own cache
 
 
-class Part(Protocol):
-    """A node's part in each test. It is a plugin too."""
-
-    def inventory(self) -> Inventory: ...
-
-    def run(self, plan: Plan, item_host: Host, result: Result) -> None: ...
-
-
 class Node:
+    """The base of a node's plugin: says hello and goodbye, and ends cleanly on SIGTERM."""
+
     def __init__(self, coordinator: Coordinator, place: Place) -> None:
         self._coordinator, self._config, self._place = coordinator, coordinator.config, place
         self._session: pytest.Session | None = None
         self._errors: dict[str, str] = {}
         self._reason = ""  # for ending early
-        self._tests: Part | None = None
-        coordinator.inventory, coordinator.run_plan = self._inventory, self._run
+        self._tests: object = None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
@@ -58,17 +48,10 @@ class Node:
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         self._reason = self._reason or f"pytest was interrupted ({excinfo.exconly()})"
 
-    def _begin(self, tests: Part) -> None:
-        """Not before the template is forked: ranks must not have these hooks."""
+    def _begin(self, tests: object) -> None:
+        """Adds this node's hooks for each test. Ranks must not have them, so after the fork."""
         self._tests = tests
-        self._config.pluginmanager.register(tests, "distgpu-node-tests")
-
-    def _inventory(self) -> Inventory:
-        return self._tests.inventory() if self._tests else inventory.take()
-
-    def _run(self, plan: Plan, item_host: Host, result: Result) -> None:
-        assert self._tests is not None
-        self._tests.run(plan, item_host, result)
+        self._coordinator.register(tests, "distgpu-node-tests")
 
     def _goodbye(self) -> Goodbye:
         status = self._session.exitstatus if self._session else pytest.ExitCode.USAGE_ERROR
@@ -83,7 +66,9 @@ class Node:
             tuple(found.backends),
             found.asan,
         )
-        settings = {f"distgpu_{k}": repr(v) for k, v in vars(self._coordinator.settings).items()}
+        options = dict(vars(self._coordinator.settings))
+        options |= options.pop("modes")
+        settings = {f"distgpu_{name}": repr(value) for name, value in options.items()}
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             settings["pytest-distgpu's version"] = importlib.metadata.version("pytest-distgpu")
         tests = tuple(item.nodeid for item in session.items)
@@ -95,16 +80,16 @@ def id_of(item: pytest.Item | None) -> str | None:
 
 
 def spanning_size(coordinator: Coordinator, item: pytest.Item) -> int | None:
-    """None for a test that stays on node 0. torch's own harness meets in a local file."""
+    """The world size of a test that may span nodes, or None for one that stays on node 0."""
     with contextlib.suppress(BadInput):  # the coordinator fails the test for it
-        request = coordinator.request(item)
-        return request.needs.world_size if request and request.ranked else None
+        wanted = coordinator.requirements(item)
+        return wanted.needs.world_size if wanted and wanted.policy.may_span_nodes else None
     return None
 
 
 @contextlib.contextmanager
 def _interrupted_by_sigterm() -> Iterator[None]:
-    """torchrun and schedulers stop a node this way: it should still report, and say goodbye."""
+    """Treats SIGTERM, by which schedulers stop a node, as Ctrl-C: it still reports."""
     pid = os.getpid()
 
     def interrupt(number: int, frame: object) -> None:

@@ -16,6 +16,8 @@ _LEADERS_ONLY = ("_cov", "lfplugin", "nfplugin", "stepwiseplugin")  # plugins th
 
 
 class Quiet:
+    """A follower's plugin that turns its terminal, reports and caches off."""
+
     def __init__(self, config: pytest.Config, place: Place) -> None:
         self._node = place.node
         self._scratch = tempfile.TemporaryDirectory(prefix="distgpu-")

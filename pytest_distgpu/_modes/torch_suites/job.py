@@ -26,14 +26,16 @@ from . import torch_harness
 
 @dataclass(frozen=True)
 class SuiteJob:
-    """Its setup reports the process id as its value, and its call what went into the pipe."""
+    """Calls a test case's `_run` in a rank.
+
+    The value of its setup is the process id, and that of its call is what went into the pipe.
+    """
 
     item: ItemJob
     test_name: str
     file_name: str
     keywords: dict[str, Any]
     start_method: str | None
-    exits_expected: bool  # the class judges exit codes itself
 
     def run(self, rank: Rank) -> int:
         try:
@@ -126,7 +128,7 @@ class _Attempt:
     def _is_expected(self, error: BaseException) -> bool:
         """Whether nothing but the exit code may speak of this ending."""
         code = self._code(error)
-        if not self._job.exits_expected or isinstance(error, pytest.fail.Exception):
+        if not self._job.item.policy.exit_is_no_fault or isinstance(error, pytest.fail.Exception):
             return False
         if isinstance(error, SystemExit) and code == 0:
             return error is self._left_test
@@ -154,13 +156,13 @@ class _Attempt:
         item = self._item
         described = errors.describe(error, message=message)
         if self._test_passed:  # `_run` waits for peers that may have skipped or failed
-            described = dataclasses.replace(described, peer_lost=True)
+            described = dataclasses.replace(described, stranded=True)
         context = error.__context__
         call = pytest.CallInfo.from_call(again, "call")
         error.__context__ = context  # raising has chained it to the exit that it led to
         report = pytest.TestReport.from_item_and_call(item, call)
         serialized = protocol.serialized(item.config, report)
-        if not described.peer_lost:
+        if not described.stranded:
             protocol.post_mortem(item, self._rank, call, report)
         xfail = str(error) if isinstance(error, pytest.xfail.Exception) else None
         return PhaseDone("call", "failed", error=described, xfail=xfail, report=serialized)

@@ -19,33 +19,45 @@ import pytest
 
 from ..._core import environment
 from ..._core import settings as _settings
+from ..._core.environment import ProcessEnv
 from ..._core.errors import BadInput
-from ..._core.messages import PhaseDone, Surroundings
+from ..._core.messages import PhaseDone
+from ..._core.policy import Policy
 from ..._core.settings import Keywords, Settings
 from ..._launch.devices.choice import Needs, Placement
 from ..._launch.plan import Result
-from ..._plugin import marks, relays, reports
+from ..._plugin import relays, reports, requirements
 from ..._plugin.coordinator import Coordinator
-from ..._plugin.marks import Request
+from ..._plugin.hookspecs import hookimpl
+from ..._plugin.requirements import Requirements
 from ..._verdict.judge import Verdict, judge
 from ..._verdict.records import RankRecord
 from . import torch_harness
 from .job import SuiteJob
 from .torch_harness import Harness
 
+# As under torch's harness: ranks set up no fixture, and meet in a file of this machine.
+_TORCHS_HARNESS = Policy(
+    torchrun_variables=False,
+    may_span_nodes=False,
+    may_reuse_ranks=False,
+    all_fixtures_per_rank=True,
+    params_from_pytest=False,
+    run_on_after_skip=True,
+)
+
 
 class RanksFailed(RuntimeError):
-    """A RuntimeError, since torch's harness raises one and a test may expect that."""
+    """A failed verdict. It is a RuntimeError, as under torch's harness: a test may expect one."""
 
     def __init__(self, verdict: Verdict) -> None:
         super().__init__(f"{verdict.causes[0].summary}\n\n{verdict.text}")
         self.verdict = verdict
 
 
-def register(coordinator: Coordinator) -> None:
-    plugin = TorchSuites(coordinator)
-    coordinator.readers.insert(0, plugin.read)
-    coordinator.config.pluginmanager.register(plugin, "distgpu-torch-suites")
+@hookimpl
+def distgpu_configure(coordinator: Coordinator) -> None:
+    coordinator.register(TorchSuites(coordinator), "distgpu-torch-suites")
 
 
 def _harness_of(item: pytest.Item) -> Harness | None:
@@ -57,20 +69,24 @@ def _harness_of(item: pytest.Item) -> Harness | None:
 
 
 class TorchSuites:
+    """A plugin that redirects each test of torch's harness to our launcher."""
+
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
         self._last_size = 1  # the best guess at the next: a size is known only after setUp
 
-    def read(self, item: pytest.Item, settings: Settings) -> Request | None:
+    @hookimpl(tryfirst=True)  # such a class is never an unmarked test
+    def distgpu_requirements(self, item: pytest.Item, settings: Settings) -> Requirements | None:
         if _harness_of(item) is None:
             return None
-        marked = marks.read(item, dataclasses.replace(settings, unmarked=None))
+        marked = requirements.read(item, settings)
         if marked and marked.needs.world_size:
             raise BadInput(
                 "a MultiProcessTestCase starts its own ranks: drop the world_size mark or our "
                 "with_comms, and give the class a world_size property"
             )
-        return dataclasses.replace(marked or Request(Needs()), later=self._last_size)
+        wanted = marked or Requirements(Needs())
+        return dataclasses.replace(wanted, expected_world_size=self._last_size)
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         try:
@@ -161,9 +177,9 @@ class _Test:
     def __init__(self, coordinator: Coordinator, harness: Harness, item: pytest.Function) -> None:
         self._coordinator, self._harness, self._item = coordinator, harness, item
         self._case: Any = item.instance
-        self._facts = coordinator.facts(item)
+        self._say = functools.partial(coordinator.add_summary_lines, item)
         self.processes: list[_Process] = []
-        self._surroundings = environment.current()
+        self._process_env = environment.current()
         self._result: Result | None = None
         self._listed = False  # among the class's special or unchecked return codes
         self._checked = False
@@ -176,14 +192,12 @@ class _Test:
         if not spawned or self._harness.joins_by_itself(self._case):
             name = type(self._case).__name__
             how = "joins" if spawned else "starts"
-            self._facts.append(
-                f"{{}} stayed on torch's launcher: {name} {how} its processes in its own way"
-            )
+            self._say(f"{{}} stayed on torch's launcher: {name} {how} its processes in its own way")
             return plain(proc)
         what = f"{type(self._case).__name__}.world_size"
         if size := int(self._case.world_size):  # torch passes a test with no processes
             _settings.world_size(what, size, self._coordinator.settings)
-        self._surroundings = environment.current()
+        self._process_env = environment.current()
         self._harness.start_quietly(plain, functools.partial(_Process, self._run))
         self.processes = list(self._case.processes)
 
@@ -191,7 +205,7 @@ class _Test:
         __tracebackhide__ = True
         if not self.processes:
             if not getattr(self._case, "processes", None):
-                self._facts.append("{} of torch's harness started no processes, and ran nothing")
+                self._say("{} of torch's harness started no processes, and ran nothing")
             return plain(fn)
         special = getattr(self._case, "special_return_code_checks", {})
         self._listed = fn in special or self._is_unchecked(fn)
@@ -207,7 +221,9 @@ class _Test:
         if not self.processes:
             return plain(fn, elapsed_time)
         self._checked = True
-        verdict, _ = judge(dataclasses.replace(self._run().run, exits_expected=self._listed))
+        run = self._run().run
+        policy = dataclasses.replace(run.policy, exit_is_no_fault=self._listed)
+        verdict, _ = judge(dataclasses.replace(run, policy=policy))
         if verdict.outcome == "failed":
             expected = [cause.done.xfail if cause.done else None for cause in verdict.causes]
             if None not in expected:
@@ -226,7 +242,7 @@ class _Test:
         reason = verdict.causes[0].summary
         if any(process.exitcode in self._harness.gpu_skips for process in self.processes):
             fail = self._coordinator.settings.missing_gpu == "fail"
-            self._facts.append(f"{{}} {'failed' if fail else 'skipped'} for lack of GPUs")
+            self._say(f"{{}} {'failed' if fail else 'skipped'} for lack of GPUs")
             if fail:
                 raise BadInput(f"{reason} (--distgpu-missing-gpu=fail)")
         raise unittest.SkipTest(reason)
@@ -234,7 +250,7 @@ class _Test:
     def _run(self) -> Result:
         __tracebackhide__ = True
         if self._result is None:
-            with _surrounded_by(self._surroundings):
+            with _in_process_env(self._process_env):
                 self._result = self._launch()
             self._publish(self._result)
             if self._result.quit:
@@ -248,20 +264,22 @@ class _Test:
         _, test_name, file_name, _ = first.args
         expected = self._listed or self._harness.judges_by_itself(self._case)
         method = multiprocessing.get_start_method(allow_none=True)
-        request = Request(
+        wanted = Requirements(
             Needs(len(self.processes)),
             Keywords(timeout=settings.timeout or self._harness.timeout(self._case)),
-            unmarked=True,  # so no fixture's value is sent: the ranks set up none
-            ranked=False,
-            wrap=lambda job: SuiteJob(job, test_name, file_name, first.kwargs, method, expected),
-            exits_expected=expected,
+            dataclasses.replace(_TORCHS_HARNESS, exit_is_no_fault=expected),
         )
         # These suites count the GPUs and choose among them, so they get them all.
         gpus = 0 if settings.device == "cpu" else len(coordinator.inventory().gpus)
         placement = Placement("cuda" if gpus else "cpu", "gloo", gpus)
-        result = coordinator.launch(self._item, request, placement, self._item, [])
-        self._facts.append(f"{{}} of torch's harness, start: {coordinator.launcher.route}")
-        self._facts += result.notices
+        result = coordinator.runner.launch(
+            self._item,
+            wanted,
+            placement,
+            next_world_size=len(self.processes),
+            wrap=lambda job: SuiteJob(job, test_name, file_name, first.kwargs, method),
+        )
+        self._say(f"{{}} of torch's harness, start: {result.route}", *result.summary_lines)
         for record in result.run.ranks:
             self._read_skip_code(record)
         return result
@@ -285,10 +303,10 @@ class _Test:
 
 
 @contextlib.contextmanager
-def _surrounded_by(surroundings: Surroundings) -> Iterator[None]:
+def _in_process_env(process_env: ProcessEnv) -> Iterator[None]:
     """A process gets the environment of the moment at which it is started."""
     now = environment.current()
-    environment.apply(surroundings)
+    environment.apply(process_env)
     try:
         yield
     finally:

@@ -1,4 +1,4 @@
-"""The private torch names that running existing suites leans on. torch is imported on first use."""
+"""The private torch names that running its test cases leans on. torch is imported on first use."""
 
 from __future__ import annotations
 

@@ -8,33 +8,41 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import json
 import os
 import socket
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import pytest
 
 from ..._core import environment
-from ..._core.environment import RankReads
+from ..._core.environment import Layout, RankReads
 from ..._core.errors import BadInput
-from ..._core.messages import Layout
-from ..._core.settings import Settings
-from ..._plugin import marks
+from ..._core.policy import Policy
+from ..._core.settings import Settings, world_size
+from ..._launch.devices.choice import Needs
+from ..._plugin import options, requirements
 from ..._plugin.coordinator import Coordinator
-from ..._plugin.marks import Request
+from ..._plugin.hookspecs import hookimpl
+from ..._plugin.requirements import Requirements
 from . import fake_groups
 
 _PLUGIN = pytest.StashKey["Unmarked"]()
 _TO_UNDO = "DISTGPU_UNMARKED_UNDO"
-P = ParamSpec("P")
-T = TypeVar("T")
+_TORCHRUN = Policy(
+    all_fixtures_per_rank=True,
+    params_from_pytest=False,
+    ranks_judge_skip_marks=True,
+    check_world_size_name=False,
+    run_on_after_skip=True,
+)
 
 
-def before_conftests(config: pytest.Config, size: int) -> None:
-    plugin = config.stash[_PLUGIN] = Unmarked()
+@hookimpl
+def distgpu_before_conftests(config: pytest.Config) -> None:
+    size = options.value(config, "unmarked")
+    plugin = config.stash[_PLUGIN] = Unmarked(size)
     try:
         config.add_cleanup(fake_groups.fake_the_groups(size, plugin.on_group))
     except BadInput as error:
@@ -48,17 +56,24 @@ def before_conftests(config: pytest.Config, size: int) -> None:
     config.add_cleanup(plugin.startup.close)
 
 
-def register(coordinator: Coordinator) -> None:
-    config = coordinator.config
+@hookimpl
+def distgpu_configure(coordinator: Coordinator) -> None:
+    config, settings = coordinator.config, coordinator.settings
+    try:
+        world_size("distgpu_unmarked", settings.modes["unmarked"], settings)
+    except BadInput as error:
+        raise pytest.UsageError(str(error)) from None
     if _PLUGIN not in config.stash:  # a conftest file loaded us, or set the option
-        before_conftests(config, coordinator.settings.unmarked or 1)
+        distgpu_before_conftests(config)
     config.stash[_PLUGIN].attach(coordinator)
-    config.pluginmanager.register(config.stash[_PLUGIN], "distgpu-unmarked")
 
 
 class Unmarked:
-    def __init__(self) -> None:
+    """Gives each unmarked test `size` ranks, and hides what rank 0's imports set from them."""
+
+    def __init__(self, size: int) -> None:
         self.startup = contextlib.ExitStack()
+        self._size = size
         self._coordinator: Coordinator | None = None
         self._groups = 0
         self._know_their_rank: set[object] = set()  # collectors, or the config for the start
@@ -67,21 +82,44 @@ class Unmarked:
 
     def attach(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
-        readers = coordinator.readers
-        readers[readers.index(marks.read)] = functools.partial(_read, coordinator)
+        coordinator.register(self, "distgpu-unmarked")
         if self._groups:
             self.on_group()
 
+    @hookimpl
+    def distgpu_requirements(self, item: pytest.Item, settings: Settings) -> Requirements | None:
+        marked = requirements.read(item, settings)
+        if not isinstance(item, pytest.Function) or (marked and marked.needs.world_size):
+            return marked
+        wanted = requirements.read(item, settings, default_size=self._size)
+        assert wanted is not None and self._coordinator is not None
+        needs = wanted.needs
+        if not needs.gpus and settings.device != "cpu":
+            needs = _with_every_gpu(needs, len(self._coordinator.inventory().gpus), settings)
+        return dataclasses.replace(wanted, needs=needs, policy=_TORCHRUN)
+
+    @hookimpl(wrapper=True)
+    def distgpu_inventory(self) -> Generator[None, object, object]:
+        with self._without_rank_0s_variables():
+            return (yield)
+
+    @hookimpl(wrapper=True)
+    def distgpu_launch(self) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        with self._without_rank_0s_variables():
+            return (yield)
+
     def on_group(self) -> None:
+        """Rules out a fork, since code opened a group while it was imported."""
         # The group may be closed again by the end of collection, but its rank was seen.
         self._groups += 1
         if self._coordinator:
-            templates = self._coordinator.launcher.templates
+            templates = self._coordinator.runner.launcher.templates
             templates.rule_out_fork("a process group is opened on import")
 
     @contextlib.contextmanager
     def loading(self, node: object) -> Iterator[None]:
-        """Variables set by code that knows its rank are rank 0's: other ranks must not get them."""
+        """Notes the variables that code which knows its rank sets: they are rank 0's alone."""
         before, groups, reads = environment.current().env, self._groups, RankReads().start()
         try:
             yield
@@ -101,11 +139,6 @@ class Unmarked:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection(self) -> Generator[None, object, object]:
         self.startup.close()
-        coordinator = self._coordinator
-        assert coordinator is not None
-        # Not before now, when every other mode has put in its own.
-        coordinator.run_plan = self._hiding(coordinator.run_plan)
-        coordinator.inventory = self._hiding(coordinator.inventory)
         return (yield)
 
     @pytest.hookimpl(wrapper=True)
@@ -118,7 +151,7 @@ class Unmarked:
     # Registered after the coordinator, so outside its wrapper.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        # Ranks that import for themselves set their own. Others would be left with none.
+        # Hide rank 0's variables only from ranks that will import that code and set their own.
         self._hide = not self._know_their_rank.isdisjoint([item.config, *item.listchain()])
         with pytest.MonkeyPatch.context() as patch:
             if self._know_their_rank and self._runs_anywhere(item):
@@ -129,23 +162,23 @@ class Unmarked:
         """Whether it gets ranks on any machine. Else a skip may be what spares it a refusal."""
         assert self._coordinator is not None
         with contextlib.suppress(BadInput):
-            request = self._coordinator.request(item)
-            return bool(request and request.unmarked and not item.get_closest_marker("gpu"))
+            wanted = self._coordinator.requirements(item)
+            return bool(
+                wanted and wanted.policy is _TORCHRUN and not item.get_closest_marker("gpu")
+            )
         return False
 
-    def _hiding(self, function: Callable[P, T]) -> Callable[P, T]:
-        def call(*args: P.args, **kwargs: P.kwargs) -> T:
-            restore = _set(self._earlier if self._hide else {})
-            try:
-                return function(*args, **kwargs)
-            finally:
-                restore()
-
-        return call
+    @contextlib.contextmanager
+    def _without_rank_0s_variables(self) -> Iterator[None]:
+        restore = _set(self._earlier if self._hide else {})
+        try:
+            yield
+        finally:
+            restore()
 
 
 def _leave_skips_to_ranks(item: pytest.Item, patch: pytest.MonkeyPatch) -> None:
-    """Conditions were judged here as rank 0, but the test may be meant for another rank."""
+    """Drops skip conditions here: they were judged as rank 0, and the test may be for another."""
     for node in item.listchain():
         patch.setattr(node, "own_markers", [m for m in node.own_markers if m.name != "skipif"])
     for owner in (getattr(item, "cls", None), getattr(item, "function", None)):
@@ -153,21 +186,16 @@ def _leave_skips_to_ranks(item: pytest.Item, patch: pytest.MonkeyPatch) -> None:
             patch.setattr(owner, "__unittest_skip__", False)
 
 
-def _read(coordinator: Coordinator, item: pytest.Item, settings: Settings) -> Request | None:
-    """Under torchrun every rank sees every GPU, however few there are, and picks its own."""
-    request = marks.read(item, settings)
-    if request is None or not request.unmarked or request.needs.gpus or settings.device == "cpu":
-        return request
-    gpus = len(coordinator.inventory().gpus)
-    too_few = gpus < (request.needs.world_size or 0)
-    if not gpus or (too_few and (settings.device == "cuda" or request.needs.required_backends)):
-        return request
-    needs = dataclasses.replace(request.needs, gpus=gpus, backend="gloo" if too_few else None)
-    return dataclasses.replace(request, needs=needs)
+def _with_every_gpu(needs: Needs, gpus: int, settings: Settings) -> Needs:
+    """Asks for all `gpus`: under torchrun every rank sees them, however few, and picks its own."""
+    too_few = gpus < (needs.world_size or 0)
+    if not gpus or (too_few and (settings.device == "cuda" or needs.required_backends)):
+        return needs
+    return dataclasses.replace(needs, gpus=gpus, backend="gloo" if too_few else None)
 
 
 def _set(variables: Mapping[str, str | None]) -> Callable[[], None]:
-    """None removes a variable. Returns a way to undo it."""
+    """Sets variables, or with None removes them. Returns a way to undo it."""
     before = {name: os.environ.get(name) for name in variables}
     for name, value in variables.items():
         if value is None:

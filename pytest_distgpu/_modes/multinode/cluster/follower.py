@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from ...._core.channel import readable
 from ...._core.messages import Finished, Note, Terminal, WantFixture, WantTerminal
 from ...._launch.local import LocalRanks
-from ...._launch.plan import Host, Plan
+from ...._launch.plan import Host, LaunchPlan
 from . import agreement, network
 from .link import Link
 from .messages import (
@@ -39,6 +39,8 @@ _GRACE = 2.0  # to notice by itself that the leader is gone
 
 
 class Follower:
+    """A node other than 0: receives orders over its link, and runs its share of each job."""
+
     def __init__(self, place: Place) -> None:
         self.link = Link(place, 0)
         self.machines: tuple[Machine, ...] = ()
@@ -60,19 +62,19 @@ class Follower:
                 self._last_test = message.test if isinstance(message, Assign) else self._last_test
                 yield message
 
-    def run(self, plan: Plan, launcher: Launcher, host: Host) -> None:
+    def run(self, plan: LaunchPlan, launcher: Launcher, host: Host) -> None:
         """Runs this node's ranks of the assigned test, until the leader ends the job."""
-        launcher.templates.ready_for(plan.steps, plan.ranked)
+        launcher.templates.ready_for(plan.steps, plan.policy)
         with contextlib.ExitStack() as stack:
             self.link.send(Ready(stack.enter_context(network.reserved_port())))
             if not isinstance(go := self._next(), Go):
                 return
             plan = dataclasses.replace(plan, placement=go.placement, timeout=go.timeout)
             with network.gloo_on(self._interface if go.layout.nodes > 1 else None):
-                ranks, _ = stack.enter_context(launcher.start(plan, go.layout, _Notes(self.link)))
+                started = stack.enter_context(launcher.start(plan, go.layout, _Notes(self.link)))
             self.link.send(Running())
-            while self._pass_down(ranks):
-                self._pass_up(ranks, launcher, host)
+            while self._pass_down(started.ranks):
+                self._pass_up(started.ranks, launcher, host)
 
     @contextlib.contextmanager
     def interruptible(self) -> Iterator[None]:

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from ...._core.channel import readable
-from ...._core.messages import Event, Exited, Layout, Note, StoreAddress
+from ...._core.environment import Layout, StoreAddress
+from ...._core.messages import Event, Exited, Note
 from ...._launch.local import LocalRanks
-from ...._launch.plan import Host, Plan, Result
+from ...._launch.plan import Host, LaunchPlan, Result
 from ...._launch.supervisor import Supervisor
 from . import agreement, network, shares
 from .link import Link, open_store
@@ -77,6 +78,8 @@ class _Peer:
 
 
 class Leader:
+    """Node 0: holds a link to each follower, and runs jobs across them."""
+
     def __init__(self, place: Place, tell: Callable[[str], None]) -> None:
         self.machines: list[Machine] = []
         self._place, self._tell = place, tell
@@ -112,16 +115,13 @@ class Leader:
                 return peer.loss
         return None
 
-    def run(
-        self, assign: Assign, plan: Plan, launcher: Launcher, host: Host, result: Result
-    ) -> None:
-        """Raises NodeLost or NodeDeclined if the ranks could not all be started."""
+    def run(self, assign: Assign, plan: LaunchPlan, launcher: Launcher, host: Host) -> Result:
+        """Runs a job. Raises NodeLost or NodeDeclined if its ranks could not all be started."""
         offers = [len(machine.gpus) for machine in self.machines]
         divided = shares.divide(plan.world_size, plan.placement.gpus, offers)
         peers = [self._peers[share.node] for share in divided if share.node]
         if not peers:
-            launcher.run(plan, host, result)
-            return
+            return launcher.run(plan, host)
         self._settle(peers)  # answers about an earlier test must not pass for this one's
         with contextlib.ExitStack() as stack:
             for peer in peers:
@@ -130,7 +130,7 @@ class Leader:
                 stack.callback(peer.link.send, EndJob())
             ports = {0: stack.enter_context(network.reserved_port())}
             if divided[0].node == 0:  # load now, while the others do
-                launcher.templates.ready_for(plan.steps, plan.ranked)
+                launcher.templates.ready_for(plan.steps, plan.policy)
             ports |= {peer.node: self._await(peer, Ready, peers).port for peer in peers}
             orders = self._orders(plan, divided, ports[divided[0].node])
             local = None
@@ -144,21 +144,24 @@ class Leader:
                     continue
                 own = dataclasses.replace(plan, placement=go.placement)
                 with network.gloo_on(self._interface):
-                    local, _ = stack.enter_context(launcher.start(own, go.layout, host))
+                    local = stack.enter_context(launcher.start(own, go.layout, host))
             remote = {
                 rank: self._peers[share.node]
                 for share in divided
                 for rank in range(share.first_rank, share.first_rank + share.ranks)
                 if share.node
             }
-            Supervisor(_SpreadRanks(local, remote), plan, host, result).watch()
+            result = Supervisor(
+                _SpreadRanks(local.ranks if local else None, remote), plan, host
+            ).watch()
         for record in result.run.ranks:
             if record.exited and record.exited.lost:
                 record.stopped = False  # we asked for its end only because it had gone silent
             if record.finished and record.rank not in remote:
                 launcher.templates.learn(record.finished.imported)
         if len(divided) > 1:
-            result.notices.append(f"{{}} spanned {len(divided)} nodes")
+            result.summary_lines.append(f"{{}} spanned {len(divided)} nodes")
+        return dataclasses.replace(result, route=local.route if local else None)
 
     def tear_down(self, next_test: str | None, leaves_scope: bool) -> list[str]:
         """Waits for the followers' teardown of a test, and returns its errors."""
@@ -176,7 +179,7 @@ class Leader:
             peer.link.close()
         self._store = None
 
-    def _orders(self, plan: Plan, divided: Sequence[Share], port: int) -> dict[int, Go]:
+    def _orders(self, plan: LaunchPlan, divided: Sequence[Share], port: int) -> dict[int, Go]:
         store = StoreAddress(self._place.host, self._place.port, f"distgpu/{uuid.uuid4().hex}")
         master = self.machines[divided[0].node].address
         orders = {}

@@ -43,6 +43,8 @@ def open_store(place: Place, serve: bool = False) -> Any:
 
 
 class Link:
+    """One end of the stream to node `peer`. It notices when the other end leaves or is lost."""
+
     def __init__(self, place: Place, peer: int) -> None:
         self.goodbye: Goodbye | None = None  # the peer's
         self.ended = ""  # why nothing more will come; set once all that did come has been received

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ...._core import messages as ranks
+from ...._core.environment import Layout
 from ...._launch.devices.choice import Placement
 
 ToRank = ranks.Release | ranks.Probe | ranks.DumpStack | ranks.Kill | ranks.Votes
@@ -91,7 +92,7 @@ class Assign:
 
 @dataclass(frozen=True)
 class Go:
-    layout: ranks.Layout
+    layout: Layout
     placement: Placement  # with this node's number of GPUs
     timeout: float
 

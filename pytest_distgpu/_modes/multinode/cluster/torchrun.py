@@ -7,9 +7,8 @@ from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass
 
 from ...._core import settings as _settings
-from ...._core.environment import torchrun_variables
+from ...._core.environment import Layout, torchrun_variables
 from ...._core.errors import BadInput
-from ...._core.messages import Layout
 
 PATIENCE = "DISTGPU_NODE_TIMEOUT"
 _DEFAULT_PATIENCE = 30.0

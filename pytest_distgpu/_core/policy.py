@@ -1,0 +1,25 @@
+"""The ways in which a kind of test may differ from a marked one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Policy:
+    """How ranks are to treat a test. The defaults are those of a marked test; modes change them."""
+
+    # Starting.
+    torchrun_variables: bool = True  # ranks get RANK, WORLD_SIZE and the others
+    may_span_nodes: bool = True  # under --distgpu-multinode
+    may_reuse_ranks: bool = True  # under --distgpu-reuse
+
+    # pytest in a rank.
+    all_fixtures_per_rank: bool = False  # whatever their scope, and tmp_path too
+    params_from_pytest: bool = True  # a rank that collects again takes the pytest process's values
+    ranks_judge_skip_marks: bool = False  # else the pytest process alone does
+    check_world_size_name: bool = True  # a fixture or attribute `world_size` must count the ranks
+
+    # Ending.
+    run_on_after_skip: bool = False  # peers of a rank that skipped run on, unless they wait for it
+    exit_is_no_fault: bool = False  # the job's owner judges the ranks' exit codes itself
