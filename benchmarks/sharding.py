@@ -1,9 +1,10 @@
-"""Time reshard and a tensor-parallel MLP step beside torch's DTensor, interleaved in one run.
+"""Time reshard and tensor-parallel steps beside torch's DTensor, interleaved in one run.
 
-python benchmarks/sharding.py [--world-size 2] [--rounds 60]
+python benchmarks/sharding.py [--world-size 2] [--rounds 60] [--only TEXT]
 """
 
 import argparse
+import functools
 import statistics
 import time
 
@@ -12,12 +13,16 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed import tensor as dt
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from transformers.models.llama import modeling_llama as llama
 
 from fsdp_lite import Partial, ProcessMesh, Replicate, Shard, shard_tensor
 from fsdp_lite.spmd import TensorSpec, trace
 from pytest_distgpu import run
 
 TARGET = 1.0
+BLOCK_TARGET = 0.8
+BLOCKS = [(64, 32), (256, 128), (512, 256)]  # width and sequence length
 PEER = {
     Shard(0): dt.Shard(0),
     Shard(1): dt.Shard(1),
@@ -36,7 +41,7 @@ MOVES = [
 
 def finished(tensor):
     """DTensor's collectives may still be running when it returns."""
-    local = tensor.to_local()
+    local = tensor.to_local() if isinstance(tensor, dt.DTensor) else tensor
     return local.wait() if hasattr(local, "wait") else local
 
 
@@ -92,6 +97,59 @@ def mlp_pair(mesh, peer_mesh, width, device):
     return our_step, peer_step
 
 
+def block_pair(mesh, peer_mesh, attention, width, length, device):
+    """transformers' Llama layer with grouped-query attention, on a batch of two."""
+    config = llama.LlamaConfig(
+        hidden_size=width,
+        intermediate_size=width * 11 // 4,
+        num_attention_heads=8,
+        num_key_value_heads=4,
+        attn_implementation=attention,
+    )
+    layer = llama.LlamaDecoderLayer(config, 0)
+    x = torch.randn(2, length, width)
+    cos, sin = llama.LlamaRotaryEmbedding(config)(x, torch.arange(length)[None])
+    mask = torch.full((1, 1, length, length), -torch.inf).triu(1)
+    columns = [f"self_attn.{name}_proj" for name in "qkv"] + ["mlp.gate_proj", "mlp.up_proj"]
+    rows = ["self_attn.o_proj", "mlp.down_proj"]
+    dims = {f"{name}.weight": int(name in rows) for name in columns + rows}
+
+    def loss(call, x, cos, sin, mask):
+        mask = mask if attention == "eager" else None  # the fused kernel is causal without one
+        return call(x, attention_mask=mask, position_embeddings=(cos, sin)).square().mean()
+
+    def traced(x, cos, sin, mask, **weights):
+        def call(*args, **kwargs):
+            return torch.func.functional_call(layer, weights, args, kwargs)
+
+        return loss(call, x, cos, sin, mask)
+
+    data = {"x": x.requires_grad_(), "cos": cos, "sin": sin, "mask": mask}
+    specs, ours = {}, {}
+    for name, whole in [*data.items(), *layer.named_parameters()]:
+        placements = [Shard(dims[name]) if name in dims else Replicate()]
+        specs[name] = TensorSpec(whole.shape, placements, whole.requires_grad)
+        ours[name] = shard_tensor(whole.detach().to(device), mesh, placements)
+    program = trace(traced, mesh, **specs)
+
+    styles = {
+        name: RowwiseParallel() if name in rows else ColwiseParallel() for name in columns + rows
+    }
+    peer = parallelize_module(layer.to(device), peer_mesh, styles)
+    data = {name: tensor.to(device) for name, tensor in data.items()}
+
+    def our_step():
+        value, grads = program.run(**ours)
+        return [tensor.local_shards()[0].tensor for tensor in (value, *grads.values())]
+
+    def peer_step():
+        value = loss(peer, **data)
+        grads = torch.autograd.grad(value, [data["x"], *peer.parameters()])
+        return [finished(tensor) for tensor in (value, *grads)]
+
+    return our_step, peer_step
+
+
 def measure(pair, rounds, device):
     """The median seconds of each, after checking that they agree."""
     for _ in range(3):
@@ -109,31 +167,49 @@ def measure(pair, rounds, device):
     return [statistics.median(row) for row in times.tolist()]
 
 
-def on_rank(comms, rounds):
+def cases(meshes, device):
+    """Each case's name, its target, and a function that builds its two sides."""
+    for size in (64, 1024):
+        whole = torch.randn(size, size, device=device)
+        for source, target in MOVES:
+            build = functools.partial(reshard_pair, *meshes, whole, source, target)
+            yield f"{source} to {target}, {size}x{size}", TARGET, build
+    for width in (64, 512):
+        yield (
+            f"MLP step, width {width}",
+            TARGET,
+            functools.partial(mlp_pair, *meshes, width, device),
+        )
+    for attention in ("eager", "sdpa"):
+        for width, length in BLOCKS:
+            build = functools.partial(block_pair, *meshes, attention, width, length, device)
+            yield f"Llama {attention}, width {width}, length {length}", BLOCK_TARGET, build
+
+
+def on_rank(comms, rounds, only):
     torch.manual_seed(0)
     ranks = list(range(comms.world_size))
     meshes = ProcessMesh(ranks), DeviceMesh(comms.device.type, ranks)
-    results = {}
-    for size in (64, 1024):
-        whole = torch.randn(size, size, device=comms.device)
-        for source, target in MOVES:
-            pair = reshard_pair(*meshes, whole, source, target)
-            results[f"{source} to {target}, {size}x{size}"] = measure(pair, rounds, comms.device)
-    for width in (64, 512):
-        pair = mlp_pair(*meshes, width, comms.device)
-        results[f"MLP step, width {width}"] = measure(pair, rounds, comms.device)
-    return results
+    return {
+        name: (*measure(build(), rounds, comms.device), target)
+        for name, target, build in cases(meshes, comms.device)
+        if only.lower() in name.lower()
+    }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--world-size", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("--only", default="", help="run the cases with this text in their name")
     options = parser.parse_args()
-    results = run(on_rank, world_size=options.world_size, args=(options.rounds,), check=False)[0]
+    arguments = (options.rounds, options.only)
+    results = run(on_rank, world_size=options.world_size, args=arguments, check=False)[0]
+    if not results:
+        parser.error(f"no case has {options.only!r} in its name: try Shard, MLP or Llama")
     print(f"{'case':40}{'ours ms':>10}{'DTensor ms':>12}{'ratio':>8}")
-    for name, (ours, peer) in results.items():
-        missed = f"  above the target of {TARGET}" if ours > TARGET * peer else ""
+    for name, (ours, peer, target) in results.items():
+        missed = f"  above the target of {target}" if ours > target * peer else ""
         print(f"{name:40}{ours * 1e3:10.3f}{peer * 1e3:12.3f}{ours / peer:8.2f}{missed}")
 
 

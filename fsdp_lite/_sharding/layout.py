@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,6 +68,10 @@ class Layout:
     def placed(self, placements: Iterable[Placement]) -> Layout:
         return Layout(self.mesh, tuple(placements), self.shape)
 
+    def replaced(self, axes: Container[int], placement: Placement) -> Layout:
+        """This layout with that placement along those mesh dims."""
+        return self.placed(placement if a in axes else p for a, p in enumerate(self.placements))
+
     def replicated(self) -> Layout:
         return self.placed([REPLICATE] * self.mesh.ndim)
 
@@ -85,7 +89,9 @@ class Layout:
 
     def splitters(self, dim: int) -> tuple[int, ...]:
         """The mesh dims that split a tensor dim. Each splits the chunks of the one before."""
-        return tuple(axis for axis, p in enumerate(self.placements) if p == Shard(dim))
+        return tuple(
+            axis for axis, p in enumerate(self.placements) if isinstance(p, Shard) and p.dim == dim
+        )
 
     @property
     def is_partial(self) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from .layout import Layout
-from .placements import PARTIAL, Partial, Replicate
+from .placements import PARTIAL, REPLICATE, Partial, Replicate
 
 
 class Kind(Enum):
@@ -60,15 +60,9 @@ def plan(source: Layout, target: Layout) -> tuple[Step, ...]:
         return (_exchange(source, target),)
     # All-reduce on whichever side of the exchange the local tensors are smaller.
     if source.parts >= target.parts:
-        middle = source.placed(
-            target.placements[axis] if axis in reduced else placement
-            for axis, placement in enumerate(source.placements)
-        )
+        middle = source.replaced(reduced, REPLICATE)
         return (Step(Kind.ALL_REDUCE, source, middle, reduced), *plan(middle, target))
-    middle = target.placed(
-        PARTIAL if axis in reduced else placement
-        for axis, placement in enumerate(target.placements)
-    )
+    middle = target.replaced(reduced, PARTIAL)
     return (*plan(source, middle), Step(Kind.ALL_REDUCE, middle, target, reduced))
 
 

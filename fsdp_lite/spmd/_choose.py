@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from .._sharding.layout import Layout
 from .._sharding.placements import PARTIAL, REPLICATE, Partial, ProcessMesh, Shard
-from .._sharding.plan import Kind, plan
+from .._sharding.plan import Kind, Step
 from ._graph import Node, Var
-from ._notation import Way, cuts_agree
+from ._strided import plan_moves
+from ._ways import Way, combine
 
 # What one collective costs however small it is, in bytes' worth of time.
 _LATENCY = 4096
 
 # The layouts in which each tensor is at hand. The first is the one it was computed in.
 Held = Mapping[Var, Sequence[Layout]]
+# Tensors, each with a mesh dim along which no op may put off its sum.
+Sums = Container[tuple[Var, int]]
 
 
 @dataclass(frozen=True)
@@ -28,14 +31,17 @@ class Choice:
     outputs: list[Layout | None]
 
 
+def step_cost(step: Step, dtype: torch.dtype) -> int:
+    if step.kind is Kind.LOCAL:
+        return 0
+    # Scattering a sum is priced as an all-reduce, since what it splits is usually gathered later.
+    adds = set(step.source.mesh_dims(Partial)) - set(step.target.mesh_dims(Partial))
+    scatters = bool(adds) and step.kind is not Kind.ALL_REDUCE
+    return _LATENCY + round(step.traffic * (1 + scatters)) * dtype.itemsize
+
+
 def cost(source: Layout, target: Layout, var: Var) -> int:
-    # A reduce-scatter is priced as an all-reduce, since what it splits is usually gathered later.
-    return sum(
-        _LATENCY
-        + round(step.traffic * (1 + (step.kind is Kind.REDUCE_SCATTER))) * var.meta.element_size()
-        for step in plan(source, target)
-        if step.kind is not Kind.LOCAL
-    )
+    return sum(step_cost(step, var.meta.dtype) for step, _ in plan_moves(source, target))
 
 
 def nearest(layouts: Sequence[Layout], target: Layout, var: Var) -> Layout:
@@ -43,16 +49,25 @@ def nearest(layouts: Sequence[Layout], target: Layout, var: Var) -> Layout:
 
 
 def choose(
-    node: Node, ways: list[Way], mesh: ProcessMesh, held: Held, wishes: Mapping[Var, Layout]
+    node: Node,
+    ways: list[Way],
+    mesh: ProcessMesh,
+    held: Held,
+    wishes: Mapping[Var, Layout],
+    sums: Sums,
 ) -> Choice:
     """Greedy: no collective now if that is possible, else the fewest bytes now and owed later.
 
     `wishes` holds the layout that each gradient should end up in.
     """
     inputs = node.inputs
+    # A split along these would be new. It makes a sum smaller, but must be gathered after that.
+    unsplit = set(range(mesh.ndim)).difference(
+        *(layout.mesh_dims(Shard) for var in inputs for layout in held[var])
+    )
 
-    def rank(combination: tuple[Way, ...]) -> tuple[bool, int, int, int]:
-        choice = _layouts(node, combination, mesh)
+    def rank(option: tuple[tuple[Way, ...], Choice]) -> tuple[bool, int, int, int]:
+        combination, choice = option
         now = owed = astray = changes = 0
         for var, layout in zip(inputs, choice.inputs, strict=True):
             source = nearest(held[var], layout, var)
@@ -65,7 +80,7 @@ def choose(
         for output, made in zip(node.outputs, choice.outputs, strict=True):
             if output and made:
                 wish = wishes.get(output)
-                owed += cost(made, wish or made.summed(), output)
+                owed += cost(made, wish or made.summed().replaced(unsplit, REPLICATE), output)
                 if wish:
                     astray += sum(
                         a != b for a, b in zip(made.placements, wish.placements, strict=True)
@@ -73,35 +88,39 @@ def choose(
         grows = any(_grows(node, way, axis, held) for axis, way in enumerate(combination))
         return bool(now) or grows, now + owed, astray, changes
 
-    return _layouts(node, min(_combinations(node, ways, mesh, held), key=rank), mesh)
+    return min(_options(node, ways, mesh, held, sums), key=rank)[1]
 
 
-def _combinations(
-    node: Node, ways: list[Way], mesh: ProcessMesh, held: Held
-) -> Iterator[tuple[Way, ...]]:
+def _options(
+    node: Node, ways: list[Way], mesh: ProcessMesh, held: Held, sums: Sums
+) -> Iterator[tuple[tuple[Way, ...], Choice]]:
+    """Each combination of one way per mesh dim, with the layouts that it means."""
+    inputs = node.inputs
+    sound = [way for way in ways if _is_sound(node, way)]
     per_axis = [
         [
             way
-            for way in ways
-            if _is_sound(node, way) and (not way.passes or _terms(node, way, axis, held))
+            for way in sound
+            if not way.passes or any((v, axis) not in sums for v in _terms(node, way, axis, held))
         ]
         for axis in range(mesh.ndim)
     ]
     for combination in itertools.product(*per_axis):
-        if all(
-            cuts_agree(
-                way.sizes,
-                [n for n, w in zip(mesh.shape, combination, strict=True) if w.letter == way.letter],
-            )
-            for way in combination
-        ):
-            yield combination
+        placements = combine(combination, mesh.shape)
+        if placements is not None:
+            rows = iter(placements)
+            taken = [Layout(mesh, next(rows), var.shape) for var in inputs]
+            made = [
+                Layout(mesh, row, var.shape) if var else None
+                for var, row in zip(node.outputs, rows, strict=True)
+            ]
+            yield combination, Choice(taken, made)
 
 
 def _is_sound(node: Node, way: Way) -> bool:
     """Rounding each term is not rounding their sum, and booleans do not add."""
     results = [var.meta.dtype for var in node.outputs if var]
-    for var, placement in zip(node.inputs, way.inputs, strict=True):
+    for var, placement in zip(node.inputs, way.slots, strict=False):
         dtype = var.meta.dtype
         inexact = dtype.is_floating_point or dtype.is_complex
         keeps = all(
@@ -124,18 +143,3 @@ def _grows(node: Node, way: Way, axis: int, held: Held) -> bool:
         return False
     before = sum(math.prod(var.shape) for var in _terms(node, way, axis, held))
     return sum(math.prod(var.shape) for var in node.outputs if var) > before
-
-
-def _layouts(node: Node, combination: tuple[Way, ...], mesh: ProcessMesh) -> Choice:
-    return Choice(
-        [
-            Layout(mesh, tuple(way.inputs[index] for way in combination), var.shape)
-            for index, var in enumerate(node.inputs)
-        ],
-        [
-            Layout(mesh, tuple(way.outputs[index] for way in combination), var.shape)
-            if var
-            else None
-            for index, var in enumerate(node.outputs)
-        ],
-    )

@@ -16,6 +16,7 @@ from .._sharding.placements import Replicate
 from ._graph import instances, substitute
 from ._listing import Listing, Move, Op, Value
 from ._notation import Shards
+from ._strided import local_box
 
 Locals = dict[Value, Tensor]
 
@@ -32,7 +33,7 @@ def prepare(listing: Listing, rank: int, device: torch.device) -> list[Instructi
     instructions = []
     for step in reversed(listing.steps):
         touched = {value for value in (*step.inputs, *step.outputs) if value}
-        run = _mover(step) if isinstance(step, Move) else _caller(step, rank, device)
+        run = _mover(step, rank) if isinstance(step, Move) else _caller(step, rank, device)
         instructions.append(Instruction(run, list(touched - needed)))
         needed |= touched
     return instructions[::-1]
@@ -45,12 +46,16 @@ def execute(instructions: Sequence[Instruction], tensors: Locals) -> None:
             del tensors[value]
 
 
-def _mover(move: Move) -> Callable[[Locals], None]:
+def _mover(move: Move, rank: int) -> Callable[[Locals], None]:
     (source,), (target,) = move.inputs, move.outputs
+    before, after = move.step.source.box(rank), local_box(target.layout, rank)
 
     def run(tensors: Locals) -> None:
+        # A step may see the tensor in a shape that has the factors of a strided dim.
+        local = tensors[source].reshape(before.sizes) if before else tensors[source]
         # Some kernels take it on trust that what another kernel made is contiguous.
-        tensors[target] = run_step(move.step, tensors[source]).contiguous()
+        local = run_step(move.step, local).contiguous()
+        tensors[target] = local.view(after.sizes) if after else local
 
     return run
 
@@ -59,8 +64,8 @@ def _caller(op: Op, rank: int, device: torch.device) -> Callable[[Locals], None]
     made = [(index, value) for index, value in enumerate(op.outputs) if value]
     nothing = Box((0,), (0,))
     shards = Shards(
-        tuple(value.layout.box(rank) or nothing for value in op.inputs),
-        tuple((value and value.layout.box(rank)) or nothing for value in op.outputs),
+        tuple(local_box(value.layout, rank) or nothing for value in op.inputs),
+        tuple((value and local_box(value.layout, rank)) or nothing for value in op.outputs),
     )
     mesh = (made[0][1] if made else op.inputs[0]).layout.mesh
     # Kernels are least reliable on empty tensors, and an error on one rank strands the others.

@@ -1,14 +1,14 @@
-"""The einsum-like notation of rules, and the ways to run an op that follow from it."""
+"""The einsum-like notation of rules."""
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from .._sharding.layout import Box, Shape, chunk
-from .._sharding.placements import PARTIAL, REPLICATE, Placement, Shard
+from .._sharding.layout import Box, Shape
 
 _TERM = r"[^\W\d]*(?:\.\.\.[^\W\d]*)?"
 _EQUATION = re.compile(rf"{_TERM}(?:,{_TERM})*->{_TERM}(?:,{_TERM})*")
@@ -50,6 +50,19 @@ class Rule:
             )
 
 
+class SizeRule(Rule):
+    """A rule whose `local` reads the sizes of the shards, but not their offsets."""
+
+
+class ReshapeRule(SizeRule):
+    """The rule of an op that keeps the elements in order: all dims together are one letter."""
+
+
+def takes_strided_shards(rule: Rule) -> bool:
+    """A strided shard has no one offset, so only ops that need none can run on it."""
+    return rule.local is None or isinstance(rule, SizeRule)
+
+
 @dataclass(frozen=True)
 class Shards:
     """The `offsets` and `sizes` of this rank's part of each tensor argument and output."""
@@ -58,88 +71,49 @@ class Shards:
     outputs: tuple[Box, ...]
 
 
-@dataclass(frozen=True)
-class Way:
-    """Placements along one mesh dim under which ranks run the op without talking."""
+class Span(NamedTuple):
+    """A dim that carries a letter, or a part of one."""
 
-    inputs: tuple[Placement, ...]
-    outputs: tuple[Placement, ...]
-    letter: str | None = None  # what it splits
-    sizes: frozenset[int] = frozenset()  # of the dims with that letter
-    passes: tuple[int, ...] = ()  # the inputs whose Partial it lets through
+    dim: int
+    size: int
+    outer: int = 1  # the product of the letter's earlier dims
 
 
 Labels = list[str | None]
 
 
-def replicated(inputs: int, outputs: int) -> Way:
-    return Way((REPLICATE,) * inputs, (REPLICATE,) * outputs)
-
-
-def ways(rule: Rule, inputs: Sequence[Shape], outputs: Sequence[Shape | None]) -> list[Way]:
+def spans_of(
+    rule: Rule, inputs: Sequence[Shape], outputs: Sequence[Shape | None]
+) -> list[dict[str, tuple[Span, ...]]]:
+    """For each input and then each output, the dims that carry each of its letters."""
+    shapes = [*inputs, *(shape or () for shape in outputs)]
+    if isinstance(rule, ReshapeRule):
+        return [{"a": _all_dims(shape)} if math.prod(shape) > 1 else {} for shape in shapes]
     left, _, right = _bare(rule.equation).partition("->")
-    ins = _label(left.split(",") if left or inputs else [], inputs, "tensor arguments")
-    outs = _label(right.split(","), outputs, "outputs")
-    sizes: dict[str, set[int]] = {}
-    for labels, shape in zip(ins + outs, [*inputs, *outputs], strict=True):
-        for letter, size in zip(labels, shape or (), strict=True):
-            if letter:
-                sizes.setdefault(letter, set()).add(size)
-    for labels, shape in zip(ins, inputs, strict=True):
-        for dim, letter in enumerate(labels):
-            if letter and shape[dim] == 1 and sizes[letter] != {1}:
-                labels[dim] = None  # broadcast: every rank needs the one element
-    found = [replicated(len(ins), len(outs))]
-    for letter, lengths in sizes.items():
-        split = {index for index, labels in enumerate(ins) if letter in labels}
-        sums = any(
-            letter not in labels for labels, s in zip(outs, outputs, strict=True) if s is not None
-        )
-        # What is added to a sum, such as a bias, must be added on one rank only.
-        addends = {i for group in rule.linear if sums and split & set(group) for i in group}
-        found.append(
-            Way(
-                tuple(
-                    _place(letter, labels, PARTIAL if index in addends else REPLICATE)
-                    for index, labels in enumerate(ins)
-                ),
-                tuple(_place(letter, labels, PARTIAL) for labels in outs),
-                letter,
-                frozenset(lengths - {1}),
-            )
-        )
-    for group in rule.linear:
-        placed = tuple(PARTIAL if index in group else REPLICATE for index in range(len(ins)))
-        found.append(Way(placed, (PARTIAL,) * len(outs), passes=tuple(group)))
-    return found
+    labels = _label(left.split(",") if left or inputs else [], inputs, "tensor arguments")
+    labels += _label(right.split(","), outputs, "outputs")
+    tensors = [
+        {letter: Span(dim, shape[dim]) for dim, letter in enumerate(letters) if letter}
+        for letters, shape in zip(labels, shapes, strict=True)
+    ]
+    # An input dim of size 1 is broadcast along these, so every rank needs its one element.
+    wide = {letter for spans in tensors for letter, span in spans.items() if span.size != 1}
+    return [
+        {
+            letter: (span,)
+            for letter, span in spans.items()
+            if index >= len(inputs) or span.size != 1 or letter not in wide
+        }
+        for index, spans in enumerate(tensors)
+    ]
 
 
-def cuts_agree(sizes: frozenset[int], counts: Sequence[int]) -> bool:
-    """Whether splitting by each count in turn cuts all those sizes at the same fractions.
-
-    That is when a split survives a reshape: 6 rows of 2 cut in three, as 12 elements.
-    """
-
-    def cuts(size: int) -> list[int]:
-        lengths = [size]
-        for count in counts:
-            lengths = [chunk(n, count, index)[1] for n in lengths for index in range(count)]
-        return lengths
-
-    if len(sizes) < 2:
-        return True
-    first, *others = sorted(sizes)
-    return first > 0 and all(
-        [n * size for n in cuts(first)] == [n * first for n in cuts(size)] for size in others
-    )
+def _all_dims(shape: Shape) -> tuple[Span, ...]:
+    return tuple(Span(d, size, math.prod(shape[:d])) for d, size in enumerate(shape) if size > 1)
 
 
 def _bare(equation: str) -> str:
     return "".join(equation.split())
-
-
-def _place(letter: str, labels: Labels, otherwise: Placement) -> Placement:
-    return Shard(labels.index(letter)) if letter in labels else otherwise
 
 
 def _label(terms: list[str], shapes: Sequence[Shape | None], what: str) -> list[Labels]:

@@ -7,15 +7,15 @@ from typing import Any
 
 from .._sharding.layout import make_layout
 from .._sharding.placements import REPLICATE, ProcessMesh
-from ._planner import plan_graph
 from ._program import Program
 from ._spec import TensorSpec
 
 
 def trace(fn: Callable[..., Any], mesh: ProcessMesh, /, **specs: TensorSpec) -> Program:
     """Capture `fn(**inputs)` and its backward, and infer every layout. Needs no process group."""
-    # torch's tracer is slow to import, and a rank that only runs a program does not need it.
+    # These are slow to import, and a rank that only runs a program does not need them.
     from ._capture import capture
+    from ._planner import plan_graph
 
     if not callable(fn):
         raise TypeError(f"trace takes a function first, not {fn!r}")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._graph import instances
-from .._notation import Rule, Shards
+from .._notation import Rule, Shards, SizeRule
 from .._registry import broadcasting, register_rule
 from .terms import LINEAR, ops
 
@@ -59,12 +59,12 @@ def div(x: Any, y: Any, rounding_mode: str | None = None) -> Rule:
 
 @register_rule(*ops("empty zeros"))
 def zeros(size: list[int], **kwargs: Any) -> Rule:
-    return Rule("->...", local=partial(_constant, 0))
+    return SizeRule("->...", local=partial(_constant, 0))
 
 
 @register_rule(*ops("ones"))
 def ones(size: list[int], **kwargs: Any) -> Rule:
-    return Rule("->...", local=partial(_constant, 1))
+    return SizeRule("->...", local=partial(_constant, 1))
 
 
 def _constant(value: int, shards: Shards, size: list[int], **kwargs: Any) -> Tensor:
@@ -74,7 +74,7 @@ def _constant(value: int, shards: Shards, size: list[int], **kwargs: Any) -> Ten
 
 @register_rule(*ops("full"))
 def full(size: list[int], value: Any, **kwargs: Any) -> Rule:
-    return Rule("->...", local=_full)
+    return SizeRule("->...", local=_full)
 
 
 def _full(shards: Shards, size: list[int], value: Any, **kwargs: Any) -> Tensor:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._notation import Rule, Shards
+from .._notation import Rule, Shards, SizeRule
 from .._registry import RuleFunction, register_rule
 from .terms import ops
 
@@ -29,15 +30,22 @@ def _plain(rule: Rule) -> RuleFunction:
 
 def _biased(name: str, product: Rule) -> RuleFunction:
     output = product.equation.partition("->")[2]
-    local = _addmv if name == "addmv" else None
-    return lambda bias, *args, **kwargs: Rule(
-        f"{output[len(output) - bias.ndim :]},{product.equation}", _WITH_BIAS, local
+    return lambda bias, *args, **kwargs: SizeRule(
+        f"{output[len(output) - bias.ndim :]},{product.equation}",
+        _WITH_BIAS,
+        partial(_add_product, getattr(torch, name)),
     )
 
 
-def _addmv(shards: Shards, bias: Tensor, matrix: Tensor, vector: Tensor, **kwargs: Any) -> Tensor:
-    # With an empty matrix, torch's result has the shape of the bias.
-    return torch.addmv(bias.expand(len(matrix)), matrix, vector, **kwargs)
+def _add_product(
+    function: Any, shards: Shards, bias: Tensor, left: Tensor, right: Tensor, **kwargs: Any
+) -> Any:
+    if not left.shape[-1]:
+        # For an empty inner dim torch takes a shortcut, which refuses a float beta for integers
+        # and does not always broadcast the bias. A product of zeros takes the usual path.
+        left = left.new_zeros(*left.shape[:-1], 1)
+        right = right.sum(max(right.ndim - 2, 0), keepdim=True, dtype=right.dtype)
+    return function(bias, left, right, **kwargs)
 
 
 for _name, _rule in _RULES.items():

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._notation import Rule, Shards
+from .._notation import Rule, Shards, SizeRule
 from .._registry import register_rule
 from .terms import LINEAR, ops, term, wrapped
 
@@ -36,7 +36,7 @@ def total(x: Tensor, dims: Dims = None, keepdim: bool = False, **kwargs: Any) ->
 @register_rule(*ops("mean"))
 def mean(x: Tensor, dims: Dims = None, keepdim: bool = False, **kwargs: Any) -> Rule:
     count = math.prod(x.shape[dim] for dim in _reduced(x, dims))
-    return Rule(total(x, dims, keepdim).equation, LINEAR, partial(_local_mean, count))
+    return SizeRule(total(x, dims, keepdim).equation, LINEAR, partial(_local_mean, count))
 
 
 def _local_mean(

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._notation import Rule, Shards
+from .._notation import Rule, Shards, SizeRule
 from .._registry import register_rule
 from .terms import LINEAR, ops, term
 
@@ -55,7 +55,7 @@ def select(x: Tensor, dim: int, index: int) -> Rule:
 @register_rule(*ops("select_backward"))
 def select_backward(grad: Tensor, size: Sequence[int], dim: int, index: int) -> Rule:
     equation = f"{term(len(size), drop=[dim])}->{term(len(size), whole=[dim])}"
-    return Rule(equation, LINEAR, _select_backward)
+    return SizeRule(equation, LINEAR, _select_backward)
 
 
 def _select_backward(shards: Shards, grad: Tensor, size: Sequence[int], *args: Any) -> Any:
@@ -77,14 +77,14 @@ def _sliced(size: Sequence[int], dim: int, start: Any, stop: Any, step: int) -> 
 def slice_(x: Tensor, dim: int, start: Any, stop: Any, step: int) -> Rule:
     cut = _sliced(x.shape, dim, start, stop, step)
     dims = term(x.ndim, whole=cut)
-    return Rule(f"{dims}->{dims}", LINEAR, None if cut else _unchanged)
+    return SizeRule(f"{dims}->{dims}", LINEAR, None if cut else _unchanged)
 
 
 @register_rule(*ops("slice_backward"))
 def slice_backward(grad: Tensor, size: Sequence[int], dim: int, *bounds: Any) -> Rule:
     cut = _sliced(size, dim, *bounds)
     dims = term(len(size), whole=cut)
-    return Rule(f"{dims}->{dims}", LINEAR, _slice_backward if cut else _unchanged)
+    return SizeRule(f"{dims}->{dims}", LINEAR, _slice_backward if cut else _unchanged)
 
 
 def _slice_backward(shards: Shards, grad: Tensor, size: Sequence[int], *args: Any) -> Any:

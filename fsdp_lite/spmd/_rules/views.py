@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -10,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._notation import Rule, Shards
+from .._notation import ReshapeRule, Rule, Shards, SizeRule
 from .._registry import register_rule
-from .terms import LETTERS, LINEAR, ops, term
+from .terms import LINEAR, ops, term
 
 aten = torch.ops.aten
 
@@ -38,15 +37,7 @@ def t(x: Tensor) -> Rule:
 
 @register_rule(aten.view.default, aten._unsafe_view.default)
 def view(x: Tensor, size: Sequence[int]) -> Rule:
-    """Two dims share a letter if as many elements' worth of dims come before each."""
-    before, after = x.shape, x.reshape(size).shape
-    source, target = ["_"] * len(before), ["_"] * len(after)
-    starts = {math.prod(before[:dim]): dim for dim, length in enumerate(before) if length > 1}
-    for dim, length in enumerate(after):
-        match = starts.get(math.prod(after[:dim]))
-        if length > 1 and match is not None and x.numel():
-            source[match] = target[dim] = LETTERS[dim]
-    return Rule(f"{''.join(source)}->{''.join(target)}", LINEAR, _reshape)
+    return ReshapeRule("...->...", LINEAR, _reshape)
 
 
 def _reshape(shards: Shards, x: Tensor, *args: Any) -> Tensor:
@@ -58,7 +49,7 @@ def _reshape(shards: Shards, x: Tensor, *args: Any) -> Tensor:
 def squeeze(x: Tensor, dims: Sequence[int] | int | None = None) -> Rule:
     listed = range(x.ndim) if dims is None else [dims] if isinstance(dims, int) else dims
     gone = [dim for dim in listed if x.ndim and x.shape[dim] == 1]
-    return Rule(f"{term(x.ndim, whole=gone)}->{term(x.ndim, drop=gone)}", LINEAR, _reshape)
+    return SizeRule(f"{term(x.ndim, whole=gone)}->{term(x.ndim, drop=gone)}", LINEAR, _reshape)
 
 
 @register_rule(*ops("unsqueeze"))
@@ -68,7 +59,7 @@ def unsqueeze(x: Tensor, dim: int) -> Rule:
 
 @register_rule(*ops("expand"))
 def expand(x: Tensor, size: Sequence[int], **kwargs: Any) -> Rule:
-    return Rule("...->...", LINEAR, _expand)
+    return SizeRule("...->...", LINEAR, _expand)
 
 
 def _expand(shards: Shards, x: Tensor, size: Sequence[int], **kwargs: Any) -> Tensor:
@@ -83,7 +74,7 @@ def triangle(x: Tensor, diagonal: int) -> Rule:
 @register_rule(aten.view.dtype)
 def view_as_dtype(x: Tensor, dtype: torch.dtype) -> Rule:
     dims = term(x.ndim, whole=[-1])
-    return Rule(f"{dims}->{dims}", local=_view_as_dtype)
+    return SizeRule(f"{dims}->{dims}", local=_view_as_dtype)
 
 
 def _view_as_dtype(shards: Shards, x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -92,7 +83,7 @@ def _view_as_dtype(shards: Shards, x: Tensor, dtype: torch.dtype) -> Tensor:
 
 @register_rule(*ops("view_as_complex"))
 def view_as_complex(x: Tensor) -> Rule:
-    return Rule("..._->...", local=_view_as_complex)
+    return SizeRule("..._->...", local=_view_as_complex)
 
 
 def _view_as_complex(shards: Shards, x: Tensor) -> Tensor:
@@ -101,7 +92,7 @@ def _view_as_complex(shards: Shards, x: Tensor) -> Tensor:
 
 @register_rule(*ops("view_as_real"))
 def view_as_real(x: Tensor) -> Rule:
-    return Rule("...->..._", local=_view_as_real)
+    return SizeRule("...->..._", local=_view_as_real)
 
 
 def _view_as_real(shards: Shards, x: Tensor) -> Tensor:

@@ -99,6 +99,15 @@ CASES = {
         ("a1b", lambda x: x.squeeze(0).expand(2, -1, -1, -1) if len(x) != 1 else x.squeeze(1)),
         ("abc", torch.tril),
     ],
+    # A split of any dim but the first is a strided one after the merge.
+    "merged": [
+        ("abc,abc", lambda x, y: (x.flatten() * y.flatten()).view(x.shape)),
+        ("ABc,AB", lambda x, y: x.flatten(0, 1).sin().t() @ y.flatten()),
+        ("ABC", lambda x: x.flatten(1).cos().mean(1)),
+        ("46,64", lambda x, y: (x.flatten() + y.flatten()).view(2, 3, 4)),
+        ("ab,ab", lambda x, y: torch.stack([x.flatten(), y.t().flatten()])[1:].softmax(0)),
+        ("abcd,abde", torch.matmul),
+    ],
     "layers": [
         ("abc", lambda x: x.softmax(1)),
         ("ab", lambda x: x.log_softmax(-1)),

@@ -272,6 +272,21 @@ def test_bad_input_raises_on_every_rank_before_any_collective(with_comms):
     assert not records
 
 
+def test_integer_products_with_an_empty_inner_shard(with_comms):
+    def function(z, x, y):
+        return (
+            torch.baddbmm(z, x, y, beta=2.0)
+            + torch.addmm(z, x[0], y[0], beta=1.0, alpha=3)
+            + torch.addmv(z[0], x[1], y[1, :, 0], beta=2.0)[:, None]
+        )
+
+    numbers = torch.arange(1, 9, device=with_comms.device)
+    inputs = {"z": numbers[4:], "x": numbers[:6].view(2, 3, 1), "y": numbers.view(2, 1, 4)}
+    program = trace_like(function, MESH, inputs, x=[Shard(2)], y=[Shard(1)])
+    assert program.find("baddbmm")[0].output.placements == (Partial(),)
+    assert_equals_one_process(program.run(**inputs), function, inputs)
+
+
 def test_an_index_outside_a_split_embedding_raises(with_comms):
     program = trace(
         lambda i, w: F.embedding(i, w),

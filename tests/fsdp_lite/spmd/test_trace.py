@@ -73,6 +73,54 @@ def test_a_split_passes_through_forward_and_backward(function, source, expected)
     assert program.collectives == []
 
 
+@pytest.mark.parametrize(
+    ("shape", "dim", "merged"),
+    [
+        ((4, 6), 0, "Shard(0)"),
+        ((4, 6), 1, "StridedShard(0, outer=4, length=2)"),
+        ((4, 5), 1, "StridedShard(0, outer=4, length=5)"),
+        ((3, 2), 0, "StridedShard(0, outer=1, length=3)"),
+    ],
+)
+def test_a_split_survives_a_merge_of_dims(shape, dim, merged):
+    x = TensorSpec(shape, [Shard(dim)], requires_grad=True)
+    program = trace(lambda x: x.flatten().relu().view(shape), MESH, x=x)
+    (relu,) = program.find("relu")
+    assert repr(relu.output.placements[0]) == merged
+    assert relu.output.dims_mapping == [0]
+    assert program.output.placements == (Shard(dim),)
+    assert program.collectives == []
+
+
+def test_a_result_is_never_strided():
+    program = trace(lambda x: x.flatten(), MESH, x=TensorSpec((4, 6), [Shard(1)]))
+    assert program.output.placements == (Shard(0),)
+    assert collectives(program) == [("forward", "all_to_all")]
+
+
+def test_a_users_local_function_gets_no_strided_shard():
+    op = torch.ops.aten.special_bessel_j0
+    register_rule(op)(lambda x: Rule("a->a", local=lambda shards, x: op(x)))
+    program = trace(lambda x: op(x.flatten()), MESH, x=TensorSpec((4, 6), [Shard(1)]))
+    assert program.find(op)[0].inputs[0].placements == (Shard(0),)
+
+
+@pytest.mark.parametrize(
+    ("function", "summed"),
+    [
+        (lambda x, y: ((x * 2).relu(), (x * 3).relu()), [(64, 64)]),  # terms spread: sum first
+        (lambda x, y: (x * 2 + x.t() + y).relu(), [(64, 64)]),  # they meet: sum last
+        (lambda x, y: (x.sum(0).relu(), x.sum(1).relu()), [(64,), (64,)]),  # they shrink
+    ],
+)
+def test_sums_are_done_where_that_is_cheapest(function, summed):
+    term = TensorSpec((64, 64), [P])
+    program = trace(function, MESH, x=term, y=term)
+    rows = [row for row in str(program).splitlines() if "all_reduce over" in row]
+    assert len(rows) == len(program.collectives) == len(summed)
+    assert all(str(shape) in row for shape, row in zip(summed, rows, strict=True))
+
+
 def test_a_reshape_that_cuts_chunks_apart_reshards():
     program = trace(lambda x: x.view(6), MESH, x=TensorSpec((3, 2), [Shard(0)]))
     assert collectives(program) == [("forward", "all_gather")]  # 4 + 2 elements is not 3 + 3
