@@ -8,7 +8,7 @@ import os
 import pickle
 import sys
 import unittest
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -53,6 +53,8 @@ def run(
     device: str | None = None,
     timeout: float | None = None,
     check: bool | None = None,
+    nodes: int | Sequence[int] | None = None,
+    expect_crash: Collection[int] | None = None,
 ) -> list[T]:
     """Calls `fn(comms, *args)` on fresh ranks and returns the results by rank.
 
@@ -65,6 +67,8 @@ def run(
         device: "cpu", "cuda", or "auto" for a GPU each if there are enough.
         timeout: Seconds for the whole call. The default is that of `--distgpu-timeout`.
         check: False turns the collective check off.
+        nodes: The number of machines that the ranks seem to be on, or the ranks of each.
+        expect_crash: Ranks that must die, while the others pass. Their results are None.
 
     Raises:
         RankFailure: A rank failed, crashed or hung.
@@ -76,7 +80,14 @@ def run(
         raise BadInput(f"run() was given {fn!r}: pass the function itself, without calling it")
     if not isinstance(args, tuple | list):
         raise BadInput(f"args is a {type(args).__name__}: pass a tuple, such as args=(value,)")
-    keywords = _settings.keywords(backend=backend, device=device, timeout=timeout, check=check)
+    keywords = _settings.keywords(
+        backend=backend,
+        device=device,
+        timeout=timeout,
+        check=check,
+        nodes=nodes,
+        expect_crash=expect_crash,
+    )
     needs = _needs(world_size, keywords)
     way_out = "Create it inside the function, or pass what it is made from."
     job = FunctionJob(
@@ -86,7 +97,11 @@ def run(
     name = getattr(fn, "__qualname__", type(fn).__qualname__)
     result = launch(name, job, needs, keywords)
     replay(result)
-    return [pickle.loads(r.phases["call"].value or b"") for r in result.run.ranks]
+    results: list[Any] = [
+        None if result.run.died_as_expected(r) else pickle.loads(r.phases["call"].value or b"")
+        for r in result.run.ranks
+    ]
+    return results
 
 
 def run_script(
@@ -97,6 +112,8 @@ def run_script(
     device: str | None = None,
     timeout: float | None = None,
     check: bool | None = None,
+    nodes: int | Sequence[int] | None = None,
+    expect_crash: Collection[int] | None = None,
 ) -> list[ScriptOutput]:
     """Runs a file as `__main__` on each rank, as torchrun would, and returns what each printed.
 
@@ -108,12 +125,21 @@ def run_script(
         device: As for `run()`.
         timeout: As for `run()`.
         check: As for `run()`.
+        nodes: As for `run()`.
+        expect_crash: As for `run()`. The output of such a rank is what it printed until it died.
 
     Raises:
         FileNotFoundError: There is no such script. Otherwise, it raises what `run()` does.
     """
     __tracebackhide__ = True
-    keywords = _settings.keywords(backend=backend, device=device, timeout=timeout, check=check)
+    keywords = _settings.keywords(
+        backend=backend,
+        device=device,
+        timeout=timeout,
+        check=check,
+        nodes=nodes,
+        expect_crash=expect_crash,
+    )
     needs = _needs(world_size, keywords)
     script = os.path.abspath(path)
     if not os.path.isfile(script):
@@ -126,7 +152,7 @@ def run_script(
 
 def _needs(world_size: object, keywords: Keywords) -> Needs:
     size = _settings.world_size("world_size", world_size, _settings.active[-1])
-    return Needs(size, device=keywords.device, backend=keywords.backend)
+    return Needs.of(size, keywords)
 
 
 def launch(

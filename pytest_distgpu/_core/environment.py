@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import sysconfig
+import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from types import FrameType
@@ -59,6 +60,8 @@ def apply(process_env: ProcessEnv) -> None:
     for name in old.keys() - process_env.env.keys():
         del os.environ[name]
     os.environ.update({k: v for k, v in process_env.env.items() if old.get(k) != v})
+    if old.get("TMPDIR") != process_env.env.get("TMPDIR"):
+        tempfile.tempdir = None  # it has remembered the old one
     os.chdir(process_env.cwd)
     sys.path[:] = process_env.sys_path
 

@@ -92,6 +92,8 @@ class Start:
 
     rank: int
     local_rank: int
+    node: int
+    must_crash: bool  # the test expects this rank to die
     world_size: int
     device: str
     backend: str

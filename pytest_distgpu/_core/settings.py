@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import operator
@@ -95,6 +96,47 @@ class Keywords:
     device: str | None = None
     timeout: float | None = None
     check: bool | None = None
+    nodes: int | tuple[int, ...] | None = None
+    expect_crash: tuple[int, ...] = ()
+
+    def ranks_per_node(self, size: int) -> tuple[int, ...]:
+        """The nodes that `size` ranks are to play, if any. Raises BadInput if they do not fit."""
+        if isinstance(self.nodes, int):
+            if size % self.nodes:
+                raise BadInput(
+                    f"nodes={self.nodes} does not divide {size} ranks: use a count that does, "
+                    "or a tuple of ranks per node, as in nodes=(3, 1) for 4 ranks"
+                )
+            return (size // self.nodes,) * self.nodes
+        if self.nodes and sum(self.nodes) != size:
+            raise BadInput(
+                f"nodes={self.nodes} holds {sum(self.nodes)} ranks, but the world has {size}: "
+                "make them agree"
+            )
+        return self.nodes or ()
+
+    def crashing_ranks(self, size: int) -> frozenset[int]:
+        """The ranks that must die. Raises BadInput for one that is not among `size`."""
+        if outside := [rank for rank in self.expect_crash if not 0 <= rank < size]:
+            raise BadInput(
+                f"expect_crash names rank {outside[0]}, which a world of {size} does not have: "
+                f"use ranks from 0 to {size - 1}"
+            )
+        return frozenset(self.expect_crash)
+
+
+def _nodes(what: str, value: object) -> int | tuple[int, ...]:
+    if isinstance(value, list | tuple) and value:
+        return tuple(count(f"a node's size in {what}", ranks) for ranks in value)
+    return count(what, value)
+
+
+def _ranks(what: str, value: Any) -> tuple[int, ...]:
+    if isinstance(value, list | tuple | set | frozenset | range):
+        with contextlib.suppress(TypeError):
+            if not any(isinstance(rank, bool) for rank in value):
+                return tuple(map(operator.index, value))
+    raise BadInput(f"{what} is {value!r}: use a list of ranks, such as {what}=[1]")
 
 
 def keywords(**given: object) -> Keywords:
@@ -103,6 +145,8 @@ def keywords(**given: object) -> Keywords:
         "device": functools.partial(choice, choices=DEVICES),
         "timeout": seconds,
         "check": flag,
+        "nodes": _nodes,
+        "expect_crash": _ranks,
     }
     if unknown := sorted(given.keys() - readers.keys()):
         raise BadInput(f"the keyword {unknown[0]!r} is unknown: use {', '.join(readers)}")

@@ -145,6 +145,8 @@ class ItemJob:
         pickling.modules_by_path.update({m.__file__ or "": m for m in own_modules(item)})
         names = [name for name in item.fixturenames if name in self.fixtures]
         item.fixturenames = sorted(names, key=lambda name: name != "with_comms")
+        if not item.get_closest_marker("distgpu"):  # it was collected again, in this process
+            item.add_marker(pytest.mark.distgpu(world_size=rank.start.world_size))
         pytest_private.renew_request(item)
         if self.base_temp:
             path = f"{self.base_temp}-rank{rank.start.rank}"

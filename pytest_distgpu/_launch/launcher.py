@@ -17,7 +17,7 @@ from .._core.debug import log
 from .._core.environment import Layout
 from .._core.messages import Release, Start, Subtest
 from .._core.settings import Settings
-from . import ports
+from . import ports, seats
 from .devices import claims
 from .local import LocalRanks
 from .plan import Host, LaunchPlan, Result
@@ -166,11 +166,15 @@ class Launcher:
         share = procfs.cores() // (layout.ranks * self._workers)
         threads = max(1, int(chosen) if chosen.isdigit() else share)
         measured = coverage.options()
-        for local_rank, process in enumerate(pool.processes):
-            own = environment.torchrun_variables(local_rank, plan.world_size, layout)
+        for seat, process in zip(seats.assign(layout, plan.nodes), pool.processes, strict=True):
+            own = seat.torchrun_variables(plan.world_size)
+            if plan.nodes:
+                own |= seats.equip_node(seat.layout, plan.world_size, directory, variables)
             start = Start(
-                rank=layout.first_rank + local_rank,
-                local_rank=local_rank,
+                rank=seat.rank,
+                local_rank=seat.local_rank,
+                node=seat.layout.node,
+                must_crash=seat.rank in plan.expect_crash,
                 world_size=plan.world_size,
                 device=plan.placement.device,
                 backend=plan.placement.backend,

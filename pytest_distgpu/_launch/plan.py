@@ -34,6 +34,8 @@ class LaunchPlan:
     steps: tuple[Step, ...] = ()  # each needs those before it
     reuse: bool = False
     wants_group: bool = False  # it may be given ranks whose group is open
+    nodes: tuple[int, ...] = ()  # the ranks of each node that this machine is to play
+    expect_crash: frozenset[int] = frozenset()
     next_world_size: int = 0  # of the launch after this one, whose ranks can be forked early
     output_limit: int = KEPT  # bytes kept at each end of each stream
 
@@ -55,6 +57,8 @@ class LaunchPlan:
             pickle.dumps(job),
             timeout=keywords.timeout or settings.seconds,
             check=keywords.check is not False and not settings.no_check,
+            nodes=keywords.ranks_per_node(world_size),
+            expect_crash=keywords.crashing_ranks(world_size),
         )
 
 
@@ -102,5 +106,10 @@ class Result:
     def empty(cls, plan: LaunchPlan) -> Result:
         """The result before any rank has said anything."""
         records = [RankRecord(rank) for rank in range(plan.world_size)]
-        run = Run(records, Ledger() if plan.check else None, policy=plan.policy)
+        run = Run(
+            records,
+            Ledger() if plan.check else None,
+            policy=plan.policy,
+            expect_crash=plan.expect_crash,
+        )
         return cls(run, Captured(plan.output_limit))

@@ -79,6 +79,32 @@ class Coordinator:
                 return wanted.needs.world_size or wanted.expected_world_size
         return 0
 
+    def label(self, item: pytest.Item) -> None:
+        """Gives a distributed test the `distgpu` mark."""
+        try:
+            wanted = self.requirements(item)
+        except BadInput:  # it will fail for that, which `-m "not distgpu"` should spare the user
+            marks.label(item, None)
+            return
+        if wanted and (wanted.needs.world_size or wanted.expected_world_size):
+            marks.label(item, wanted.needs.world_size or self._size_by_class(item))
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        self.label(item)  # for other plugins to see; their hooks may yet change it
+
+    def _size_by_class(self, item: pytest.Item) -> int | None:
+        """The size of a test that starts its own ranks, if `-m` asks for sizes.
+
+        Reading it runs a property of the user's, which may start CUDA and so rule out a fork.
+        """
+        from .._unittest import case_needs
+
+        asked = "world_size" in self.config.getoption("markexpr", "")
+        if asked and isinstance(item, pytest.Function) and item.cls:
+            with contextlib.suppress(BadInput):
+                return case_needs.sizes(item.cls, item.originalname, self.settings)[0]
+        return None
+
     def inventory(self) -> Inventory:
         """What the current test can be given."""
         found: Inventory = self.hook.distgpu_inventory()

@@ -13,12 +13,15 @@ from .._unittest import attributes
 from . import fixtures
 
 MARKS = {
-    "world_size": "world_size(*sizes, backend=None, device=None, timeout=None, check=True): "
+    "world_size": "world_size(*sizes, backend=None, device=None, timeout=None, check=True, "
+    "nodes=None, expect_crash=None): "
     "run the test in that many fresh processes",
     "gpu": "gpu(n): the test needs n GPUs; without n, one for each rank",
     "skip_if_asan": "skip_if_asan: skip the test under AddressSanitizer",
     "requires_backend": "requires_backend(name): skip the test if torch lacks that backend",
 }
+_LABEL = "distgpu"
+LABEL_HELP = f"{_LABEL}(world_size=n): put by pytest-distgpu on each distributed test, for -m"
 _OBSTACLE = pytest.StashKey[str | None]()
 
 
@@ -47,6 +50,22 @@ def left_alone(node: pytest.Item, settings: Settings) -> set[str]:
         return set()
     lines = (line for line in node.config.getini("markers") if line not in MARKS.values())
     return used & {re.split(r"[(:]", line)[0].strip() for line in lines}
+
+
+def label(item: pytest.Item, world_size: int | None) -> None:
+    """Puts the `distgpu` mark on a test, in place of an earlier one."""
+    item.own_markers[:] = [mark for mark in item.own_markers if mark.name != _LABEL]
+    decorator = getattr(pytest.mark, _LABEL).with_args(world_size=world_size)
+    item.add_marker(decorator)
+    if item.config.getoption("keyword", ""):
+        object.__setattr__(decorator.mark, "name", _NoKeyword(_LABEL))
+
+
+class _NoKeyword(str):
+    """A mark's name that `-k` does not find: `-k "not gpu"` must not drop every test of ours."""
+
+    def lower(self) -> str:
+        return ""
 
 
 def obstacle(node: pytest.Item) -> str | None:

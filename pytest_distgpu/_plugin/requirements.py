@@ -53,7 +53,7 @@ def read(
     marks = _marks(item, settings)
     size, keywords = _size(item, marks, settings)
     size = size or default_size
-    needs = Needs(size, device=keywords.device, backend=keywords.backend)
+    needs = Needs.of(size, keywords)
     if isinstance(item, pytest.Function):
         needs = case_needs.added(needs, item.cls, item.function)
     if "gpu" in marks:

@@ -98,7 +98,8 @@ class Runner:
             timeout=self._take_over_timeout(item, wanted),
             policy=policy,
             steps=jobs.steps(item, self._boot),
-            reuse=settings.reuse and policy.may_reuse_ranks,
+            # A played node's disk lasts for one test, and libraries remember its path.
+            reuse=settings.reuse and policy.may_reuse_ranks and not wanted.needs.nodes,
             wants_group=fixtures.uses_with_comms(item) or hasattr(item.function, DISTRIBUTED),
             next_world_size=next_world_size,
         )

@@ -29,6 +29,7 @@ class Comms:
         device: Where this rank's tensors belong: its GPU, or the CPU.
         backend: The name that the group was opened with.
         group: The default group, or None under `run(init=False)`.
+        node: The index of its node, from 0.
     """
 
     rank: int
@@ -37,6 +38,7 @@ class Comms:
     device: torch.device
     backend: str
     group: dist.ProcessGroup
+    node: int = 0
 
 
 # Held until the process ends: gloo's destructor waits out its event loop's 10 ms ticks.
@@ -53,8 +55,12 @@ def device(start: Start) -> torch.device:
 
 def unopened(start: Start) -> Comms:
     no_group: Any = None
-    place = device(start)
-    return Comms(start.rank, start.local_rank, start.world_size, place, start.backend, no_group)
+    return _comms(start, no_group)
+
+
+def _comms(start: Start, group: dist.ProcessGroup) -> Comms:
+    size, place = start.world_size, device(start)
+    return Comms(start.rank, start.local_rank, size, place, start.backend, group, start.node)
 
 
 def open_default() -> Comms:
@@ -79,9 +85,7 @@ def open_default() -> Comms:
         )
     group = dist.group.WORLD
     assert group is not None
-    _opened.append(
-        Comms(start.rank, start.local_rank, start.world_size, place, start.backend, group)
-    )
+    _opened.append(_comms(start, group))
     jitter.at_start()  # opening the group lined the ranks up again
     return _opened[-1]
 

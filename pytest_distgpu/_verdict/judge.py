@@ -69,6 +69,7 @@ class _Fault:
 def judge(run: Run) -> tuple[Verdict, Verdict]:
     """The verdict on the test, and that on its teardown."""
     faults = list(_faults(run))
+    survivors = [record for record in run.ranks if not run.died_as_expected(record)]
     own = [fault for fault in faults if not fault.is_stranded]
     skips = [
         (record, done)
@@ -79,7 +80,7 @@ def judge(run: Run) -> tuple[Verdict, Verdict]:
     # An error in teardown is reported there, unless it cut another rank's test short.
     bodies_ended = all(
         record.phase in ("teardown", "exit") and not _stranded_in_test(record)
-        for record in run.ranks
+        for record in survivors
     )
     late = [f for f in own if f.phase == "teardown" and f.done is not None]
     early = [f for f in own if f not in late]
@@ -103,16 +104,32 @@ def judge(run: Run) -> tuple[Verdict, Verdict]:
         causes = (_timeout(run),)
     elif not causes:
         causes = _causes(only_stranded)
+    if not skips:
+        causes = (*_outlived(run), *causes)  # what went wrong in its peers may come of that
 
     if causes:
         phase: Phase = "setup" if causes[0].phase == "setup" else "call"
         return Verdict("failed", phase, causes, _notes(run, faults, causes)), teardown
     if skips:
         return _skip(skips, run), teardown
-    if not late and (cut := [r.rank for r in run.ranks if not run.completed(r)]):
+    if not late and (cut := [r.rank for r in survivors if not run.completed(r)]):
         text = f"{name_ranks(cut)} did not finish"
         return Verdict("failed", "call", (Cause(tuple(cut), "call", text, text, ""),)), teardown
     return Verdict("passed"), teardown
+
+
+def _outlived(run: Run) -> tuple[Cause, ...]:
+    """The ranks that were to crash, and passed their test."""
+    ranks = tuple(
+        record.rank
+        for record in run.ranks
+        if record.rank in run.expect_crash and record.phase == "exit" and record.passed_so_far
+    )
+    if not ranks:
+        return ()
+    line = f"{name_ranks(ranks)} finished, although expect_crash={sorted(run.expect_crash)}"
+    advice = "A rank that it names must die before the test ends, by a signal or by exiting."
+    return (Cause(ranks, "call", line, line, advice),)
 
 
 def _stranded_in_test(record: RankRecord) -> bool:
@@ -132,7 +149,7 @@ def _faults(run: Run) -> Iterator[_Fault]:
             yield _Fault(record, record.phase, None)
 
 
-def _death(record: RankRecord) -> str:
+def _death(record: RankRecord, expected: bool = False) -> str:
     assert record.exited is not None
     code = record.exited.code
     if record.exited.lost:
@@ -144,7 +161,7 @@ def _death(record: RankRecord) -> str:
         name = signal.Signals(-code).name
     except ValueError:
         name = f"signal {-code}"
-    return f"killed by {name}{' (out of memory?)' * (name == 'SIGKILL')}"
+    return f"killed by {name}{' (out of memory?)' * (name == 'SIGKILL' and not expected)}"
 
 
 def _causes(faults: Sequence[_Fault]) -> tuple[Cause, ...]:
@@ -201,7 +218,7 @@ def _timeout(run: Run) -> Cause:
         who = name_ranks(other.rank for other in same)
         clauses.append(f"{who} {doing}{_DURING[record.phase]}{at(record.stack)}")
         lines += [f"{clauses[-1]}:", format_stack(record.stack) or "  (no frames of the test)"]
-    if done := [record.rank for record in run.ranks if not record.stopped]:
+    if done := [r.rank for r in run.ranks if not r.stopped and not run.died_as_expected(r)]:
         lines.append(f"{name_ranks(done)} had finished.")
     summary = f"{run.timed_out}: {clauses[0] if clauses else 'all ranks had ended'}"
     phase = running[0].phase if running else "call"
@@ -215,7 +232,9 @@ def _notes(run: Run, faults: Sequence[_Fault], causes: Sequence[Cause]) -> tuple
         if fault.is_stranded:
             lines.setdefault(fault.record.rank, f"stranded{at(fault.frames)} when a peer went away")
     for record in run.ranks:
-        if record.stopped and record.rank not in lines:
+        if run.died_as_expected(record):
+            lines[record.rank] = f"{_death(record, expected=True)}{at(record.stack)}, as expected"
+        elif record.stopped and record.rank not in lines:
             doing = "stranded" if record.waiting else "stopped"
             lines[record.rank] = f"{doing}{_DURING[record.phase]}{at(record.stack)}"
     others = grouped(sorted(lines.keys() - named), lines.__getitem__)

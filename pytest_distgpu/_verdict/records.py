@@ -60,11 +60,18 @@ class Run:
     timed_out: str | None = None  # for example "timed out after 2 s"
     deadlock: dict[int, Unmatched] = field(default_factory=dict)
     policy: Policy = field(default_factory=Policy)
+    expect_crash: frozenset[int] = frozenset()
 
     def crashed(self, record: RankRecord) -> bool:
         """Whether the rank died in a way that is a fault."""
         excused = self.policy.exit_is_no_fault and record.exited and not record.exited.lost
-        return record.crashed and not excused
+        return record.crashed and not excused and not self.died_as_expected(record)
+
+    def died_as_expected(self, record: RankRecord) -> bool:
+        """Whether `expect_crash` names the rank, and it died by itself before the test ended."""
+        early = record.crashed and record.phase != "exit"
+        lost = record.exited is not None and record.exited.lost
+        return record.rank in self.expect_crash and early and not lost
 
     def completed(self, record: RankRecord) -> bool:
         """Whether the rank came to its own end."""

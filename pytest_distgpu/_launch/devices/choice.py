@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ..._core.errors import BadInput
-from ..._core.settings import Settings, choice
+from ..._core.settings import Keywords, Settings, choice
 
 TORCH_BACKENDS = ("gloo", "nccl", "mpi", "ucc", "xccl")
 _BOTH = "cpu:gloo,cuda:nccl"  # NCCL alone would refuse CPU tensors
@@ -36,6 +36,16 @@ class Needs:
     backend: str | None = None
     required_backends: tuple[str, ...] = ()
     skip_if_asan: bool = False
+    nodes: tuple[int, ...] = ()  # the ranks of each node that this machine is to play
+
+    @classmethod
+    def of(cls, world_size: int | None, keywords: Keywords) -> Needs:
+        """What a size and its keywords ask for. Raises BadInput if they do not fit each other."""
+        nodes: tuple[int, ...] = ()
+        if world_size:
+            keywords.crashing_ranks(world_size)
+            nodes = keywords.ranks_per_node(world_size)
+        return cls(world_size, device=keywords.device, backend=keywords.backend, nodes=nodes)
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,8 @@ def spanning_size(coordinator: Coordinator, item: pytest.Item) -> int | None:
     """The world size of a test that may span nodes, or None for one that stays on node 0."""
     with contextlib.suppress(BadInput):  # the coordinator fails the test for it
         wanted = coordinator.requirements(item)
-        return wanted.needs.world_size if wanted and wanted.policy.may_span_nodes else None
+        if wanted and wanted.policy.may_span_nodes and not wanted.needs.nodes:
+            return wanted.needs.world_size
     return None
 
 
