@@ -9,6 +9,7 @@ import sys
 import threading
 import traceback
 import warnings
+from types import FrameType
 
 from ..._core import procfs
 
@@ -50,12 +51,16 @@ def _cuda_touched() -> bool:
 def _python_thread() -> str | None:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     for ident, frame in sys._current_frames().items():
-        if ident != threading.get_ident():
-            modules = (str(f.f_globals.get("__name__")) for f, _ in traceback.walk_stack(frame))
-            packages = {module.partition(".")[0] for module in modules} - sys.stdlib_module_names
-            if not packages or not packages <= _HARMLESS:
-                return f"thread {names.get(ident, ident)!r} is running"
+        if ident != threading.get_ident() and not is_harmless(frame):
+            return f"thread {names.get(ident, ident)!r} is running"
     return None
+
+
+def is_harmless(top: FrameType) -> bool:
+    """Whether a thread's stack holds only the standard library and packages that we know."""
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(top))
+    packages = {module.partition(".")[0] for module in modules} - sys.stdlib_module_names
+    return bool(packages) and packages <= _HARMLESS
 
 
 def _native_threads() -> str | None:

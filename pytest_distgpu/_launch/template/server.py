@@ -183,7 +183,8 @@ class _Server:
             for pid in self._ranks:
                 kill_group(pid)
             self._sweep(set())
-            shutil.rmtree(self._directory, ignore_errors=True)
+            if self._channel.ended or os.getppid() != self._parent:  # else it is still in use
+                shutil.rmtree(self._directory, ignore_errors=True)
             self._channel.close()  # tells the supervisor that all is gone
         finally:
             exits.leave(0)

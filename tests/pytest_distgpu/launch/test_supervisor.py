@@ -1,0 +1,188 @@
+"""The supervisor's timing rules, with scripted ranks and a clock that only the script moves."""
+
+import heapq
+import itertools
+import signal
+
+import pytest
+
+from pytest_distgpu._core import messages as m
+from pytest_distgpu._core.policy import Policy
+from pytest_distgpu._launch.devices.choice import Placement
+from pytest_distgpu._launch.plan import Host, LaunchPlan
+from pytest_distgpu._launch.supervisor import Supervisor
+from pytest_distgpu._verdict.judge import judge
+
+ERROR = m.Error("builtins", "AssertionError", "AssertionError: wrong", "a traceback")
+STACK = (m.Frame("test_it.py", 7, "test"),)
+WORKING, WAITING, FROZEN = "working", "waiting", "frozen"
+
+
+def snapshot(now, waiting):
+    return m.Snapshot(STACK, 0.0 if waiting else now, False, waiting, ())
+
+
+class Script(Host):
+    """Ranks that do what they are told, when they are told, and answer as real ones do."""
+
+    def __init__(self, size=2, start=0.0):
+        self.size, self.now, self.sent = size, 0.0, []
+        self._events, self._order = [], itertools.count()
+        self._doing, self._dead = [WORKING] * size, set()
+        for rank in range(size):
+            self.at(start, rank, m.Started(), m.PhaseDone("setup", "passed"))
+
+    def at(self, when, rank, *events):
+        """An event is a message, or what the rank does from then on."""
+        for event in events:
+            heapq.heappush(self._events, (when, next(self._order), rank, event))
+        return self
+
+    def ends(self, when, rank, outcome="passed", teardown=0.0, reusable=False):
+        self.at(
+            when, rank, m.PhaseDone("call", outcome, error=ERROR if outcome == "failed" else None)
+        )
+        done = m.PhaseDone("teardown", "passed")
+        return self.at(when + teardown, rank, done, m.Finished(reusable=reusable))
+
+    def watch(self, timeout=300, **fields):
+        placement = Placement("cpu", "gloo", 0)
+        plan = LaunchPlan("test", self.size, placement, b"", timeout, check=False, **fields)
+        self.result = Supervisor(self, plan, self, clock=lambda: self.now).watch()
+        self.records = self.result.run.ranks
+        return judge(self.result.run)[0]
+
+    def when(self, rank, kind):
+        """The time at which `rank` was first sent such a message, or None."""
+        return next((t for t, r, sent in self.sent if r == rank and isinstance(sent, kind)), None)
+
+    def poll(self, timeout):
+        assert self.now < 1000, "the supervisor never ended"
+        following = self._events[0][0] if self._events else float("inf")
+        self.now = max(self.now, min(self.now + timeout, following))
+        events = []
+        while self._events and self._events[0][0] <= self.now:
+            *_, rank, event = heapq.heappop(self._events)
+            if isinstance(event, str):
+                self._doing[rank] = event
+            elif rank not in self._dead:
+                events.append((rank, event))
+                self._dead |= {rank} if isinstance(event, m.Exited) else set()
+        return events
+
+    def send(self, rank, message, fds=()):
+        self.sent.append((self.now, rank, message))
+        if isinstance(message, m.Probe) and self._doing[rank] != FROZEN:
+            self.at(self.now, rank, snapshot(self.now, self._doing[rank] == WAITING))
+        elif isinstance(message, m.DumpStack):
+            self.at(self.now, rank, m.Stack((m.Frame("test_it.py", 9, "in_c"),)))
+        elif isinstance(message, m.Kill):
+            self.at(self.now, rank, m.Exited(-signal.SIGKILL))
+        elif isinstance(message, m.Release):
+            self.at(self.now, rank, m.PhaseDone("exit", "passed"), m.Exited(0))
+
+    def fixture(self, wanted):
+        self.now += 50
+        return m.FixtureValue(b"")
+
+    def lend_terminal(self):
+        return 0, 1
+
+
+def test_a_finished_rank_waits_at_the_gate_for_its_peers():
+    script = Script().ends(1, 0).ends(20, 1)
+    assert script.watch().outcome == "passed"
+    assert script.when(0, m.Release) == script.when(1, m.Release) == 20
+
+
+def test_the_gate_opens_for_a_peer_that_waits_in_vain():
+    script = Script().ends(1, 0).at(5, 1, WAITING).ends(20, 1)
+    assert script.watch().outcome == "passed"
+    assert 5.4 <= script.when(0, m.Release) < 6
+
+
+def test_peers_are_stopped_after_the_grace_period():
+    script = Script().ends(1, 0, "failed").ends(20, 1)
+    verdict = script.watch()
+    assert 2.2 <= script.when(1, m.Kill) < 2.4
+    assert verdict.notes == ("rank 1: stopped at test_it.py:7",)
+
+
+def test_a_second_failure_within_the_grace_period_is_seen():
+    script = Script().ends(1, 1, "failed").at(2, 0, m.Exited(-signal.SIGSEGV))
+    assert [cause.ranks for cause in script.watch().causes] == [(1,), (0,)]
+
+
+def test_a_failed_rank_may_take_its_time_over_teardown():
+    script = Script().ends(1, 0, "failed", teardown=30).ends(1, 1)
+    assert script.watch().outcome == "failed"
+    assert (script.when(0, m.Kill), script.when(0, m.Release)) == (None, 31)
+
+
+def test_a_failed_rank_whose_teardown_waits_for_peers_is_stopped():
+    script = Script().ends(1, 0, "failed", teardown=30).at(1, 0, WAITING).ends(1, 1)
+    assert script.watch().causes[0].summary == "rank 0: AssertionError: wrong"
+    assert script.when(0, m.Kill) < 2.4
+
+
+def test_the_timeout_runs_from_when_all_ranks_have_started():
+    script = Script(start=40).ends(41, 0)
+    verdict = script.watch(timeout=5)
+    assert 45 <= script.when(1, m.Kill) < 45.2
+    assert verdict.causes[0].summary == "timed out after 5 s: rank 1 still running at test_it.py:7"
+    assert script.when(0, m.Kill) is None
+
+
+def test_starting_has_its_own_limit():
+    verdict = Script(start=900).watch(timeout=5)
+    assert verdict.causes[0].summary.startswith("timed out after 120 s starting")
+
+
+def test_a_rank_that_cannot_answer_gives_its_stack_by_signal():
+    script = Script().ends(0, 0).at(0, 1, FROZEN)
+    assert script.watch(timeout=5).causes[0].summary.endswith("still running at test_it.py:9")
+
+
+def test_a_fixture_of_the_pytest_process_does_not_count_against_the_timeout():
+    script = Script().at(1, 0, m.WantFixture("slow", 0)).ends(53, 0).ends(53, 1)
+    assert script.watch(timeout=5).outcome == "passed"
+    assert script.result.run.elapsed == pytest.approx(3)
+
+
+def test_time_in_the_debugger_does_not_count_against_the_timeout():
+    script = Script().at(1, 0, m.WantTerminal(False)).at(100, 0, m.LeftTerminal(False))
+    assert script.ends(102, 0).ends(102, 1).watch(timeout=5).outcome == "passed"
+
+
+def test_quitting_the_debugger_stops_every_rank():
+    script = Script().at(1, 0, m.WantTerminal(False)).at(2, 0, m.LeftTerminal(True))
+    script.watch()
+    assert script.result.quit
+    assert [record.stopped for record in script.records] == [True, True]
+
+
+def test_votes_are_answered_once_all_are_in():
+    script = Script().at(1, 0, m.Vote("a")).at(3, 1, m.Vote("b")).ends(4, 0).ends(4, 1)
+    script.watch()
+    assert (3, 0, m.Votes(("a", "b"))) in script.sent
+
+
+@pytest.mark.parametrize("reusable, kept", [(True, [True, True]), (False, [False, False])])
+def test_ranks_are_kept_only_if_all_can_be(reusable, kept):
+    script = Script().ends(1, 0, reusable=True).ends(1, 1, reusable=reusable)
+    assert script.watch(reuse=True).outcome == "passed"
+    assert [record.kept for record in script.records] == kept
+
+
+@pytest.mark.parametrize(
+    "fields", [{"expect_crash": frozenset({1})}, {"policy": Policy(exit_is_no_fault=True)}]
+)
+def test_survivors_of_an_expected_death_have_the_whole_timeout(fields):
+    script = Script().at(1, 1, m.Exited(-signal.SIGKILL)).ends(200, 0)
+    assert script.watch(**fields).outcome == "passed"
+
+
+def test_a_lost_node_is_no_expected_death():
+    script = Script().at(1, 1, m.Exited(0, "node 1 was lost")).ends(200, 0)
+    verdict = script.watch(expect_crash=frozenset({1}))
+    assert verdict.causes[0].summary.startswith("rank 1: node 1 was lost")
