@@ -18,7 +18,9 @@ import pytest
 collect_ignore_glob = ["tests/*/suites"]
 
 RECORDER = """
-import json, os
+import os
+from builtins import open, print  # bound now: inner tests mock these
+from json import dumps
 
 def pytest_configure(config):
     global path
@@ -28,7 +30,7 @@ def pytest_runtest_logreport(report):
     if path:
         crash = getattr(report.longrepr, "reprcrash", None)
         with open(path, "a") as file:
-            print(json.dumps({
+            print(dumps({
                 "nodeid": report.nodeid, "when": report.when, "outcome": report.outcome,
                 "xfail": hasattr(report, "wasxfail"), "subtest": hasattr(report, "context"),
                 "text": report.longreprtext, "message": crash.message if crash else "",

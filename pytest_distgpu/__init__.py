@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ._core import isolation as _isolation  # noqa: F401  (first: it loads all other modules)
 from ._core.errors import RankFailure
 from ._item.fixture_rules import once, per_rank
 

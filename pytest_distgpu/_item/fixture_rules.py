@@ -22,7 +22,7 @@ Key = tuple[str, int]
 
 _PLACE = "_distgpu_place"
 # Their fixtures hold this process's own machinery: patchers, event loops, tracers.
-_PROCESS_BOUND = ("_pytest", "pytest_mock", "pytest_asyncio", "pytest_cov", "anyio")
+_PROCESS_BOUND = ("_pytest", "pytest_mock", "pytest_asyncio", "pytest_cov", "anyio", "pyfakefs")
 _RANK_WORDS = frozenset(
     {"RANK", "LOCAL_RANK", "WORLD_SIZE", "get_rank", "get_world_size"}
     | {"init_process_group", "init_device_mesh", "new_group"}

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import sys
+import tempfile
 from collections.abc import Generator
 from typing import Any
 
@@ -43,6 +45,8 @@ def pytest_configure(config: pytest.Config) -> None:
     for line in (*marks.MARKS.values(), marks.LABEL_HELP):
         config.addinivalue_line("markers", line)
     fixtures.register(config)
+    with contextlib.suppress(OSError):
+        tempfile.gettempdir()  # our copy settles on a directory before any test can move it
     settings = config.stash[_SETTINGS] = options.read(config)
     _settings.active.append(settings)
     config.add_cleanup(_end_run)

@@ -362,7 +362,7 @@ def test_the_directory_must_be_private(directory, monkeypatch):
         available(1)
     directory.chmod(0o700)
     with monkeypatch.context() as patch:
-        patch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+        patch.setattr(lease_table.os, "geteuid", lambda: os.getuid() + 1)
         with pytest.raises(BadInput, match="belongs to another user"):
             available(1)
     shutil.rmtree(directory)
