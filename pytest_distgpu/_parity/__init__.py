@@ -1,7 +1,13 @@
-"""Checks that a data-parallel wrapper trains as one process would.
+"""Checks that parallel training equals training in one process, and that replicas are equal.
 
-The *reference* is a plain copy of the model, which sees whole batches. The *wrapped* model is what
-`parallelize` returns, and sees this rank's *slice* of each batch. A *step* is one optimizer step.
+The words used in this package:
+
+- The *reference* is a plain copy of the model, which trains on whole batches.
+- The *wrapped* model is what `parallelize` returns. It trains on this rank's *slice* of a batch.
+  Ranks that share one copy of the model, as in tensor parallelism, get the same slice.
+- A *shard* is what a rank holds of one parameter or gradient, which may be all of it.
+- The *layout* says which elements of the reference's parameters a rank's own tensors hold.
+- A *step* is one optimizer step.
 """
 
 from .api import assert_parity

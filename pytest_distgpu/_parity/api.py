@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
@@ -12,12 +13,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from . import batches as batching
-from . import exchange, wrappers
-from .judge import Judge
-from .lockstep import Lockstep
-from .reference import Reference
+from . import exchange, layout, wrappers
+from .comparator import Comparator
+from .data_parallel import resolve
+from .determinism import exact_kernels
+from .parallel_run import ParallelRun
+from .reference import Reference, backward
+from .training import Trainer
 
 __tracebackhide__ = True
 
@@ -36,26 +41,38 @@ def assert_parity(
     max_norm: float | None = None,
     rtol: float | None = None,
     atol: float | None = None,
+    data_parallel: bool | dist.ProcessGroup | DeviceMesh = True,
+    forward_backward: Callable[[Any, Any], torch.Tensor | float | None] | None = None,
 ) -> None:
-    """Asserts that data-parallel training equals training in one process. Call it on every rank.
+    """Asserts that parallel training equals training in one process. Call it on every rank.
 
     Trains a copy of rank 0's `model` on whole batches, and `parallelize(copy)` on this rank's
-    slice of each. The loss, every gradient and every weight are compared at each step.
+    slice of each. The loss, every gradient and every weight are compared at each step. On GPUs,
+    TF32 and nondeterministic kernels are off meanwhile.
 
     Args:
         model: The plain model, which is left unchanged.
-        parallelize: Wraps a copy of the model and returns the module to train.
+        parallelize: Takes a copy of the model, and returns the module that this rank trains. It
+            may cut, reorder, rename or drop parameters. It is then called several times, to find
+            out how, and the result of the last call trains.
         batches: Tensors, or containers of tensors, with samples along dim 0. Rank 0's are used.
         loss_fn: `loss_fn(model, batch)` returns the mean loss over the batch's samples.
         optimizer: `optimizer(params)` builds one. The default is SGD with `lr=0.01`.
-        accumulate: Batches per step. All but the last of a step run under `no_sync`.
-        max_norm: Clips the gradients to this 2-norm before each step, and compares that too.
+        accumulate: Batches per step. All but the last of a step run under the module's `no_sync`.
+        max_norm: Clips the gradients to this 2-norm before each step, and compares that too. The
+            module's own `clip_grad_norm_` is used, if it has one.
         rtol: Relative to the loss, to a gradient's largest element, or to a weight's largest
             change in the step. The default follows the dtype: 5e-5 for float32.
         atol: Added to that. By default only rounding that one process also shows is added.
+        data_parallel: The ranks over which a batch is split: all (`True`), none (`False`), or
+            this rank's `ProcessGroup` or 1-D `DeviceMesh`.
+        forward_backward: `forward_backward(module, batch)` runs both passes of the parallel module
+            on this rank's slice, and any gradient sync of its own. It returns the mean loss, or
+            `None` on a rank that has none. The default is `loss_fn` and `backward()`.
 
     Raises:
-        ParityError: On every rank, naming the first step, parameter and rank that differ.
+        ParityError: On every rank, naming the first step that differs, the parameter or module
+            nearest to the fault, and the ranks.
     """
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError(
@@ -67,6 +84,8 @@ def assert_parity(
         optimizer = functools.partial(torch.optim.SGD, lr=0.01)
     _check_callable("parallelize", parallelize, "lambda model: DDP(model)")
     _check_callable("optimizer", optimizer, "lambda params: torch.optim.Adam(params)")
+    if forward_backward is not None:
+        _check_callable("forward_backward", forward_backward, "lambda module, batch: loss")
     if not callable(loss_fn) or type(loss_fn).__module__ == nn.MSELoss.__module__:
         raise TypeError(
             f"loss_fn must be a function of the model and a batch, not {type(loss_fn).__name__}: "
@@ -83,17 +102,24 @@ def assert_parity(
             f"batches has more than {_MOST_BATCHES} items. Take a few with itertools.islice."
         )
     _check_ranks_agree(model, data, f"{accumulate=}, {max_norm=}, {rtol=}, {atol=}")
-    batching.check(data, dist.get_world_size(), accumulate)
-    batching.require_varied(data, dist.get_world_size())
+    split = resolve(data_parallel)
+    batching.check(data, split.slices, accumulate)
+    batching.require_varied(data, split.slices)
 
-    with torch.enable_grad():
-        reference, wrapped = Reference(model, loss_fn), wrappers.Wrapped(model, parallelize)
-        run = Lockstep(Judge(model, rtol, atol), reference, wrapped, optimizer)
-        run.require_apart_from(model)
-        run.check_start()
+    with torch.enable_grad(), contextlib.ExitStack() as settings:
+        reference = Reference(model, loss_fn)
+        wrapped, found, weights = layout.wrap(model, parallelize, reference.weights())
+        if any(p.is_cuda for module in (model, wrapped.module) for p in module.parameters()):
+            settings.enter_context(exact_kernels())
+        both_passes = forward_backward or functools.partial(backward, loss_fn)
+        run = ParallelRun(wrapped, found, split, both_passes, forward_backward is not None)
+        trainer = Trainer(Comparator(model, rtol, atol), reference, run, optimizer)
+        trainer.reject_optimizer_of(model)
+        trainer.check_start(weights)
+        del weights  # a copy of the model
         for start in range(0, len(data), accumulate):
             group = [batching.of_rank_zero(batch) for batch in data[start : start + accumulate]]
-            run.step(group, max_norm)
+            trainer.step(group, max_norm)
 
 
 def _check_callable(name: str, value: object, example: str) -> None:
@@ -117,12 +143,13 @@ def _check_model(model: object) -> None:
 
 
 def _check_ranks_agree(model: nn.Module, data: list[Any], options: str) -> None:
-    facts = {"the options": options, "the number of batches": str(len(data))}
+    """Raises on every rank, unless all were given like arguments. Collective."""
+    outlines = {"the options": options, "the number of batches": str(len(data))}
     for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
-        facts[f"the model's {name!r}"] = batching.outline(tensor)
+        outlines[f"the model's {name!r}"] = batching.outline(tensor)
     for index, batch in enumerate(data):
-        facts[f"batches[{index}]"] = batching.outline(batch)
-    first, *others = exchange.gather(facts)
+        outlines[f"batches[{index}]"] = batching.outline(batch)
+    first, *others = exchange.gather(outlines)
     for rank, other in enumerate(others, 1):
         for key in {**first, **other}:
             if first.get(key) != other.get(key):

@@ -7,17 +7,17 @@ That tells apart rounding, a model that cannot be sliced, and a fault in the wra
 
 from __future__ import annotations
 
-import contextlib
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
 
-from . import batches, exchange, report
+from . import exchange, report
+from .comparator import Comparator
 from .compare import Difference, dense, largest, scalar_difference
-from .judge import Judge
-from .reference import Reference, Sliced, backward
-from .wrappers import Wrapped
+from .parallel_run import ParallelRun
+from .reference import Reference, SlicedStep
 
 __tracebackhide__ = True
 
@@ -32,127 +32,176 @@ _ZERO_SHARE = 1 / 16
 class BackwardCheck:
     """Runs one step's batches through both models."""
 
-    def __init__(self, judge: Judge, reference: Reference, wrapped: Wrapped, group: list[Any]):
-        self._judge, self._reference, self._group = judge, reference, group
-        self._rank, self._world_size = dist.get_rank(), dist.get_world_size()
+    def __init__(
+        self, comparator: Comparator, reference: Reference, run: ParallelRun, group: list[Any]
+    ):
+        self._comparator, self._reference, self._run, self._group = (
+            comparator,
+            reference,
+            run,
+            group,
+        )
         whole = reference.run(group)
-        judge.dtypes.update(loss.dtype for loss in whole)
+        comparator.dtypes.update(loss.dtype for loss in whole)
         self._whole_losses = [float(loss) for loss in whole]
         self._whole = reference.gradients()
-        if judge.step == 1 and all(gradient is None for gradient in self._whole.values()):
+        if comparator.step == 1 and all(gradient is None for gradient in self._whole.values()):
             raise ValueError(
                 "loss_fn gave no parameter a gradient, so there is nothing to compare. It must "
                 "call the model that it is given: lambda model, batch: model(batch).mean()"
             )
 
-        own = []
-        for count, batch in enumerate(group, 1):
-            part = batches.cut(batch, self._rank, self._world_size)
-            with wrapped.no_sync() if count < len(group) else contextlib.nullcontext():
-                own.append(float(backward(reference.loss_fn, wrapped.module, part)))
-        self._losses = [list(by_rank) for by_rank in zip(*exchange.gather(own), strict=True)]
-        self.gradients = wrapped.gradients()
+        self._by_rank = run.losses(group, comparator.step)
+        self._losses = [run.split.mean_by_slice(by_rank) for by_rank in self._by_rank]
+        self.gradients = run.layout.shards(run.wrapped.gradients())
 
-        self._loss_floor = judge.atol
-        if judge.given_atol is None:
+        self._loss_floor = comparator.atol
+        if comparator.given_atol is None:
             # A loss that cancels to zero has no scale but its sensitivity to the weights' rounding.
             sensitivity = sum(
                 float((dense(p.grad) * dense(p)).norm(1).nan_to_num())
                 for p in reference.parameters.values()
                 if p.grad is not None
             )
-            self._loss_floor = judge.rtol * _ZERO_SHARE * min(sensitivity, 1.0)
+            self._loss_floor = comparator.rtol * _ZERO_SHARE * min(sensitivity, 1.0)
 
     def verify(self) -> None:
-        judge, whole = self._judge, self._whole
-        found = self._compare_losses(self._losses, self._whole_losses, judge.rtol)
-        found += judge.compare("gradient of", self.gradients, whole, judge.relative_to(whole))
+        """Raises a ParityError on every rank, unless the losses and gradients agree."""
+        comparator, whole = self._comparator, self._whole
+        found = self._compare_losses(self._losses, self._whole_losses, comparator.rtol)
+        found += comparator.compare(
+            "gradient of", self.gradients, whole, comparator.relative_to(whole)
+        )
         finite = all(map(math.isfinite, self._whole_losses)) and all(
             dense(gradient).isfinite().all() for gradient in whole.values() if gradient is not None
         )
         if exchange.on_any_rank(bool(found) or not finite):
             infinite = found or [Difference("the loss or a gradient", "both are infinite")]
-            judge.settle([] if finite else infinite, report.NOT_FINITE)
+            comparator.raise_if_any([] if finite else infinite, report.NOT_FINITE)
             self._second_look(found)
 
     def _second_look(self, found: list[Difference]) -> None:
-        judge, reference = self._judge, self._reference
+        """Raises, unless rounding explains what was found. Compares with the sliced reference."""
+        comparator, reference, run = self._comparator, self._reference, self._run
         noise = report.randomness(reference.model) if reference.drew_random_numbers else None
-        sliced = reference.rerun(self._group, self._world_size)
-        means = [sum(by_rank) / self._world_size for by_rank in sliced.losses]
-        by_loss = exchange.on_any_rank(bool(self._compare_losses(self._losses, means, judge.rtol)))
-        astray = self._compare_own_losses(sliced) if by_loss else self._compare_sliced(sliced)
+        sliced = reference.rerun(self._group, run.split.slices)
+        means = [sum(by_slice) / len(by_slice) for by_slice in sliced.losses]
+        by_loss = exchange.on_any_rank(
+            bool(self._compare_losses(self._losses, means, comparator.rtol))
+        )
+        remaining = self._compare_own_losses(sliced) if by_loss else self._compare_sliced(sliced)
 
         if exchange.on_any_rank(self._slices_matter(sliced)):
-            blameless = not (exchange.on_any_rank(bool(astray)) or by_loss)
+            blameless = not (exchange.on_any_rank(bool(remaining)) or by_loss)
             cause = noise or report.batch_statistics(reference.model)
-            judge.settle(found, cause or (report.NOT_A_MEAN if blameless else None))
+            self._raise_if_any(found, cause or (report.NOT_A_MEAN if blameless else None))
 
         notes = [noise]
-        if by_loss and judge.step == 1:
-            buffers = [name for name in reference.started_apart if name not in self._whole]
-            if buffers:
-                notes.append(report.started_apart(buffers))
-            elif judge.given_rtol is None and not self._compare_losses(self._losses, means, 0.02):
-                notes.append(report.LOWER_PRECISION)
-        if by_loss or judge.given_atol is None:
-            judge.settle(astray, *notes)
-        if by_loss or judge.given_atol is not None:
-            judge.settle(found, *notes)
+        if by_loss:
+            notes += self._explain_loss(sliced, means)
+        elif len(self._group) > 1 and run.is_custom and not run.wrapped.can_skip_sync:
+            notes.append(report.SYNC_IN_EVERY_BATCH)
+        if by_loss or comparator.given_atol is None:
+            self._raise_if_any(remaining, *notes)
+        if by_loss or comparator.given_atol is not None:
+            self._raise_if_any(found, *notes)
+
+    def _raise_if_any(self, found: list[Difference], *notes: str | None) -> None:
+        self._comparator.raise_if_any(found, *notes, backward_order=self._reference.backward_order)
+
+    def _explain_loss(self, sliced: SlicedStep, means: list[float]) -> list[str | None]:
+        """Returns notes on where the first wrong loss comes from. Collective."""
+        comparator, reference = self._comparator, self._reference
+        buffers = [name for name in reference.unequal_at_start if name not in self._whole]
+        notes: list[str | None] = []
+        if comparator.step == 1 and buffers:
+            notes.append(report.unequal_at_start(buffers))
+        own = [
+            (batch, index, self._loss_limit(wanted))
+            for batch, by_slice in enumerate(sliced.losses)
+            for index, wanted in enumerate(by_slice)
+            if scalar_difference(self._losses[batch][index], wanted, self._loss_limit(wanted))
+        ]
+        # Ranks may comparator a close case differently, but they must run the same batch.
+        wrong = [case for cases in exchange.gather(own) for case in cases]
+        if not wrong:
+            return notes
+        # Its last wrong slice, since under a causal mask the first depends on no other.
+        batch, index, allowed = min(wrong, key=lambda case: (case[0], -case[1]))
+        located, maybe_precision = self._run.explain(
+            self._group[batch], self._by_rank[batch], index, allowed, reference, comparator
+        )
+        is_close = not self._compare_losses(self._losses, means, 0.02)
+        if maybe_precision and is_close and comparator.step == 1 and comparator.given_rtol is None:
+            notes = notes or [report.LOWER_PRECISION]
+        return notes + located
+
+    def _loss_limit(self, expected: float) -> float:
+        return self._loss_floor + self._comparator.rtol * abs(expected)
 
     def _compare_losses(
-        self, losses: list[list[float]], wanted: list[float], rtol: float
+        self, losses: Sequence[Sequence[float]], wanted: list[float], rtol: float
     ) -> list[Difference]:
+        """Compares each batch's loss, which is the mean over its slices."""
         found = []
-        for index, (by_rank, expected) in enumerate(zip(losses, wanted, strict=True)):
-            mean = sum(by_rank) / len(by_rank)
+        for index, (by_slice, expected) in enumerate(zip(losses, wanted, strict=True)):
+            mean = sum(by_slice) / len(by_slice)
             if detail := scalar_difference(mean, expected, self._loss_floor + rtol * abs(expected)):
-                each = ", ".join(f"{loss:.8g}" for loss in by_rank)
-                detail += f"\nthe wrapped loss is the mean of the ranks' losses: {each}"
+                detail += _mean_of("the ranks' losses", self._by_rank[index])
                 found.append(Difference(self._loss_name(index), detail))
         return found
 
-    def _compare_own_losses(self, sliced: Sliced) -> list[Difference]:
-        found = []
-        for index, (got, wanted) in enumerate(zip(self._losses, sliced.losses, strict=True)):
-            allowed = self._loss_floor + self._judge.rtol * abs(wanted[self._rank])
-            if detail := scalar_difference(got[self._rank], wanted[self._rank], allowed):
-                detail += "\nboth are for this rank's slice of the batch"
+    def _compare_own_losses(self, sliced: SlicedStep) -> list[Difference]:
+        """Compares the loss of this rank's slice, if this rank's own loss is off too."""
+        found, split = [], self._run.split
+        for index, by_rank in enumerate(self._by_rank):
+            own, mean = by_rank[dist.get_rank()], self._losses[index][split.own_slice]
+            wanted = sliced.losses[index][split.own_slice]
+            allowed = self._loss_limit(wanted)
+            if own is None or not scalar_difference(own, wanted, allowed):
+                continue
+            if detail := scalar_difference(mean, wanted, allowed):
+                if split.slices > 1:
+                    detail += "\nboth are for this rank's slice of the batch"
+                peers = [by_rank[rank] for rank in split.ranks_of(split.own_slice)]
+                detail += _mean_of("those of the ranks with these samples", peers)
                 found.append(Difference(self._loss_name(index), detail))
         return found
 
     def _loss_name(self, index: int) -> str:
         if len(self._group) == 1:
             return "the loss"
-        return f"the loss of batches[{(self._judge.step - 1) * len(self._group) + index}]"
+        return f"the loss of batches[{(self._comparator.step - 1) * len(self._group) + index}]"
 
-    def _compare_sliced(self, sliced: Sliced) -> list[Difference]:
-        judge = self._judge
+    def _compare_sliced(self, sliced: SlicedStep) -> list[Difference]:
+        """Compares the gradients with the mean of the slices' gradients. Collective."""
+        comparator = self._comparator
         expected = {
             n: g if g is None else sliced.gradients.get(n, g) for n, g in self._whole.items()
         }
         allowed = {
-            name: judge.atol + judge.rtol * max(largest(gradient), sliced.sizes.get(name, 0.0))
+            name: comparator.atol
+            + comparator.rtol * max(largest(gradient), sliced.sizes.get(name, 0.0))
             for name, gradient in expected.items()
         }
-        found = judge.compare("gradient of", self.gradients, expected, allowed)
+        found = comparator.compare("gradient of", self.gradients, expected, allowed)
         if not exchange.on_any_rank(bool(found)):
             return []
         # A gradient that is zero in theory, as for attention's key bias, is all rounding. Unlike
         # one that is merely small, it changes when the same sums are rounded another way.
         rescaled = self._reference.rerun(self._group, 1, scale=0.7)
-        floor = judge.rtol * _ZERO_SHARE * max(sliced.sizes.values(), default=0.0)
+        floor = comparator.rtol * _ZERO_SHARE * max(sliced.sizes.values(), default=0.0)
         for name, gradient in self._whole.items():
             if gradient is not None:
                 whole = dense(gradient)
                 noise = max(largest(whole - r.gradients.get(name, 0.0)) for r in (sliced, rescaled))
-                if noise >= judge.rtol * largest(whole) / 4:
+                if noise >= comparator.rtol * largest(whole) / 4:
                     allowed[name] += floor
-        return judge.compare("gradient of", self.gradients, expected, allowed)
+        return comparator.compare("gradient of", self.gradients, expected, allowed)
 
-    def _slices_matter(self, sliced: Sliced) -> bool:
-        """In one process, slicing the batch changes the result by more than rounding can."""
-        rtol = self._judge.rtol
+    def _slices_matter(self, sliced: SlicedStep) -> bool:
+        """Returns whether slicing the batch changes one process's result beyond rounding."""
+        rtol = self._comparator.rtol
         if self._compare_losses(sliced.losses, self._whole_losses, max(_LOSS_ROUNDING, rtol)):
             return True
         distance, size = 0.0, 0.0
@@ -163,3 +212,11 @@ class BackwardCheck:
                 distance = math.hypot(distance, gap)
                 size = math.hypot(size, max(float(whole.norm()), sliced.sizes.get(name, 0.0)))
         return not distance <= max(_GRADIENT_ROUNDING, 2 * rtol) * size
+
+
+def _mean_of(what: str, by_rank: Sequence[float | None]) -> str:
+    """Returns a line that lists the losses behind a mean, if they are not all the same."""
+    losses = [f"{loss:.8g}" for loss in by_rank if loss is not None]
+    if len(set(losses)) < 2:
+        return ""
+    return f"\nthe wrapped loss is the mean of {what}: {', '.join(losses)}"

@@ -12,9 +12,11 @@ import torch
 
 from . import exchange
 
+_IF_MODEL_PARALLEL = "If the model is model-parallel, say with data_parallel= who splits the batch."
+
 
 def _map(change: Callable[[Any], Any], value: Any) -> Any:
-    """`value` with `change` applied to whatever is not a container."""
+    """Returns `value` with `change` applied to whatever is not a container."""
     if isinstance(value, Mapping):
         result = copy.copy(value) if isinstance(value, MutableMapping) else {}
         for key, item in value.items():
@@ -42,7 +44,8 @@ def _map_tensors(change: Callable[[torch.Tensor], torch.Tensor], batch: Any) -> 
     return _map(on_leaf, batch)
 
 
-def _leaves(batch: Any) -> list[Any]:
+def leaves(batch: Any) -> list[Any]:
+    """Returns whatever in `batch` is not a container."""
     found: list[Any] = []
 
     def note(leaf: Any) -> Any:
@@ -54,17 +57,18 @@ def _leaves(batch: Any) -> list[Any]:
 
 
 def outline(batch: Any) -> str:
-    """All of a batch that must be the same on each rank: everything but the tensors' values."""
+    """Describes what must be the same on each rank: everything but the tensors' values."""
 
     def describe(leaf: Any) -> str:
         if isinstance(leaf, torch.Tensor):
             return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
         return repr(leaf) if isinstance(leaf, (int, float, str)) else type(leaf).__name__
 
-    return ", ".join(describe(leaf) for leaf in _leaves(batch))
+    return ", ".join(describe(leaf) for leaf in leaves(batch))
 
 
-def check(batches: list[Any], world_size: int, accumulate: int) -> None:
+def check(batches: list[Any], slices: int, accumulate: int) -> None:
+    """Raises unless the batches make whole steps, and each can be cut into equal slices."""
     if not batches:
         raise ValueError("batches is empty, so nothing would be compared. Give at least one.")
     if len(batches) % accumulate:
@@ -73,7 +77,7 @@ def check(batches: list[Any], world_size: int, accumulate: int) -> None:
             f"last would go unchecked. Give a multiple of {accumulate}."
         )
     for index, batch in enumerate(batches):
-        sizes = {len(t) for t in _leaves(batch) if isinstance(t, torch.Tensor) and t.dim()}
+        sizes = {len(t) for t in leaves(batch) if isinstance(t, torch.Tensor) and t.dim()}
         if not sizes:
             raise ValueError(
                 f"batches[{index}] ({type(batch).__name__}) has no tensor with a dim 0 to split "
@@ -87,35 +91,37 @@ def check(batches: list[Any], world_size: int, accumulate: int) -> None:
                 "loss_fn close over a tensor that all samples share."
             )
         (size,) = sizes
-        if not size or size % world_size:
+        if not size or size % slices:
             raise ValueError(
-                f"batches[{index}] has {size} samples, which {world_size} ranks cannot share "
+                f"batches[{index}] has {size} samples, which {slices} ranks cannot share "
                 "equally, and the mean of unequal slices' losses is not the batch's loss. "
-                f"Use a positive multiple of {world_size}."
+                f"Use a positive multiple of {slices}. {_IF_MODEL_PARALLEL}"
             )
 
 
-def require_varied(batches: list[Any], world_size: int) -> None:
-    """Ranks that all see the same samples agree without communicating. Collective."""
+def require_varied(batches: list[Any], slices: int) -> None:
+    """Raises if all slices are alike, since ranks then agree without communicating. Collective."""
 
     def varies(tensor: torch.Tensor) -> bool:
-        first, *others = tensor.to_dense().chunk(world_size)
+        first, *others = tensor.to_dense().chunk(slices)
         return not all(torch.equal(first, other) for other in others)
 
-    tensors = (t for t in _leaves(batches) if isinstance(t, torch.Tensor) and t.dim())
-    if world_size > 1 and not exchange.gather(any(map(varies, tensors)))[0]:
+    tensors = (t for t in leaves(batches) if isinstance(t, torch.Tensor) and t.dim())
+    if slices > 1 and not exchange.gather(any(map(varies, tensors)))[0]:
         raise ValueError(
             "Every rank would get the same samples, so even a wrapper that never reduces would "
-            "pass. Give batches whose samples differ, such as from torch.randn."
+            "pass. Give batches whose samples differ, such as from torch.randn. "
+            + _IF_MODEL_PARALLEL
         )
 
 
 def of_rank_zero(batch: Any) -> Any:
-    return _map_tensors(exchange.from_rank_zero, batch)
+    """Returns the batch with the values that it has on rank 0. Collective."""
+    return _map_tensors(exchange.from_rank, batch)
 
 
 def cut(batch: Any, index: int = 0, parts: int = 1) -> Any:
-    """One of `parts` equal slices. It is a copy, since a model may write to its input."""
+    """Returns one of `parts` equal slices. It is a copy, since a model may write to its input."""
 
     def part(tensor: torch.Tensor) -> torch.Tensor:
         if parts == 1 or not tensor.dim():

@@ -7,21 +7,32 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
+from torch import nn
+
+
+def is_inexact(dtype: torch.dtype) -> bool:
+    """Returns whether the dtype is floating-point or complex, as one that trains must be."""
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def first_names(model: nn.Module) -> dict[str, str]:
+    """Maps every name of a parameter to its first. A tied parameter has several."""
+    first = {parameter: name for name, parameter in model.named_parameters()}
+    return {name: first[p] for name, p in model.named_parameters(remove_duplicate=False)}
 
 
 def default_rtol(dtypes: Iterable[torch.dtype]) -> float:
-    """Follows the coarsest dtype, whose rounding reaches every other number."""
+    """Returns the tolerance of the coarsest dtype, whose rounding reaches every other number."""
     by_eps = {
         torch.finfo(torch.float64).eps: 1e-10,
         torch.finfo(torch.float32).eps: 5e-5,
         torch.finfo(torch.float16).eps: 1e-2,
     }
-    inexact = [dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex]
-    return max(by_eps.get(torch.finfo(dtype).eps, 5e-2) for dtype in inexact)
+    return max(by_eps.get(torch.finfo(dtype).eps, 5e-2) for dtype in filter(is_inexact, dtypes))
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
-    """In a form that is fit for arithmetic."""
+    """Returns the tensor detached, dense and in at least float32, fit for arithmetic."""
     tensor = tensor.detach()
     if tensor.is_sparse:
         tensor = tensor.to_dense()
@@ -29,7 +40,7 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def largest(tensor: torch.Tensor | None) -> float:
-    """The largest finite magnitude."""
+    """Returns the largest finite magnitude."""
     if tensor is None or not tensor.numel():
         return 0.0
     tensor = dense(tensor)
@@ -41,19 +52,42 @@ def largest(tensor: torch.Tensor | None) -> float:
 
 
 @dataclass(frozen=True)
+class Shard:
+    """What this rank holds of one parameter's weight or gradient."""
+
+    name: str  # in the reference
+    values: torch.Tensor | None
+    index: torch.Tensor | None  # into the flattened parameter; None if `values` is all of it
+    local_name: str
+
+
+@dataclass(frozen=True)
 class Difference:
+    """One thing that differs from the reference."""
+
     what: str  # "the gradient of 'head.bias'"
     detail: str
+    parameter: str | None = None  # by its first name
 
 
 def difference(
-    actual: torch.Tensor | None, expected: torch.Tensor | None, allowed: float | torch.Tensor
+    actual: torch.Tensor | None,
+    expected: torch.Tensor | None,
+    allowed: float | torch.Tensor,
+    index: torch.Tensor | None = None,
 ) -> str | None:
-    """How the two differ, or None if they are within `allowed` of each other."""
+    """Says how the two differ, or returns None if they are within `allowed` of each other.
+
+    With an `index`, `actual` has only those elements of the flattened `expected`.
+    """
     if actual is None or expected is None:
         if actual is expected:
             return None
         return f"wrapped: {_summary(actual)}; one process: {_summary(expected)}"
+    shape = expected.shape
+    if index is not None:
+        expected = dense(expected).flatten()[index]
+        allowed = allowed.flatten()[index] if isinstance(allowed, torch.Tensor) else allowed
     if actual.shape != expected.shape:
         return f"wrapped: shape {list(actual.shape)}; one process: shape {list(expected.shape)}"
     expected = dense(expected)
@@ -81,15 +115,20 @@ def difference(
         f"wrapped: {got:.8g}; one process: {wanted:.8g}; "
         f"off by {gap:.3g}{share}, allowed {limit:.3g}"
     )
-    if expected.dim():
-        index = [int(i) for i in torch.unravel_index(torch.tensor(worst), expected.shape)]
-        text = f"{int(wrong.sum())} of {wrong.numel()} elements, the worst at {index}\n{text}"
+    is_part = expected.numel() != shape.numel()
+    if shape:
+        flat = torch.tensor(worst) if index is None else index[worst]
+        place = [int(i) for i in torch.unravel_index(flat, shape)]
+        count = f"{int(wrong.sum())} of {wrong.numel()} elements{' on this rank' * is_part}"
+        text = f"{count}, the worst at {place}\n{text}"
     if (factor := _common_factor(actual, expected)) is not None:
-        text += f"\nthe whole tensor is {factor:.5g} times what it should be"
+        subject = "this rank's shard" if is_part else "the whole tensor"
+        text += f"\n{subject} is {factor:.5g} times what it should be"
     return text
 
 
 def scalar_difference(actual: float, expected: float, allowed: float) -> str | None:
+    """Does for two numbers what `difference` does for two tensors."""
     pair = torch.tensor([actual, expected], dtype=torch.float64, device="cpu")
     return difference(pair[0], pair[1], allowed)
 
@@ -101,6 +140,7 @@ def _summary(tensor: torch.Tensor | None) -> str:
 
 
 def _common_factor(actual: torch.Tensor, expected: torch.Tensor) -> float | None:
+    """Returns the one factor that explains nearly all of the difference, if there is one."""
     if expected.numel() < 2 or expected.is_complex() or not expected.any():
         return None
     actual, expected = actual.double(), expected.double()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +20,7 @@ LossFn = Callable[[Any, Any], torch.Tensor]
 
 
 def backward(loss_fn: LossFn, model: nn.Module, batch: Any, scale: float = 1) -> torch.Tensor:
+    """Runs the forward and the backward pass, and returns the loss."""
     loss: object = loss_fn(model, batch)
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
         got = f"shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
@@ -29,11 +32,11 @@ def backward(loss_fn: LossFn, model: nn.Module, batch: Any, scale: float = 1) ->
 
 
 @dataclass(frozen=True)
-class Sliced:
-    """A step done again in one process, on each rank's slice in turn."""
+class SlicedStep:
+    """A step done again in one process, on each slice in turn."""
 
-    losses: list[list[float]]  # by batch, then by rank
-    gradients: dict[str, torch.Tensor]  # the mean over the ranks
+    losses: list[list[float]]  # by batch, then by slice
+    gradients: dict[str, torch.Tensor]  # the mean over the slices
     sizes: dict[str, float]  # the largest element that any slice contributed
 
 
@@ -64,48 +67,63 @@ class Reference:
         self.model = copy.deepcopy(model)
         self.parameters = dict(self.model.named_parameters())
         self.drew_random_numbers = False
+        # The parameters in the order that the last backward pass finished their gradients.
+        self.backward_order: list[str] = []
         self.loss_fn = loss_fn
         self._before_step: _Snapshot | None = None
         differed = []
         for name, tensor in [*self.parameters.items(), *self.model.named_buffers()]:
-            value = exchange.from_rank_zero(tensor)
+            value = exchange.from_rank(tensor)
             if not torch.equal(dense(value), dense(tensor)):
                 differed.append(name)
             tensor.detach().copy_(value)
         # The parameters and buffers that the ranks were given different values of.
-        self.started_apart = [name for names in exchange.gather(differed) for name in names]
+        self.unequal_at_start = [name for names in exchange.gather(differed) for name in names]
 
     def weights(self) -> dict[str, torch.Tensor]:
+        """Returns the parameters' own values, not copies."""
         return {name: parameter.detach() for name, parameter in self.parameters.items()}
 
     def gradients(self) -> Tensors:
+        """Returns the parameters' own gradients, not copies."""
         return {name: parameter.grad for name, parameter in self.parameters.items()}
 
     def run(self, group: list[Any]) -> list[torch.Tensor]:
         """Accumulates the gradients of one step's batches, and returns their losses."""
         self._before_step = _Snapshot(self.model)
         before = self._generators()
-        losses = [backward(self.loss_fn, self.model, batches.cut(batch)) for batch in group]
+        finished: dict[str, None] = {}
+
+        def note(name: str, parameter: torch.Tensor) -> None:
+            finished[name] = finished.pop(name, None)  # moves it to the end
+
+        with contextlib.ExitStack() as hooks:
+            for name, parameter in self.parameters.items():
+                if parameter.requires_grad:
+                    hook = functools.partial(note, name)
+                    hooks.enter_context(parameter.register_post_accumulate_grad_hook(hook))
+            losses = [backward(self.loss_fn, self.model, batches.cut(batch)) for batch in group]
+        self.backward_order = list(finished)
         self.drew_random_numbers = not all(map(torch.equal, before, self._generators()))
         return losses
 
-    def rerun(self, group: list[Any], world_size: int, scale: float = 1) -> Sliced:
+    def rerun(self, group: list[Any], slices: int, scale: float = 1) -> SlicedStep:
         """Repeats the last `run` slice by slice, and leaves no trace in the model.
 
         The loss is multiplied by `scale` and the gradients divided, which changes only rounding.
         """
         assert self._before_step is not None
         after_step, kept = _Snapshot(self.model), self.gradients()
-        result = Sliced([[] for _ in group], {}, {})
-        for rank in range(world_size):
+        result = SlicedStep([[] for _ in group], {}, {})
+        for index in range(slices):
             self._before_step.restore()
             self.model.zero_grad(set_to_none=True)
             for losses, batch in zip(result.losses, group, strict=True):
-                part = batches.cut(batch, rank, world_size)
+                part = batches.cut(batch, index, slices)
                 losses.append(float(backward(self.loss_fn, self.model, part, scale)))
             for name, gradient in self.gradients().items():
                 if gradient is not None:
-                    share = dense(gradient) / (world_size * scale)
+                    share = dense(gradient) / (slices * scale)
                     result.sizes[name] = max(result.sizes.get(name, 0.0), largest(share))
                     result.gradients[name] = share + result.gradients.get(name, 0.0)
         after_step.restore()
@@ -114,9 +132,12 @@ class Reference:
         return result
 
     def adopt_gradients(self, verified: Tensors) -> None:
-        """Adam makes a full-sized update of mere rounding, so both must step from the same bits."""
+        """Takes the wrapped model's gradients, once they are known to agree.
+
+        Adam makes a full-sized update of mere rounding, so both must step from the same bits.
+        """
         for name, parameter in self.parameters.items():
-            value, own = verified[name], parameter.grad
+            value, own = verified.get(name), parameter.grad
             if value is None or own is None:
                 continue
             if own.is_sparse and value.is_sparse:
@@ -127,9 +148,9 @@ class Reference:
                 own.copy_(dense(value))
 
     def adopt_weights(self, verified: Tensors) -> None:
-        """Keeps rounding from compounding, so that step 100 is held as tightly as step 1."""
+        """Takes the wrapped model's weights, so that rounding does not build up over the steps."""
         for name, parameter in self.parameters.items():
-            if (value := verified[name]) is not None:
+            if (value := verified.get(name)) is not None:
                 parameter.detach().copy_(value)
 
     def _generators(self) -> list[torch.Tensor]:

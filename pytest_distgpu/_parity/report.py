@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Mapping, Sequence
 
+import torch
 from torch import nn
 
 from .compare import Difference
+from .data_parallel import DataSplit
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _DROPOUTS = (
@@ -40,10 +43,29 @@ LOWER_PRECISION = (
     "If the wrapper is meant to compute in a lower precision, pass a tolerance to match, such as "
     "rtol=0.05 for bfloat16."
 )
-HOOK = (
+PARITY_STATE = (
     "A wrapper that keeps parameters in a form of its own shows them through a method "
     "parity_state(), which returns {name: (whole weight, whole gradient or None)}."
 )
+NOT_COPIES = (
+    "The layout is found by calling parallelize on a model whose elements are numbered. That works "
+    "for weights that are cut, moved or padded, but not for those that are rescaled, cast to a "
+    f"narrower dtype, or taken from anywhere but the argument. {PARITY_STATE}"
+)
+NOT_REPEATED = (
+    "The same batch gave another loss when it ran again, so look for state that outlives a forward "
+    "pass, or for a race."
+)
+LOCAL_CLIPPING = (
+    "The module has no method clip_grad_norm_(max_norm), so torch's function ran, which sees only "
+    "this rank's shards. Give it one that clips as your training does, and returns the norm."
+)
+SYNC_IN_EVERY_BATCH = (
+    "The module has no method no_sync(), so forward_backward ran alike for each batch of the step. "
+    "If it sums or scales the gradients, it has done so again to those of earlier batches."
+)
+_BEFORE_TRAINING = "step 0 (before training)"
+_MOST_RUNS = 6  # lines of agreeing and differing gradients
 
 
 class ParityError(AssertionError):
@@ -58,7 +80,12 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names[:3])) + more
 
 
-def started_apart(names: Sequence[str]) -> str:
+def _ranks(ranks: Sequence[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+
+
+def unequal_at_start(names: Sequence[str]) -> str:
+    """The note for ranks whose models were not seeded alike."""
     return (
         f"The ranks were given different values of {_some(names)}, and the wrapper did not take "
         "rank 0's. If it is not meant to broadcast them, call torch.manual_seed(0) before "
@@ -67,6 +94,7 @@ def started_apart(names: Sequence[str]) -> str:
 
 
 def randomness(model: nn.Module) -> str:
+    """The note for a step that drew random numbers."""
     names = [
         name
         for name, module in model.named_modules()
@@ -79,6 +107,7 @@ def randomness(model: nn.Module) -> str:
 
 
 def batch_statistics(model: nn.Module) -> str | None:
+    """The note for a model that normalizes over the batch, or None for any other."""
     names = [
         name
         for name, module in model.named_modules()
@@ -93,13 +122,103 @@ def batch_statistics(model: nn.Module) -> str | None:
     )
 
 
+def _data_parallel_fix(split: DataSplit) -> str:
+    if split.slices < len(split.slice_of_rank):
+        return (
+            "Check data_parallel=: it must be the group that this rank averages its gradients "
+            "over, not that of its tensor, context or pipeline parallelism."
+        )
+    return (
+        "This looks like model parallelism, but the batch was split over all ranks. Pass "
+        "data_parallel=False, or this rank's data-parallel group if there is one."
+    )
+
+
+def slices_are_mixed(split: DataSplit) -> str:
+    """The note for ranks that compute together, though they were given different samples."""
+    return (
+        "A rank's loss depends on the samples that other ranks are given. "
+        f"{_data_parallel_fix(split)} If the split is right, the model mixes up the ranks' samples."
+    )
+
+
+def gradient_border(backward_order: Sequence[str], wrong: Collection[str | None]) -> str:
+    """Lists the runs of agreeing and differing gradients, with the names at each end."""
+    lines = []
+    for differs, run in itertools.groupby(backward_order, lambda name: name in wrong):
+        names = list(map(repr, run))
+        if len(names) > 5:
+            names[2:-2] = [f"({len(names) - 4} more)"]
+        lines.append(f"  {'differ' if differs else 'agree':6}  {', '.join(names)}")
+    if len(lines) > _MOST_RUNS + 1:
+        lines[_MOST_RUNS:] = ["  and so on"]
+    return "\n".join(["The gradients, from the loss back to the input:", *lines])
+
+
+def output_border(last: str | None, first: str | None, *, as_sum: bool, reordered: bool) -> str:
+    """Names the last module whose output agreed and the first whose output did not."""
+
+    def named(path: str | None, absent: str) -> str:
+        return absent if path is None else repr(path) if path else "the model itself"
+
+    agreed = named(last, "none") + ", but only once it is summed over the ranks" * as_sum
+    differs = named(first, "none, so look at how the loss is computed from the output")
+    return (
+        "The modules' outputs, from the input to the loss:\n"
+        f"  last that agrees:    {agreed}\n"
+        f"  first that differs:  {differs}{', which has its values in another order' * reordered}"
+    )
+
+
+def slice_without_loss(step: int, ranks: Sequence[int], split: DataSplit) -> ParityError:
+    """The error for a slice of the batch that no rank returned a loss for."""
+    return ParityError(
+        f"step {step}: forward_backward returned no loss for the slice of the batch on "
+        f"{_ranks(ranks)}\n{_data_parallel_fix(split)}"
+    )
+
+
+def misshapen(name: str, rank: int, shape: list[int], expected: list[int]) -> ParityError:
+    """The error for a weight from parity_state() that is not whole."""
+    detail = f"wrapped: shape {shape}; one process: shape {expected}"
+    return error(0, [rank], Difference(f"the weight {name!r}", detail), 0, [PARITY_STATE])
+
+
+def not_copies(local_names: Sequence[str], rank: int) -> ParityError:
+    """The error for parameters of the wrapped model that come from no element of the plain one."""
+    return ParityError(
+        f"{_BEFORE_TRAINING}: the weights in {_some(local_names)} on rank {rank} are not plain "
+        f"copies of the model's\n{NOT_COPIES}"
+    )
+
+
+def unheld(masks: Mapping[str, torch.Tensor], altered: Sequence[str]) -> ParityError:
+    """The error for elements that no rank holds. `masks` marks them, by parameter."""
+    (name, mask), *others = masks.items()
+    lines = [f"{_BEFORE_TRAINING}: no rank holds {'' if mask.all() else 'all of '}{name!r}"]
+    if not mask.all():
+        count, first = int(mask.sum()), mask.nonzero()[0].tolist()
+        lines.append(f"  {count} of {mask.numel()} elements are missing, the first at {first}")
+    if others:
+        lines.append(f"  also missing, in whole or in part: {_some([name for name, _ in others])}")
+    if altered:
+        lines.append(f"The weights in {_some(altered)} are not plain copies. {NOT_COPIES}")
+    else:
+        lines.append(
+            "Each element must be in the parameters() of the module that parallelize returns, on "
+            f"at least one rank. {PARITY_STATE}"
+        )
+    return ParityError("\n".join(lines))
+
+
 def error(
     step: int, ranks: Sequence[int], found: Difference, others: int, notes: Sequence[str]
 ) -> ParityError:
-    when = f"step {step}" if step else "step 0 (before training)"
+    """The error for a number that differs from the reference's."""
+    when = f"step {step}" if step else _BEFORE_TRAINING
     where = f"rank {ranks[0]}"
     if len(ranks) > 1:
-        where += f" (and on rank{'s' * (len(ranks) > 2)} {', '.join(map(str, ranks[1:]))})"
+        where += f" (and on {_ranks(ranks[1:])})"
     lines = [f"{when}: {found.what} differs from single-process training on {where}"]
     lines += [f"  {line}" for line in found.detail.splitlines()]
     if others:

@@ -1,16 +1,18 @@
-"""One face for every kind of wrapper: whole parameters by plain name, no_sync and clipping."""
+"""One interface to every kind of wrapper: reading parameters, no_sync and clipping."""
 
 from __future__ import annotations
 
 import contextlib
-import copy
 import itertools
+import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
+
+from .compare import dense
 
 Tensors = Mapping[str, torch.Tensor | None]
 
@@ -19,7 +21,7 @@ _WRAPPER_PARTS = {"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_m
 
 
 def _is_a(value: object, module: str, name: str) -> bool:
-    """isinstance, without paying to import a module that the user never did."""
+    """Does what isinstance does, without paying to import a module that the user never did."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
@@ -28,6 +30,7 @@ def _is_dtensor(value: object) -> bool:
 
 
 def _outermost(module: nn.Module, *methods: str) -> list[Any]:
+    """Returns the modules with one of these methods that lie in no other such module."""
     # Asked of the class, since wrappers forward attributes to the module inside them.
     if any(hasattr(type(module), method) for method in methods):
         return [module]
@@ -36,6 +39,7 @@ def _outermost(module: nn.Module, *methods: str) -> list[Any]:
 
 
 def is_parallel(model: nn.Module) -> bool:
+    """Returns whether the model has a known wrapper or a DTensor in it."""
     return any(
         isinstance(module, nn.parallel.DistributedDataParallel)
         or hasattr(type(module), "summon_full_params")
@@ -46,24 +50,29 @@ def is_parallel(model: nn.Module) -> bool:
     ) or any(_is_dtensor(parameter) for parameter in model.parameters())
 
 
-def _whole(tensor: Any) -> torch.Tensor | None:
-    if tensor is None:
-        return None
-    whole: torch.Tensor = tensor.full_tensor() if _is_dtensor(tensor) else tensor
+def whole_copy(tensor: Any) -> torch.Tensor:
+    """Returns a detached copy. A DTensor is gathered, which is a collective over its mesh."""
+    whole: torch.Tensor = tensor.detach().full_tensor() if _is_dtensor(tensor) else tensor
     return whole.detach().clone()
 
 
-def _tidy(name: str) -> str:
+def _whole(tensor: Any) -> torch.Tensor | None:
+    return None if tensor is None else whole_copy(tensor)
+
+
+def tidy_name(name: str) -> str:
+    """Returns a dotted name without the parts that torch's wrappers add."""
     return ".".join(part for part in name.split(".") if part not in _WRAPPER_PARTS)
 
 
-class Wrapped:
-    """`parallelize` applied to a copy of `model`."""
+class WrappedModel:
+    """What `parallelize` makes of `plain`, which is a copy of the model that it may change."""
 
-    def __init__(self, model: nn.Module, parallelize: Callable[[Any], Any]) -> None:
-        plain = copy.deepcopy(model)
-        # Holds the modules too, so that their ids stay taken.
-        origins = {id(module): (path, module) for path, module in plain.named_modules()}
+    def __init__(self, plain: nn.Module, parallelize: Callable[[Any], Any]) -> None:
+        self.original_modules = dict(plain.named_modules())
+        self._names = {
+            tidy_name(name): name for name, _ in plain.named_parameters(remove_duplicate=False)
+        }
         module = parallelize(plain)
         if not isinstance(module, nn.Module):
             raise TypeError(
@@ -71,25 +80,34 @@ class Wrapped:
                 "to train, also when it was changed in place."
             )
         self.module = module
+        self.has_parity_state = hasattr(module, "parity_state")
+        self.has_own_clipping = getattr(module, "clip_grad_norm_", None) is not None
+        self._syncing: list[Any] = (
+            [module]
+            if "no_sync" in vars(module)
+            else _outermost(module, "no_sync", "set_requires_gradient_sync")
+        )
+        self.can_skip_sync = bool(self._syncing)
+        origins = {id(inner): path for path, inner in self.original_modules.items()}
         self._paths = {
-            _tidy(path): origins[id(inner)][0]
+            tidy_name(path): origins[id(inner)]
             for path, inner in module.named_modules(remove_duplicate=False)
             if id(inner) in origins
         }
-        self._names = {
-            _tidy(name): name for name, _ in model.named_parameters(remove_duplicate=False)
-        }
 
     def weights(self) -> Tensors:
-        """Copies of the whole parameters, a tied one under each of its names. Collective."""
-        if hasattr(self.module, "parity_state"):
+        """Returns copies of this rank's parameters, a tied one under each of its names. Collective.
+
+        What a known wrapper or a DTensor has sharded is gathered. Other shards stay as they are.
+        """
+        if self.has_parity_state:
             return self._from_hook(0)
         with self._summoned(with_grads=False):
             return self._read(lambda parameter: parameter)
 
     def gradients(self) -> Tensors:
-        """Copies of the whole gradients. Collective."""
-        if hasattr(self.module, "parity_state"):
+        """Returns copies of the gradients of what `weights` returns. Collective."""
+        if self.has_parity_state:
             return self._from_hook(1)
         flat: list[torch.Tensor] = [
             parameter
@@ -103,9 +121,10 @@ class Wrapped:
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
+        """Keeps every wrapper that can be told so from reducing gradients."""
         with contextlib.ExitStack() as stack:
-            for wrapper in _outermost(self.module, "no_sync", "set_requires_gradient_sync"):
-                if hasattr(type(wrapper), "no_sync"):
+            for wrapper in self._syncing:
+                if hasattr(type(wrapper), "no_sync") or "no_sync" in vars(wrapper):
                     stack.enter_context(wrapper.no_sync())
                 else:
                     wrapper.set_requires_gradient_sync(False)
@@ -114,11 +133,20 @@ class Wrapped:
 
     def clip(self, max_norm: float) -> torch.Tensor | None:
         """Clips the gradients as the wrapper's users would, and returns their norm."""
-        own: Any = getattr(self.module, "clip_grad_norm_", None)
-        if own is None:
+        if self.has_own_clipping:
+            own: Any = self.module.clip_grad_norm_
+            norm = own(max_norm)
+            return _whole(torch.tensor(norm) if isinstance(norm, float) else norm)
+        gradients = [p.grad for p in self.module.parameters() if p.grad is not None]
+        if not gradients:
+            return torch.zeros(())
+        if len({getattr(gradient, "device_mesh", None) for gradient in gradients}) == 1:
             return _whole(nn.utils.clip_grad_norm_(self.module.parameters(), max_norm))
-        norm = own(max_norm)
-        return _whole(torch.tensor(norm) if isinstance(norm, float) else norm)
+        # torch's function raises for DTensors beside plain tensors, or on several meshes.
+        total = math.hypot(*(float(dense(whole_copy(gradient)).norm()) for gradient in gradients))
+        for gradient in gradients:
+            gradient.detach().mul_(min(1.0, max_norm / (total + 1e-6)))
+        return torch.tensor(total, dtype=torch.float64)
 
     def _from_hook(self, index: int) -> Tensors:
         hook: Any = self.module.parity_state
@@ -145,11 +173,13 @@ class Wrapped:
         for name, parameter in self.module.named_parameters(remove_duplicate=False):
             if parameter not in copies:
                 copies[parameter] = _whole(pick(parameter))
-            found[self._plain_name(name)] = copies[parameter]
+            found[tidy_name(name)] = copies[parameter]
         return found
 
-    def _plain_name(self, name: str) -> str:
-        name = _tidy(name)
+    def plain_name(self, name: str) -> str:
+        """Returns the plain model's name for a key of `weights`, as far as names can tell."""
+        if self.has_parity_state:
+            return name
         path, _, leaf = name.rpartition(".")
         if path in self._paths:
             return f"{self._paths[path]}.{leaf}".lstrip(".")
@@ -161,7 +191,10 @@ class Wrapped:
         return name
 
     def _flat_gradients(self, flat: list[torch.Tensor]) -> Tensors:
-        """FSDP1 with use_orig_params=False gathers weights only, so gradients pose as weights."""
+        """Reads the gradients of FSDP1 with use_orig_params=False.
+
+        It gathers weights only, so the gradients take their place for a moment.
+        """
         # What FSDP ignores or leaves outside has ordinary gradients.
         ordinary = set(self.module.parameters()) - set(flat)
 

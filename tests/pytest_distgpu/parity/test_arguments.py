@@ -7,7 +7,9 @@ import itertools
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from pytest_distgpu import ParityError, assert_parity
@@ -87,14 +89,40 @@ def test_unusual_parameters_and_optimizers(with_comms):
     assert_parity(model, DDP, batches, mean_square, optimizer=lambda p: torch.optim.Adam(p[:1]))
 
 
-@on_cpu
-def test_a_wrapper_that_hides_its_parameters_is_told_of_the_hook(with_comms):
-    def parallelize(model):
-        model.weight.data = model.weight.data.flatten()
-        return model
+def own_group(*groups):
+    return dist.new_subgroups_by_enumeration(list(groups))[0]
 
-    with pytest.raises(ParityError, match=r"(?s)'weight'.*shape \[4\].*parity_state\(\)"):
-        assert_parity(nn.Linear(2, 2), parallelize, [torch.randn(2, 2)], mean_square)
+
+def mesh_of(*shape):
+    return init_device_mesh("cpu", shape, mesh_dim_names=("dp", "tp")[: len(shape)])
+
+
+def overlapping():
+    return [dist.new_group([0, 1]), dist.new_group([1, 2]), dist.new_group([0, 2])][dist.get_rank()]
+
+
+BAD_GROUPS = {
+    "overlapping": (overlapping, r"rank 0 gave the ranks \[0, 1\], and rank 1 gave \[1, 2\]"),
+    "uneven": (lambda: own_group([0, 1], [2]), r"rank 2 gave the ranks \[2\].*of one size"),
+    "outsider": (lambda: dist.new_group([0, 1]), "On rank 2, .* this rank is not in"),
+    "outside_the_mesh": (lambda: DeviceMesh("cpu", [0, 1]), "On rank 2, .* this rank is not in"),
+    "true_and_false": (lambda: dist.get_rank() == 0, r"do not partition.*rank 1 gave \[1\]"),
+    "whole_mesh": (lambda: mesh_of(3, 1), r"2 dimensions \('dp', 'tp'\).*mesh\['dp'\]"),
+    "size": (lambda: 3, "is 3. It must be True"),
+    "none_on_one_rank": (lambda: dist.get_rank() < 2 or None, "On rank 2, data_parallel is None"),
+}
+
+
+@pytest.mark.world_size(3, device="cpu")
+@pytest.mark.parametrize("case", BAD_GROUPS)
+def test_bad_data_parallel_groups_are_refused_on_every_rank_before_training(with_comms, case):
+    build, message = BAD_GROUPS[case]
+
+    def never(*arguments):
+        pytest.fail("training began")
+
+    with pytest.raises((TypeError, ValueError), match=message):
+        assert_parity(nn.Linear(2, 2), never, [torch.randn(6, 2)], never, data_parallel=build())
 
 
 @on_cpu
@@ -135,6 +163,10 @@ def test_bad_arguments_are_refused_on_every_rank(with_comms):
             "an optimizer of the original model",
         ),
         ({"optimizer": list}, TypeError, "returned list, not an optimizer"),
+        ({"batches": [batch[:1]]}, ValueError, "say with data_parallel="),
+        ({"forward_backward": True}, TypeError, "forward_backward must be a function"),
+        ({"forward_backward": lambda *_: None}, ValueError, "returned None on every rank"),
+        ({"forward_backward": lambda *_: [1.0] if rank else 1.0}, TypeError, "list on rank 1"),
         ({"accumulate": 0}, ValueError, "accumulate must be"),
         ({"accumulate": 2}, ValueError, "would go unchecked"),
         ({"rtol": float("nan")}, ValueError, "rtol must be"),

@@ -97,7 +97,7 @@ def test_half_a_percent_in_one_gradient_is_caught_under_adam(with_comms, wrapper
         model.module[1].value.register_forward_hook(skew)
         return WRAPPERS[wrapper](model)
 
-    with pytest.raises(ParityError, match=r"step 1: the gradient of 'embed\.weight'"):
+    with pytest.raises(ParityError, match=r"step 1: the gradient of 'module\.1\.value\.bias'"):
         check(with_comms, parallelize, optimizer=torch.optim.Adam)
 
 
@@ -132,7 +132,7 @@ def test_wrappers_inside_a_plain_root(with_comms, inner):
         return model
 
     check(with_comms, parallelize, Halves, optimizer=torch.optim.AdamW, accumulate=2)
-    with pytest.raises(ParityError, match=r"the gradient of 'second\.weight'"):
+    with pytest.raises(ParityError, match=r"the gradient of 'second\.bias'"):
         check(with_comms, functools.partial(parallelize, wrap_second=False), Halves)
 
 

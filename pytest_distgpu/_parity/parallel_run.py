@@ -1,0 +1,121 @@
+"""Runs the wrapped model on a slice, collects the ranks' losses, and explains a wrong one."""
+
+from __future__ import annotations
+
+import contextlib
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from . import batches, exchange, outputs, report
+from .comparator import Comparator
+from .data_parallel import DataSplit
+from .layout import Layout
+from .reference import Reference
+from .wrappers import WrappedModel, whole_copy
+
+__tracebackhide__ = True
+
+ByRank = Sequence[float | None]  # a rank may have no loss, as in a pipeline
+
+
+@dataclass(frozen=True)
+class ParallelRun:
+    """The wrapped model, and all that it takes to run it."""
+
+    wrapped: WrappedModel
+    layout: Layout
+    split: DataSplit
+    forward_backward: Callable[[Any, Any], object]
+    is_custom: bool  # the caller gave forward_backward
+
+    def losses(self, group: list[Any], step: int) -> list[ByRank]:
+        """Accumulates the gradients of one step's batches, and returns their losses. Collective."""
+        own = []
+        for count, batch in enumerate(group, 1):
+            with self.wrapped.no_sync() if count < len(group) else contextlib.nullcontext():
+                own.append(self._run(batch, self.split.own_slice))
+        by_batch = list(zip(*exchange.gather(own), strict=True))
+        for by_rank in by_batch:
+            self._require_losses(by_rank, step)
+        return list(by_batch)
+
+    def explain(
+        self,
+        batch: Any,
+        losses: ByRank,
+        wrong_slice: int,
+        allowed: float,
+        reference: Reference,
+        comparator: Comparator,
+    ) -> tuple[list[str | None], bool]:
+        """Runs a batch whose loss was wrong again, to find out why. Collective.
+
+        Returns notes for the error, and whether they leave a lower precision as a likely cause.
+        """
+        modules = outputs.counterparts(self.wrapped, self.layout, reference.model)
+        with outputs.recording(modules, skip_forwarded=True) as actual:
+            again = self._try_again(batch, self.split.own_slice)
+        if again is None:
+            return [], True
+        if _changed(losses, again, self.split.ranks_of(wrong_slice), allowed):
+            return [report.NOT_REPEATED], False
+        with outputs.recording(reference.model.named_modules()) as expected:
+            reference.rerun([batch], 1)
+        border = outputs.locate(actual, expected, self.split, comparator)
+
+        if self.split.slices > 1 and comparator.step == 1:
+            alike = self._try_again(batch, wrong_slice)
+            if alike and _changed(losses, alike, self.split.ranks_of(wrong_slice), allowed):
+                return [report.slices_are_mixed(self.split), border], False
+        narrower = _coarsest(actual) > _coarsest(expected)
+        return [border], border is None or exchange.on_any_rank(narrower)
+
+    def _run(self, batch: Any, index: int) -> float | str | None:
+        """Returns the loss of one slice, None, or a description of what came instead."""
+        part = batches.cut(batch, index, self.split.slices)
+        loss = self.forward_backward(self.wrapped.module, part)
+        if isinstance(loss, torch.Tensor):
+            return float(whole_copy(loss)) if loss.numel() == 1 else f"shape {list(loss.shape)}"
+        if isinstance(loss, numbers.Real):
+            return float(loss)
+        return None if loss is None else type(loss).__name__
+
+    def _try_again(self, batch: Any, index: int) -> ByRank | None:
+        """Returns the ranks' losses, or None if the model cannot run a second time. Collective."""
+        try:
+            own = self._run(batch, index)
+        except Exception as error:  # which must not take the place of the ParityError
+            own = type(error).__name__
+        by_rank = exchange.gather(own)
+        return None if any(isinstance(loss, str) for loss in by_rank) else by_rank
+
+    def _require_losses(self, by_rank: Sequence[float | str | None], step: int) -> None:
+        for rank, loss in enumerate(by_rank):
+            if isinstance(loss, str):
+                raise TypeError(
+                    "forward_backward must return the mean loss, as a number or a tensor of one "
+                    f"element, or None on a rank that has none; got {loss} on rank {rank}."
+                )
+        if all(loss is None for loss in by_rank):
+            raise ValueError(
+                "forward_backward returned None on every rank, so there is no loss to compare. "
+                "Return the mean loss on the ranks that have it, such as a pipeline's last stage."
+            )
+        for ranks in map(self.split.ranks_of, range(self.split.slices)):
+            if all(by_rank[rank] is None for rank in ranks):
+                raise report.slice_without_loss(step, ranks, self.split)
+
+
+def _changed(before: ByRank, after: ByRank, ranks: Sequence[int], allowed: float) -> bool:
+    """One of these ranks has another loss than it had."""
+    return any(abs((before[rank] or 0.0) - (after[rank] or 0.0)) > allowed for rank in ranks)
+
+
+def _coarsest(recorded: dict[str, outputs.Outputs]) -> float:
+    """The machine epsilon of the narrowest dtype among the outputs."""
+    dtypes = {value.dtype for output in recorded.values() for value in output.values}
+    return max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0)

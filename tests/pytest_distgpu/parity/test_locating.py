@@ -1,0 +1,68 @@
+"""Which module a wrong loss is traced to, when outputs have another form than the reference's."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from pytest_distgpu import ParityError, assert_parity
+
+pytestmark = pytest.mark.world_size(2, device="cpu")
+
+
+def report_for(*changes):
+    """Each change is a layer's index, and a function of its output."""
+
+    def parallelize(model):
+        for index, change in changes:
+            model[index].register_forward_hook(lambda module, inputs, y, f=change: f(y))
+        return model
+
+    def forward_backward(module, batch):
+        loss = checkpoint(module, batch, use_reentrant=False).cumsum(1).square().mean()
+        loss.backward()
+        return loss
+
+    torch.manual_seed(0)
+    with pytest.raises(ParityError) as caught:
+        assert_parity(
+            nn.Sequential(nn.Linear(4, 4), nn.Softmax(1), nn.Linear(4, 4), nn.Tanh()),
+            parallelize,
+            [torch.randn(3, 4)],
+            lambda model, batch: model(batch).cumsum(1).square().mean(),
+            data_parallel=False,
+            forward_backward=forward_backward,
+        )
+    return " ".join(str(caught.value).split())
+
+
+def test_a_fault_in_the_first_module(with_comms):
+    assert "agrees: none first that differs: '0'" in report_for((0, lambda y: 2 * y))
+
+
+def test_a_small_fault_on_one_rank_is_not_put_down_to_precision(with_comms):
+    report = report_for((2, lambda y: y + 0.002 * dist.get_rank()))
+    assert "on rank 1 " in report
+    assert report.endswith("agrees: '1' first that differs: '2'")
+    assert "rtol" not in report
+
+
+def test_a_difference_that_later_outputs_do_not_inherit_is_passed_over(with_comms):
+    report = report_for((0, lambda y: y + 1), (3, lambda y: 2 * y))
+    assert "agrees: '2' first that differs: '3'" in report
+
+
+def test_terms_that_are_never_summed(with_comms):
+    report = report_for((2, lambda y: y * (0.25, 0.75)[dist.get_rank()]))
+    assert "'2', but only once it is summed over the ranks first that differs: '3'" in report
+
+
+def test_features_that_are_gathered_in_the_wrong_order(with_comms):
+    report = report_for((3, lambda y: y.roll(2, 1)))
+    assert "differs: '3', which has its values in another order" in report
+
+
+def test_a_fault_that_does_not_come_back(with_comms):
+    errors = iter([1])
+    assert "another loss when it ran again" in report_for((2, lambda y: y + next(errors, 0)))
