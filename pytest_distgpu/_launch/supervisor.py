@@ -104,7 +104,7 @@ class Supervisor:
         self._result.quit = self._terminal.quit
         for record in self._records:
             if record.crashed:
-                record.last_stderr = self._result.output.text(record.rank, "stderr")[-2000:]
+                record.last_stderr = self._result.output.text(record.rank, "stderr")
         return self._result
 
     def _in(self, *states: RankState) -> list[RankRecord]:

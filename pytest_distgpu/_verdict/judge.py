@@ -10,10 +10,12 @@ from .._check import call_reports
 from .._check.call_reports import Finding
 from .._core.messages import Frame, Outcome, Phase, PhaseDone
 from .._core.stacks import at, format_stack, grouped, name_ranks, own_frames
+from . import watchdog
 from .findings import find_deadlock, find_mismatch
 from .records import RankRecord, Run
 from .stranded import says_peer_left
 
+_LAST_ERROR = 2000  # characters of stderr; earlier errors may have been caught
 _DURING = {"setup": " in setup", "call": "", "teardown": " in teardown", "exit": " on the way out"}
 
 
@@ -59,11 +61,20 @@ class _Fault:
         return self.done.error.frames if self.done and self.done.error else ()
 
     @property
-    def is_stranded(self) -> bool:
-        if self.done is not None:
-            return bool(self.done.error and self.done.error.stranded)
+    def abort_output(self) -> str:
+        """The end of its stderr, if it aborted, as a backend's own thread does on an error."""
         aborted = self.record.exited and self.record.exited.code == -signal.SIGABRT
-        return bool(aborted and says_peer_left(self.record.last_stderr))
+        return self.record.last_stderr if aborted and self.done is None else ""
+
+    @property
+    def by_watchdog(self) -> bool:
+        return watchdog.timed_out(self.message or self.abort_output)
+
+    @property
+    def is_stranded(self) -> bool:
+        if self.done is not None and self.done.error and self.done.error.stranded:
+            return True
+        return self.by_watchdog or says_peer_left(self.abort_output[-_LAST_ERROR:])
 
 
 def judge(run: Run) -> tuple[Verdict, Verdict]:
@@ -96,6 +107,8 @@ def judge(run: Run) -> tuple[Verdict, Verdict]:
     only_stranded = [] if own or skips else faults
     if finding := find_mismatch(run, failed=bool(faults)):
         causes = (_from_finding(finding), *causes)
+    elif finding := watchdog.blame(run, [f.record.rank for f in only_stranded if f.by_watchdog]):
+        causes = (_from_finding(finding),)
     elif not causes and (
         finding := find_deadlock(run, {f.record.rank: f.frames for f in only_stranded})
     ):
@@ -229,7 +242,9 @@ def _notes(run: Run, faults: Sequence[_Fault], causes: Sequence[Cause]) -> tuple
     named = {rank for cause in causes for rank in cause.ranks}
     lines: dict[int, str] = {}
     for fault in faults:
-        if fault.is_stranded:
+        if fault.by_watchdog:
+            lines.setdefault(fault.record.rank, "waited until NCCL's watchdog ended it")
+        elif fault.is_stranded:
             lines.setdefault(fault.record.rank, f"stranded{at(fault.frames)} when a peer went away")
     for record in run.ranks:
         if run.died_as_expected(record):
