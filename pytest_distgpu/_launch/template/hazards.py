@@ -64,14 +64,19 @@ def is_harmless(top: FrameType) -> bool:
 
 
 def _native_threads() -> str | None:
-    def count() -> int:
+    def names() -> list[str]:
         tasks = [task for task in procfs.threads() if not task.name.startswith("jemalloc")]
-        return len(tasks) - len(sys._current_frames())
+        if len(tasks) <= len(sys._current_frames()):
+            return []
+        pythons = {thread.native_id for thread in threading.enumerate()}
+        return sorted({task.name for task in tasks if task.id not in pythons})
 
-    if count() <= 0:
+    if not names():
         return None
     # Libraries that are ready for a fork, such as OpenBLAS, stop their threads at one.
     if (pid := fork()) == 0:
         os._exit(0)
     os.waitpid(pid, 0)
-    return "native threads, such as OpenMP's, are running" if count() > 0 else None
+    if not (left := names()):
+        return None
+    return f"native threads, such as OpenMP's, are running: {', '.join(map(repr, left))}"
