@@ -107,11 +107,7 @@ def judge(run: Run) -> tuple[Verdict, Verdict]:
     only_stranded = [] if own or skips else faults
     if finding := find_mismatch(run, failed=bool(faults)):
         causes = (_from_finding(finding), *causes)
-    elif finding := watchdog.blame(run, [f.record.rank for f in only_stranded if f.by_watchdog]):
-        causes = (_from_finding(finding),)
-    elif not causes and (
-        finding := find_deadlock(run, {f.record.rank: f.frames for f in only_stranded})
-    ):
+    elif not causes and (finding := _absence(run, only_stranded)):
         causes = (_from_finding(finding),)
     elif not causes and run.timed_out:
         causes = (_timeout(run),)
@@ -129,6 +125,13 @@ def judge(run: Run) -> tuple[Verdict, Verdict]:
         text = f"{name_ranks(cut)} did not finish"
         return Verdict("failed", "call", (Cause(tuple(cut), "call", text, text, ""),)), teardown
     return Verdict("passed"), teardown
+
+
+def _absence(run: Run, stranded: Sequence[_Fault]) -> Finding | None:
+    """Calls that some rank never came to, where no rank has failed by itself."""
+    ended = [fault.record.rank for fault in stranded if fault.by_watchdog]
+    frames = {fault.record.rank: fault.frames for fault in stranded}
+    return watchdog.blame(run, ended) or find_deadlock(run, frames)
 
 
 def _outlived(run: Run) -> tuple[Cause, ...]:
