@@ -1,38 +1,17 @@
 """pdb in ranks, through a real pseudo-terminal."""
 
 import sys
+from pathlib import Path
 
 import pexpect
 import pytest
 
-SOURCE = """
-import pytest, torch.distributed as dist
-
-@pytest.mark.world_size(2, timeout=3)
-def test_fails(with_comms, rank):
-    secret = 40 + rank
-    assert rank == 0
-    dist.barrier()
-
-@pytest.mark.world_size(2, timeout=3)
-def test_breaks(with_comms, rank):
-    secret = 50 + rank
-    breakpoint()
-    dist.barrier()
-
-@pytest.mark.world_size(2)
-def test_subtest(subtests, rank):
-    with subtests.test():
-        assert rank == 0
-
-def test_after(with_comms):
-    pass
-"""
+SUITES = Path(__file__).parent / "suites"
 
 
 @pytest.fixture
 def spawn(make_suite):
-    suite = make_suite(SOURCE)
+    suite = make_suite(SUITES / "debugged.py")
     children = []
 
     def start(*args):

@@ -1,43 +1,24 @@
 """pytest's reports and selection options, with ranks behind them."""
 
 import xml.etree.ElementTree as ElementTree
+from pathlib import Path
 
 import pytest
 
-SOURCE = """
-import logging, os, time, warnings, pytest
+SUITES = Path(__file__).parent / "suites"
 
-pytestmark = pytest.mark.world_size(2)
 
-@pytest.fixture(scope="module")
-def shared(): return 1
-
-@pytest.fixture
-def own(): return 2
-
-def test_passes(shared, own, record_property, rank):
-    record_property("same", "<&>")
-    record_property("rank", rank)
-    warnings.warn("mind the gap")
-    logging.warning("logged by %d", rank)
-    time.sleep(0.3 * rank)
-
-def test_fails(rank):
-    hidden = "local" + " value"
-    os.write(1, b"\\x00\\xff]]><b>\\x1b[0m")
-    assert rank == 0, "<cause> \\x00"
-
-def test_crashes(rank):
-    if rank:
-        os.abort()
-
-def test_last(): pass
-"""
+SUBTESTS = {
+    "test_fixture": ["passed", "failed", "skipped"],
+    "TestCase::test": ["failed", "passed"],
+    "test_two_errors": ["failed"],
+    "test_victim": [],
+}
 
 
 @pytest.fixture(scope="module")
 def suite(make_suite):
-    return make_suite(SOURCE)
+    return make_suite(SUITES / "reported.py")
 
 
 @pytest.fixture(scope="module")
@@ -49,14 +30,27 @@ def run(suite):
     )
 
 
-def test_junit(suite, run):
-    cases = {c.get("name"): c for c in ElementTree.parse(suite.path / "out.xml").iter("testcase")}
-    assert list(cases) == ["test_passes", "test_fails", "test_crashes", "test_last"]
-    message = cases["test_fails"].find("failure").get("message")
+@pytest.fixture(scope="module")
+def junit(run):
+    return {c.get("name"): c for c in ElementTree.parse(run.path / "out.xml").iter("testcase")}
+
+
+def test_junit_has_one_case_for_each_test(junit):
+    assert list(junit) == ["test_passes", "test_fails", "test_crashes", "test_last"]
+
+
+def test_junit_holds_a_failure_and_its_output(junit):
+    message = junit["test_fails"].find("failure").get("message")
     assert message.startswith("rank 1: AssertionError: <cause>")
-    assert "]]><b>" in cases["test_fails"].find("system-out").text
-    assert "rank 1: killed by SIGABRT" in cases["test_crashes"].find("failure").get("message")
-    properties = [(p.get("name"), p.get("value")) for p in cases["test_passes"].iter("property")]
+    assert "]]><b>" in junit["test_fails"].find("system-out").text
+
+
+def test_junit_holds_a_crash(junit):
+    assert "rank 1: killed by SIGABRT" in junit["test_crashes"].find("failure").get("message")
+
+
+def test_junit_merges_properties(junit):
+    properties = [(p.get("name"), p.get("value")) for p in junit["test_passes"].iter("property")]
     assert properties == [("same", "<&>"), ("rank", "0"), ("rank", "1")]
 
 
@@ -65,78 +59,82 @@ def test_warnings_are_merged(run):
     assert " 1 warning in " in run.output
 
 
-def test_locals_and_durations(run):
+def test_locals(run):
     assert "hidden     = 'local value'" in run["test_fails"].text
+
+
+def test_the_duration_is_the_slowest_ranks(run):
     assert run["test_passes"].reports[1]["duration"] >= 0.25
 
 
-def test_setup_show_says_where(run):
-    assert "SETUP    M shared [pytest process]" in run.output
-    assert "SETUP    F own [ranks 0-1]" in run.output
-    assert "TEARDOWN F own [ranks 0-1]" in run.output
+@pytest.mark.parametrize(
+    "words",
+    [
+        "SETUP    M shared [pytest process]",
+        "SETUP    F own [ranks 0-1]",
+        "TEARDOWN F own [ranks 0-1]",
+    ],
+)
+def test_setup_show_says_where(run, words):
+    assert words in run.output
 
 
 def test_logs(suite, run):
     assert "logged by 1" in run["test_passes"].sections["Captured log rank 1 call"]
     for text in (run.output, (suite.path / "out.log").read_text()):
-        assert "[rank 1] WARNING  root:test_it.py:16 logged by 1" in text
+        assert f"[rank 1] WARNING  root:test_it.py:{run.line('log')} logged by 1" in text
 
 
 def test_last_failed_and_exit_first(suite, run):
     again = suite.run("--lf", "-x", "--tb=line", "--distgpu-start=fresh")
     assert again.statuses == {"test_fails": "failed"}
-    assert "test_it.py:22: rank 1: AssertionError" in again.output
+    assert f"test_it.py:{again.line('assert')}: rank 1: AssertionError" in again.output
 
 
 def test_stepwise(make_suite):
-    suite = make_suite(SOURCE)
+    suite = make_suite(SUITES / "reported.py")
     assert list(suite.run("--sw").tests) == ["test_passes", "test_fails"]
     run = suite.run("--sw", "--tb=native")
     assert list(run.tests) == ["test_fails"]
     assert "Traceback (most recent call last)" in run.output
 
 
-def test_collecting_starts_nothing(make_suite):
+@pytest.mark.parametrize("option", ["--collect-only", "--setup-plan"])
+def test_collecting_starts_nothing(make_suite, option):
     conftest = "import sys\ndef pytest_unconfigure(): print('torch' in sys.modules)"
-    suite = make_suite({"test_it.py": SOURCE, "conftest.py": conftest})
-    for option in ("--collect-only", "--setup-plan"):
-        run = suite.run(option)
-        assert (run.code, run.output.splitlines()[-1]) == (0, "False")
+    run = make_suite({"test_it.py": SUITES / "reported.py", "conftest.py": conftest}).run(option)
+    assert (run.code, run.output.splitlines()[-1]) == (0, "False")
 
 
-@pytest.mark.skipif(pytest.version_tuple < (9,), reason="subtests came with pytest 9")
-def test_subtests(make_suite):
-    run = make_suite("""
-        import pytest
-        from pytest_distgpu.testcase import DistributedTestCase
+@pytest.fixture(scope="module")
+def with_subtests(make_suite):
+    if pytest.version_tuple < (9,):
+        pytest.skip("subtests came with pytest 9")
+    run = make_suite(SUITES / "subtests.py").run("-v")
+    assert list(run.tests) == list(SUBTESTS), run.output
+    return run
 
-        def test_fixture(with_comms, subtests, rank):
-            for i in range(3):
-                with subtests.test(i=i):
-                    assert (i, rank) != (1, 1)
-                    if i == 2:
-                        pytest.skip("no")
 
-        class TestCase(DistributedTestCase):
-            def test(self):
-                for i in range(2):
-                    with self.subTest(i=i):
-                        self.assertNotEqual((i, self.rank), (0, 1))
+def subtests_of(run, name):
+    return [r for r in run.reports if r["subtest"] and r["nodeid"] == f"test_it.py::{name}"]
 
-        def test_two_errors(with_comms, subtests, rank):
-            with subtests.test():
-                raise [KeyError, ValueError][rank]
 
-        def test_victim(with_comms, subtests, rank):
-            assert rank == 0
-            with subtests.test():
-                with_comms.group.barrier().wait()
-    """).run("-v")
-    assert list(run.statuses.values()) == ["failed"] * 4
-    subtests = [report for report in run.reports if report["subtest"]]
-    outcomes = [report["outcome"] for report in subtests]
-    assert outcomes == ["passed", "failed", "skipped", "failed", "passed", "failed"]
-    assert "rank 0 failed" in subtests[-1]["text"]
-    assert "E           ValueError" in subtests[-1]["text"].partition("rank 1 failed")[2]
-    assert run["test_victim"].message == "rank 1: assert 1 == 0"
-    assert subtests[1]["message"] == "rank 1: assert (1, 1) != (1, 1)"
+@pytest.mark.parametrize("name", SUBTESTS)
+def test_each_subtest_has_one_outcome(with_subtests, name):
+    assert with_subtests[name].status == "failed"
+    assert [report["outcome"] for report in subtests_of(with_subtests, name)] == SUBTESTS[name]
+
+
+def test_a_subtest_names_its_rank(with_subtests):
+    failed = subtests_of(with_subtests, "test_fixture")[1]
+    assert failed["message"] == "rank 1: assert (1, 1) != (1, 1)"
+
+
+def test_a_subtest_shows_the_errors_of_both_ranks(with_subtests):
+    (report,) = subtests_of(with_subtests, "test_two_errors")
+    assert "rank 0 failed" in report["text"]
+    assert "E           ValueError" in report["text"].partition("rank 1 failed")[2]
+
+
+def test_a_rank_stranded_in_a_subtest_is_not_blamed(with_subtests):
+    assert with_subtests["test_victim"].message == "rank 1: assert 1 == 0"

@@ -1,83 +1,29 @@
 """Sizes, gates and bad marks."""
 
+from pathlib import Path
+
 import pytest
 
-SOURCE = """
-import os, pytest
-from pytest_distgpu.testcase import DistributedTestCase
+SUITES = Path(__file__).parent / "suites"
 
-def size(n):
-    assert os.environ.get("WORLD_SIZE") == (n and str(n))
 
-@pytest.mark.world_size(1, 3)
-def test_several(world_size, request):
-    assert request.node.name == f"test_several[ws{world_size}]"
-
-@pytest.mark.world_size([1, 2])
-@pytest.mark.parametrize("n", [None, pytest.param(3, marks=pytest.mark.world_size(3))])
-def test_param_wins(n, world_size):
-    assert world_size == (n or world_size)
-
-@pytest.mark.world_size(1)
-class Base:
-    def test_method(self):
-        size(self.expected)
-
-class TestInherits(Base):
-    expected = 1
-
-    @pytest.mark.world_size(3)
-    def test_closer(self):
-        size(3)
-
-@pytest.mark.world_size(3)
-class TestOverrides(Base):
-    expected = 3
-
-class TestAttribute:
-    world_size = 3
-
-    def test_with_comms(self, with_comms):
-        size(3)
-
-    def test_plain(self):
-        size(None)
-
-@pytest.mark.parametrize("world_size", [1, 3])
-def test_parameter(with_comms, world_size):
-    size(world_size)
-
-def test_default(with_comms):
-    size(2)
-
-@pytest.mark.world_size(2, backend=" GLOO ", device="Cpu", timeout=60, check=False)
-def test_spellings(with_comms):
-    assert (with_comms.backend, with_comms.device.type) == ("gloo", "cpu")
-
-@pytest.mark.requires_backend("gloo")
-@pytest.mark.skip_if_asan
-def test_gates_open():
-    size(None)
-
-@pytest.mark.requires_backend("xccl")
-def test_backend_missing(with_comms): pass
-
-@pytest.mark.gpu(64)
-def test_gpus_missing(): pass
-
-@pytest.mark.skip
-@pytest.mark.world_size(0)
-def test_skip_comes_first(): pass
-
-class TestDisagrees:
-    @pytest.fixture
-    def world_size(self):
-        return 3
-
-    def test(self, with_comms, world_size): pass
-
-def test_rank_alone(rank): pass
-"""
+PASSING = [
+    "test_several[ws1]",
+    "test_several[ws3]",
+    "test_param_wins[None-ws1]",
+    "test_param_wins[None-ws2]",
+    "test_param_wins[3]",
+    "TestInherits::test_method",
+    "TestInherits::test_closer",
+    "TestOverrides::test_method",
+    "TestAttribute::test_with_comms",
+    "TestAttribute::test_plain",
+    "test_parameter[1]",
+    "test_parameter[3]",
+    "test_default",
+    "test_spellings",
+    "test_gates_open",
+]
 
 BAD = {
     "world_size(0)": "is 0: use an int of 1 or more",
@@ -102,49 +48,41 @@ BAD = {
     "requires_backend()": 'write requires_backend("nccl")',
     "requires_backend('glue')": "use one of 'gloo'",
 }
-UNEXPANDABLE = """
-@pytest.mark.parametrize("x", [pytest.param(1, marks=pytest.mark.world_size(2, 3))])
-def test_on_param(x): pass
-
-@pytest.mark.world_size(2, 3)
-class TestCase(DistributedTestCase):
-    def test(self): pass
-"""
 
 
 @pytest.fixture(scope="module")
 def run(make_suite):
-    bad = "".join(
+    bad = "import pytest\n" + "".join(
         f"\n@pytest.mark.xfail\n@pytest.mark.{mark}\ndef test_bad{index}(): assert 0\n"
         for index, mark in enumerate(BAD)
     )
-    return make_suite(SOURCE + UNEXPANDABLE + bad).run("--strict-markers")
+    suite = make_suite({"test_it.py": SUITES / "marks.py", "test_wrong.py": bad})
+    return suite.run("--strict-markers")
 
 
-def test_sizes_and_ids(run):
-    assert [name for name, status in run.statuses.items() if status == "passed"] == [
-        "test_several[ws1]",
-        "test_several[ws3]",
-        "test_param_wins[None-ws1]",
-        "test_param_wins[None-ws2]",
-        "test_param_wins[3]",
-        "TestInherits::test_method",
-        "TestInherits::test_closer",
-        "TestOverrides::test_method",
-        "TestAttribute::test_with_comms",
-        "TestAttribute::test_plain",
-        "test_parameter[1]",
-        "test_parameter[3]",
-        "test_default",
-        "test_spellings",
-        "test_gates_open",
-    ]
+@pytest.mark.parametrize("name", PASSING)
+def test_size_and_id(run, name):
+    assert run[name].status == "passed", run[name].text
 
 
-def test_gates_skip_with_a_reason(run):
-    assert "needs the xccl backend" in run["test_backend_missing"].text
-    assert "needs 64 GPUs" in run["test_gpus_missing"].text
+def test_the_order_is_kept_and_no_other_test_passes(run):
+    assert [name for name, status in run.statuses.items() if status == "passed"] == PASSING
+
+
+@pytest.mark.parametrize(
+    "name, words",
+    [("test_backend_missing", "needs the xccl backend"), ("test_gpus_missing", "needs 64 GPUs")],
+)
+def test_a_gate_skips_with_a_reason(run, name, words):
+    assert run[name].status == "skipped"
+    assert words in run[name].text
+
+
+def test_a_skip_mark_comes_before_a_bad_mark(run):
     assert run["test_skip_comes_first"].status == "skipped"
+
+
+def test_the_summary_counts_skips_for_lack_of_gpus(run):
     assert "distgpu: 1 test skipped for lack of GPUs" in run.output
 
 
@@ -162,70 +100,26 @@ def test_sizes_that_cannot_be_expanded(run, name):
     assert "give one size here" in run[name].text
 
 
-def test_fixtures_that_cannot_work(run):
-    assert "is 3, but the test runs on 2 ranks" in run["TestDisagrees::test"].text
-    assert "exists only in a rank: mark the test" in run["test_rank_alone"].text
-
-
-NEEDS_GPUS = """
-import pytest
-
-@pytest.mark.gpu
-@pytest.mark.world_size(2)
-def test_ranks(with_comms):
-    assert with_comms.device.type == "cpu"
-
-@pytest.mark.skip_if_asan
-def test_asan(): pass
-"""
+@pytest.mark.parametrize(
+    "name, words",
+    [
+        ("TestDisagrees::test", "is 3, but the test runs on 2 ranks"),
+        ("test_rank_alone", "exists only in a rank: mark the test"),
+    ],
+)
+def test_a_fixture_that_cannot_work(run, name, words):
+    assert words in run[name].text
 
 
 @pytest.mark.parametrize("policy, status", [("fail", "failed"), (" CPU ", "passed")])
 def test_missing_gpus(make_suite, policy, status):
     env = {"CUDA_VISIBLE_DEVICES": "", "PYTORCH_TEST_WITH_ASAN": "1"}
-    run = make_suite(NEEDS_GPUS).run(f"--distgpu-missing-gpu={policy}", env=env)
+    run = make_suite(SUITES / "needs_gpus.py").run(f"--distgpu-missing-gpu={policy}", env=env)
     assert run.statuses == {"test_ranks": status, "test_asan": "skipped"}
 
 
-OWN_NAMES = {
-    "pytest.ini": "[pytest]\nmarkers =\n  gpu: slow\n  world_size(n): ours",
-    "conftest.py": """
-        import pytest
-
-        @pytest.fixture
-        def with_comms(): return "own"
-
-        @pytest.fixture
-        def rank(): return 7
-    """,
-    "own_plugin.py": """
-        import pytest
-
-        @pytest.fixture
-        def world_size(): return 2
-    """,
-    "test_it.py": """
-        import os, sys, pytest
-
-        @pytest.mark.gpu("any", "words")
-        def test_gpu(): pass
-
-        @pytest.mark.world_size(2, 3)
-        def test_size(): pass
-
-        def test_fixtures(with_comms, rank, world_size):
-            assert (with_comms, rank, world_size) == ("own", 7, 2)
-
-        @pytest.mark.skip_if_asan
-        def test_untouched():
-            assert "torch" not in sys.modules
-            assert type(os.environ) is os._Environ
-    """,
-}
-
-
 def test_a_projects_own_names_are_left_alone(make_suite):
-    run = make_suite(OWN_NAMES).run("-p", "own_plugin")
+    run = make_suite(SUITES / "own_names").run("-p", "own_plugin")
     run.assert_all_passed(4)
     assert "the project's own 'gpu' mark on 1 test was left alone" in run.output
 
@@ -233,5 +127,5 @@ def test_a_projects_own_names_are_left_alone(make_suite):
 @pytest.mark.parametrize("how", [("-p", "distgpu"), ("-o", "distgpu_claim_marks=True")])
 def test_they_can_be_claimed(make_suite, how):
     env = {"PYTEST_PLUGINS": ""} if "-p" in how else {}
-    run = make_suite(OWN_NAMES).run("--collect-only", "-q", *how, env=env)
+    run = make_suite(SUITES / "own_names").run("--collect-only", "-q", *how, env=env)
     assert "test_size[ws3]" in run.output

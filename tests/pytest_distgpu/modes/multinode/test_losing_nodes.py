@@ -2,44 +2,18 @@
 
 import os
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
 
-TESTS = """
-import os, signal, threading
-import pytest, torch.distributed as dist
-
-NODE = int(os.environ["NODE"])
-VICTIM, HOW = int(os.environ["VICTIM"]), getattr(signal, os.environ["HOW"])
-
-@pytest.fixture(scope="session")
-def pytest_pid():
-    yield os.getpid()
-    open(f"torn-down-{NODE}", "w").close()
-
-def test_before(with_comms, pytest_pid):
-    pass
-
-@pytest.mark.xfail(reason="covers a failure, but not a lost node")
-def test_loses(with_comms, pytest_pid):
-    with open("ranks", "a") as file:
-        print(os.getpid(), file=file)
-    dist.barrier()
-    if NODE == VICTIM:
-        os.kill(pytest_pid, HOW)
-        threading.Event().wait()
-    dist.barrier()
-
-def test_after():
-    pass
-"""
+SUITES = Path(__file__).parent / "suites"
 
 
 @pytest.fixture
 def lose(make_suite, run_nodes):
     def run(victim, how, patience=30, **options):
-        suite = make_suite(TESTS)
+        suite = make_suite(SUITES / "loses_a_node.py")
         env = {"VICTIM": victim, "HOW": how, "DISTGPU_NODE_TIMEOUT": patience}
         runs = run_nodes(suite, env=env, **options)
         ranks = map(int, (suite.path / "ranks").read_text().split())
@@ -99,20 +73,7 @@ def test_killed_leader(lose, machines):
 
 
 def test_frozen_leader_frees_a_follower_that_is_stuck_in_a_fixture(make_suite, run_nodes):
-    suite = make_suite("""
-        import os, pathlib, signal, threading
-        import pytest
-
-        @pytest.fixture(scope="session")
-        def stuck():
-            if os.environ["NODE"] == "0":
-                return pathlib.Path("leader").write_text(str(os.getpid()))
-            os.kill(int(pathlib.Path("leader").read_text()), signal.SIGSTOP)
-            threading.Event().wait()
-
-        def test_it(with_comms, stuck):
-            pass
-    """)
+    suite = make_suite(SUITES / "freezes_leader.py")
 
     def end_leader(processes):
         processes[1].wait(300)

@@ -1,9 +1,13 @@
 """Runs that cannot work end before any test, saying why."""
 
+from pathlib import Path
+
 import pytest
 
 from pytest_distgpu._modes.multinode.cluster.agreement import objections
 from pytest_distgpu._modes.multinode.cluster.messages import Hello, Machine
+
+SUITES = Path(__file__).parent / "suites"
 
 TORCHRUN = {
     "GROUP_RANK": "0",
@@ -36,22 +40,7 @@ def test_help_needs_no_torchrun(make_suite):
 
 
 def test_nodes_that_collected_different_tests(make_suite, run_nodes, machines):
-    suite = make_suite(
-        {
-            "test_it.py": """
-                import os, pytest
-
-                @pytest.mark.parametrize("x", ["same", f"of{os.environ['GROUP_RANK']}"])
-                def test_it(x): pass
-            """,
-            "test_needy.py": """
-                import os
-                if os.environ["NODE"] == "1":
-                    import only_on_node_0
-                def test_needy(): pass
-            """,
-        }
-    )
+    suite = make_suite(SUITES / "different")
     for run in run_nodes(suite, torchrun=False):
         assert (run.code, run.reports) == (pytest.ExitCode.USAGE_ERROR, []), run.output
         assert (

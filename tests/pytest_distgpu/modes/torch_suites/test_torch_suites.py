@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-CASES = Path(__file__).parent / "suites" / "harness_cases.py"
+SUITES = Path(__file__).parent / "suites"
 OPTIONS = ("--distgpu-torch-suites",)
 STATUSES = {
     "Verdicts::test_passes": "passed",
@@ -68,27 +68,14 @@ SAMPLE = {
     "test_all_reduce_sum_cuda": "skipped",
     "test_all_to_all": "skipped",
 }
-WHEEL = """
-    from torch.testing._internal.distributed import distributed_test as theirs
 
-    class Gloo(theirs.TestDistBackend, theirs.DistributedTest._DistTestBase):
-        def setUp(self):
-            super().setUp()
-            self._spawn_processes()
-"""
-# Stands in for four GPUs, in the pytest process alone.
-FOUR_GPUS = """
-    from pytest_distgpu._launch.devices import choice as devices, inventory
 
-    gpus = tuple(devices.Gpu(str(index), str(index)) for index in range(4))
-    inventory.take = lambda: devices.Inventory(gpus, frozenset({"gloo", "nccl"}))
-"""
 NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 @pytest.fixture(scope="module")
 def suite(make_suite):
-    return make_suite({"test_it.py": CASES})
+    return make_suite(SUITES / "harness_cases.py")
 
 
 @pytest.fixture(scope="module")
@@ -96,26 +83,32 @@ def run(suite):
     return suite.run(*OPTIONS, "-W", "error:only a warning", env=NO_GPUS)
 
 
-def line_of(text):
-    (number,) = (n for n, line in enumerate(CASES.read_text().splitlines(), 1) if text in line)
-    return number
+@pytest.mark.parametrize("name", STATUSES)
+def test_status(run, name):
+    assert run[name].status == STATUSES[name], run[name].text
 
 
-def test_outcomes(run):
-    assert run.statuses == STATUSES, run.output
+def test_every_test_is_listed(run):
+    assert set(run.tests) == set(STATUSES), run.output
 
 
-def test_the_summary_names_the_launchers(run):
-    assert " tests of torch's harness, start: fork\n" in run.output
-    assert "1 test stayed on torch's launcher: OwnStart starts its processes" in run.output
-    assert "1 test of torch's harness started no processes, and ran nothing" in run.output
-    assert "3 tests skipped for lack of GPUs" in run.output
+@pytest.mark.parametrize(
+    "words",
+    [
+        " tests of torch's harness, start: fork\n",
+        "1 test stayed on torch's launcher: OwnStart starts its processes",
+        "1 test of torch's harness started no processes, and ran nothing",
+        "3 tests skipped for lack of GPUs",
+    ],
+)
+def test_the_summary_names_the_launchers(run, words):
+    assert words in run.output
 
 
 def test_a_failure_names_its_rank_and_line_once(run):
     test = run["Verdicts::test_asserts"]
     assert test.message.startswith("rank 1: AssertionError: assert (1 + 10) == 10")
-    assert f"rank 1 failed at test_it.py:{line_of('self.rank + 10')}" in test.text
+    assert f"rank 1 failed at test_it.py:{run.line('assert')}" in test.text
     assert "rank 0: stranded at test_it.py" in test.text
     assert "common_distributed" not in test.text
     assert "Traceback" not in "".join(test.sections.values())
@@ -124,10 +117,6 @@ def test_a_failure_names_its_rank_and_line_once(run):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        (
-            "Verdicts::test_segfaults",
-            f"rank 1: killed by SIGSEGV at test_it.py:{line_of('_at(0)')}",
-        ),
         ("Verdicts::test_exits_early", "rank 1: exited with code 0 before the test ended"),
         ("Verdicts::test_leaves_at_once", "rank 1: exited with code 0 before the test ended"),
         ("Verdicts::test_pytest_fail", "rank 1: Failed: not on this rank"),
@@ -154,10 +143,18 @@ def test_the_report_gives_the_cause(run, name, words):
     assert words in f"{run[name].message}\n{run[name].text}"
 
 
-def test_output_is_kept_by_rank(run):
+def test_a_crash_names_its_rank_and_line(run):
+    test = run["Verdicts::test_segfaults"]
+    assert (
+        f"rank 1: killed by SIGSEGV at test_it.py:{run.line('segfault')}"
+        in f"{test.message}\n{test.text}"
+    )
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_output_is_kept_by_rank(run, rank):
     sections = run["Verdicts::test_passes"].sections
-    for rank in range(2):
-        assert f"seen by {rank}\n" in sections[f"Captured stdout rank {rank} call"]
+    assert f"seen by {rank}\n" in sections[f"Captured stdout rank {rank} call"]
 
 
 def test_set_up_and_tear_down_run_once_in_the_pytest_process(suite, run):
@@ -170,64 +167,46 @@ def test_set_up_and_tear_down_run_once_in_the_pytest_process(suite, run):
     assert {event for event, _ in parents[2:]} == {f"exit-0-of-{pid}" for pid in ranks}
 
 
-def test_a_sample_of_the_suite_in_torchs_wheel(make_suite, tmp_path):
+@pytest.fixture(scope="module")
+def sample(make_suite, tmp_path_factory):
     names = [f"test_it.py::Gloo::{name}" for name in SAMPLE]
-    env = {"BACKEND": "gloo", "WORLD_SIZE": "3", "TEMP_DIR": str(tmp_path), **NO_GPUS}
-    run = make_suite(WHEEL).run(*OPTIONS, *names, env=env)
-    assert run.statuses == {f"Gloo::{name}": status for name, status in SAMPLE.items()}, run.output
-    assert "start: fork\n" in run.output  # although the module reads WORLD_SIZE on import
+    temporary = str(tmp_path_factory.mktemp("torch"))
+    env = {"BACKEND": "gloo", "WORLD_SIZE": "3", "TEMP_DIR": temporary, **NO_GPUS}
+    return make_suite(SUITES / "wheel_suite.py").run(*OPTIONS, *names, env=env)
 
 
-def test_as_on_a_machine_with_gpus(make_suite):
-    """Ranks come from a fresh template there, and see every GPU. Other options still hold."""
-    source = """
-        import os, sys
-        from torch.testing._internal import common_distributed as theirs
+@pytest.mark.parametrize("name", SAMPLE)
+def test_a_sample_of_the_suite_in_torchs_wheel(sample, name):
+    assert sample[f"Gloo::{name}"].status == SAMPLE[name], sample.output
 
-        class Case(theirs.MultiProcessTestCase):
-            world_size = 2
 
-            def setUp(self):
-                super().setUp()
-                self._spawn_processes()
+def test_the_sample_alone_runs_and_in_forks(sample):
+    assert len(sample.tests) == len(SAMPLE), sample.output
+    assert "start: fork\n" in sample.output  # although the module reads WORLD_SIZE on import
 
-            def test_sees_all(self):
-                assert os.environ["CUDA_VISIBLE_DEVICES"] == "0,1,2,3"
 
-            def test_wants_more(self):
-                sys.exit(theirs.TEST_SKIPS["multi-gpu-8"].exit_code)
-
-        def test_unmarked(world_size):
-            assert world_size == 3
-            assert os.environ["CUDA_VISIBLE_DEVICES"] == "0,1,2,3"
-    """
-    suite = make_suite({"test_it.py": source, "conftest.py": FOUR_GPUS})
+@pytest.fixture(scope="module")
+def with_gpus(make_suite):
+    """Ranks come from a fresh template on a machine with GPUs. Other options still hold."""
     options = ("--distgpu-start=fresh", "--distgpu-missing-gpu=fail", "--distgpu-unmarked=3")
-    run = suite.run("--distgpu-torch-suites", *options)
-    assert run.statuses == {
-        "Case::test_sees_all": "passed",
-        "Case::test_wants_more": "failed",
-        "test_unmarked": "passed",
-    }, run.output
-    assert "8 CUDA devices (--distgpu-missing-gpu=fail)" in run["Case::test_wants_more"].message
+    run = make_suite(SUITES / "four_gpus").run(*OPTIONS, *options)
+    assert len(run.tests) == 3, run.output
+    return run
+
+
+@pytest.mark.parametrize("name", ["Case::test_sees_all", "test_unmarked"])
+def test_ranks_see_every_gpu(with_gpus, name):
+    assert with_gpus[name].status == "passed", with_gpus[name].text
+
+
+def test_a_skip_for_lack_of_gpus_can_be_made_to_fail(with_gpus):
+    test = with_gpus["Case::test_wants_more"]
+    assert test.status == "failed"
+    assert "8 CUDA devices (--distgpu-missing-gpu=fail)" in test.message
 
 
 def test_a_harness_of_another_shape_is_refused_at_the_start(make_suite):
-    source = """
-        import sys, types, torch
-
-        class MultiProcessTestCase:
-            def _join_processes(self, fn, another):
-                pass
-
-        module = types.ModuleType("torch.testing._internal.common_distributed")
-        module.MultiProcessTestCase = MultiProcessTestCase
-        sys.modules[module.__name__] = module
-
-        def test_it():
-            pass
-    """
-    run = make_suite(source).run(*OPTIONS)
+    run = make_suite(SUITES / "other_shape.py").run(*OPTIONS)
     assert (run.code, run.statuses) == (pytest.ExitCode.USAGE_ERROR, {})
     assert f"does not know torch {torch.__version__}" in run.output
     assert "MultiProcessTestCase._join_processes(self, fn)" in run.output

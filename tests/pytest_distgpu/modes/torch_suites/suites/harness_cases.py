@@ -52,12 +52,12 @@ class Verdicts(TwoRanks):
 
     def test_asserts(self):
         self.open_group()
-        assert self.rank + 10 == 10
+        assert self.rank + 10 == 10  # line: assert
         dist.barrier()
 
     def test_segfaults(self):
         if self.rank == 1:
-            ctypes.string_at(0)
+            ctypes.string_at(0)  # line: segfault
 
     def test_exits_early(self):
         if self.rank == 1:

@@ -1,0 +1,20 @@
+"""A second module, whose fixture fails in teardown on node 1."""
+
+import os
+
+import pytest
+
+
+@pytest.fixture(scope="module")
+def untidy():
+    yield
+    assert os.environ["NODE"] == "0", "left a module's mess"
+
+
+def test_second_module(with_comms, untidy):
+    if os.environ["NODE"] == "1":
+        print("only on node 1")  # line: remote
+
+
+def test_second_ends_locally():
+    pass

@@ -1,0 +1,8 @@
+"""Another plugin's fixture, under our name."""
+
+import pytest
+
+
+@pytest.fixture
+def world_size():
+    return 2
