@@ -18,9 +18,11 @@ import pytest
 collect_ignore_glob = ["tests/*/suites"]
 
 RECORDER = """
-import os
+import atexit, gc, os
 from builtins import open, print  # bound now: inner tests mock these
 from json import dumps
+
+atexit.register(gc.freeze)  # with torch loaded, the last collection takes half a second
 
 def pytest_configure(config):
     global path
