@@ -10,7 +10,7 @@ from ._item.fixture_rules import once, per_rank
 if TYPE_CHECKING:
     from ._api import run, run_script
     from ._check.kernels import record_collectives
-    from ._parity import ParityError, assert_parity
+    from ._parity import ParityError, assert_parity, assert_replicated
     from ._rank.group import Comms
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "ParityError",
     "RankFailure",
     "assert_parity",
+    "assert_replicated",
     "once",
     "per_rank",
     "record_collectives",
@@ -30,6 +31,7 @@ _HOMES = {
     "Comms": "._rank.group",
     "ParityError": "._parity",
     "assert_parity": "._parity",
+    "assert_replicated": "._parity",
     "record_collectives": "._check.kernels",
     "run": "._api",
     "run_script": "._api",

@@ -193,8 +193,8 @@ def last_calls(ledger: Ledger, ranks: Iterable[int]) -> str:
         return tuple((f"#{e.position}", describe(e.call), _where(e.call)) for e in entries)
 
     lines = []
-    for same in grouped(sorted(ranks), lambda rank: rows(ledger.recent[rank])):
-        if table := rows(ledger.recent[same[0]]):
+    for same in grouped(sorted(ranks), lambda rank: rows(ledger.history[rank])):
+        if table := rows(ledger.history[same[0]]):
             lines += [f"Last calls of {name_ranks(same)}:", _table(table)]
         else:
             lines.append(f"No calls from {name_ranks(same)}.")

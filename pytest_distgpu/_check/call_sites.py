@@ -9,6 +9,7 @@ from types import FrameType
 from .._core import torch_private
 from .._core.environment import is_library
 from .._core.stacks import is_harness
+from .log_format import QUIET
 
 _USER, _LIBRARY, _HARNESS = 1, 2, 3
 _TYPED_IN = ("<string>", "<stdin>", "<ipython", "<python-input", "<doctest", "<dynamic-code>")
@@ -23,7 +24,7 @@ def find(frame: FrameType | None) -> tuple[FrameType | None, list[FrameType]]:
         owner = _owners.get(frame.f_code.co_filename) or _classify(frame)
         if owner == _USER:
             return frame, inside
-        if owner == _LIBRARY:
+        if owner == _LIBRARY or frame.f_code.co_name == QUIET:
             inside.append(frame)
         elif inside and frame.f_code.co_name in _STARTS_A_TEST:
             return inside.pop(), inside  # the test itself is installed code
@@ -38,6 +39,12 @@ def find(frame: FrameType | None) -> tuple[FrameType | None, list[FrameType]]:
                 frame = frame.f_back
             return frame, inside
     return None, inside
+
+
+def is_quiet(frame: FrameType | None) -> bool:
+    """Whether the call comes from assert_replicated, and so is left out of recordings."""
+    codes = (inner.f_code for inner in find(frame)[1])
+    return any(code.co_name == QUIET and is_harness(code.co_filename) for code in codes)
 
 
 def entry_point(inside: list[FrameType], op: str) -> str:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from .._core import torch_private
-from . import call_log, jitter, signatures
+from . import call_log, call_sites, jitter, signatures
 from .log_format import LOG_ERROR, LOG_REFUSED
 from .signatures import Operator
 
@@ -144,8 +144,9 @@ def _kernel(op: Any, operator: Operator) -> Callable[..., Any]:
                 group = unbox(arguments[group_at])
                 jitter.around_call()
                 call_log.log(operator, group, arguments, sys._getframe().f_back)
-                for records in _recordings:
-                    records.append(_record(operator, group, arguments))
+                if _recordings and not call_sites.is_quiet(sys._getframe().f_back):
+                    for records in _recordings:
+                        records.append(_record(operator, group, arguments))
         try:
             return redispatch(keyset & below, *arguments)
         except Exception:

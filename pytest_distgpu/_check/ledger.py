@@ -8,7 +8,7 @@ from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .log_format import LOG_ENDED, LOG_ERROR, LOG_REFUSED, LOG_UNKNOWN, ON_GPU, Call
+from .log_format import LOG_ENDED, LOG_ERROR, LOG_REFUSED, LOG_UNKNOWN, ON_GPU, QUIET, Call
 
 _HISTORY = 3
 _IDLE_SEQUENCES = 1024  # a new tag or group for each call must not grow memory
@@ -138,6 +138,8 @@ class Ledger:
         self.positions: Counter[int] = Counter()
         self.calls_from: Counter[tuple[int, str, int, str]] = Counter()  # rank, file, line, via
         self.recent: dict[int, deque[Entry]] = defaultdict(lambda: deque(maxlen=_HISTORY))
+        # The same without the quiet calls, and numbered without them, for reports.
+        self.history: dict[int, deque[Entry]] = defaultdict(lambda: deque(maxlen=_HISTORY))
         self.incomplete = False  # some calls are not in the logs
 
     @property
@@ -223,6 +225,9 @@ class Ledger:
         if rank in self._refused and not call.handling:
             self._recovered.add(rank)
         self.recent[rank].append(entry)
+        if call.via != QUIET:
+            history = self.history[rank]
+            history.append(Entry(rank, call, history[-1].position + 1 if history else 1))
         self.calls_from[rank, call.file, call.line, call.via] += 1
         if call.op not in POINT_TO_POINT:
             self._pair((call.group,), call.members, entry)
@@ -255,7 +260,7 @@ class Ledger:
             if difference(entry, other):
                 sequence.broken = True
                 earlier = [next(iter(sequence.open[i].values())).call for i in range(index)]
-                agreed = (*sequence.agreed, *earlier)[-_HISTORY:]
+                agreed = (*sequence.agreed, *(c for c in earlier if c.via != QUIET))[-_HISTORY:]
                 self._mismatches.append(Mismatch(slot, sequence.closed + index + 1, agreed))
             if sequence.broken or not entry.call.sends:
                 break
@@ -263,7 +268,8 @@ class Ledger:
         if len(slot) == len(sequence.parties):
             sequence.open.popleft()
             sequence.closed += 1
-            sequence.agreed.append(entry.call)
+            if entry.call.via != QUIET:
+                sequence.agreed.append(entry.call)
 
     def _sweep(self) -> None:
         """Drops what has nothing pending, which loses only its numbering and history."""

@@ -10,6 +10,9 @@ LOG_REFUSED = f"{LOG_ERROR}refused"  # the error came from the call itself, not 
 LOG_ENDED = "x"  # the rank failed or skipped: what follows is clean-up
 LOG_UNKNOWN = "?"  # a call on a group whose members we cannot name
 
+# The `via` of calls that are compared like any other, but are no part of the program under test.
+QUIET = "assert_replicated"
+
 ON_GPU = "/gpu"  # ends a group's name in the calls that go to its GPU backend
 
 

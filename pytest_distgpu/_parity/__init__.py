@@ -11,6 +11,7 @@ The words used in this package:
 """
 
 from .api import assert_parity
+from .replicated import assert_replicated
 from .report import ParityError
 
-__all__ = ["ParityError", "assert_parity"]
+__all__ = ["ParityError", "assert_parity", "assert_replicated"]

@@ -74,21 +74,23 @@ class ParityError(AssertionError):
     __module__ = "pytest_distgpu"
 
 
-def _some(names: Sequence[str]) -> str:
+def name_some(names: Sequence[str], *, quote: bool = True) -> str:
+    """Lists the first few names, and counts the rest."""
     names = list(dict.fromkeys(names))
     more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return ", ".join(map(repr, names[:3])) + more
+    return ", ".join(map(repr if quote else str, names[:3])) + more
 
 
-def _ranks(ranks: Sequence[int]) -> str:
+def name_ranks(ranks: Sequence[int]) -> str:
+    """Returns "rank 1" or "ranks 1, 2"."""
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
 
 
 def unequal_at_start(names: Sequence[str]) -> str:
     """The note for ranks whose models were not seeded alike."""
     return (
-        f"The ranks were given different values of {_some(names)}, and the wrapper did not take "
-        "rank 0's. If it is not meant to broadcast them, call torch.manual_seed(0) before "
+        f"The ranks were given different values of {name_some(names)}, and the wrapper did not "
+        "take rank 0's. If it is not meant to broadcast them, call torch.manual_seed(0) before "
         "building the model."
     )
 
@@ -100,9 +102,10 @@ def randomness(model: nn.Module) -> str:
         for name, module in model.named_modules()
         if isinstance(module, _DROPOUTS) and module.training and module.p
     ]
+    where = f" (dropout in {name_some(names)})" if names else ""
     return (
-        f"The step drew random numbers{f' (dropout in {_some(names)})' if names else ''}. Dropout "
-        "and other noise have no single-process equal: set the rate to 0 or call model.eval()."
+        f"The step drew random numbers{where}. Dropout and other noise have no single-process "
+        "equal: set the rate to 0 or call model.eval()."
     )
 
 
@@ -116,9 +119,9 @@ def batch_statistics(model: nn.Module) -> str | None:
     if not names:
         return None
     return (
-        f"The model uses batch statistics ({_some(names)}), which have no single-process equal, "
-        "since each rank sees only its slice. Use running statistics (eval()), LayerNorm or "
-        "GroupNorm."
+        f"The model uses batch statistics ({name_some(names)}), which have no single-process "
+        "equal, since each rank sees only its slice. Use running statistics (eval()), LayerNorm "
+        "or GroupNorm."
     )
 
 
@@ -174,7 +177,7 @@ def slice_without_loss(step: int, ranks: Sequence[int], split: DataSplit) -> Par
     """The error for a slice of the batch that no rank returned a loss for."""
     return ParityError(
         f"step {step}: forward_backward returned no loss for the slice of the batch on "
-        f"{_ranks(ranks)}\n{_data_parallel_fix(split)}"
+        f"{name_ranks(ranks)}\n{_data_parallel_fix(split)}"
     )
 
 
@@ -187,7 +190,7 @@ def misshapen(name: str, rank: int, shape: list[int], expected: list[int]) -> Pa
 def not_copies(local_names: Sequence[str], rank: int) -> ParityError:
     """The error for parameters of the wrapped model that come from no element of the plain one."""
     return ParityError(
-        f"{_BEFORE_TRAINING}: the weights in {_some(local_names)} on rank {rank} are not plain "
+        f"{_BEFORE_TRAINING}: the weights in {name_some(local_names)} on rank {rank} are not plain "
         f"copies of the model's\n{NOT_COPIES}"
     )
 
@@ -200,9 +203,11 @@ def unheld(masks: Mapping[str, torch.Tensor], altered: Sequence[str]) -> ParityE
         count, first = int(mask.sum()), mask.nonzero()[0].tolist()
         lines.append(f"  {count} of {mask.numel()} elements are missing, the first at {first}")
     if others:
-        lines.append(f"  also missing, in whole or in part: {_some([name for name, _ in others])}")
+        lines.append(
+            f"  also missing, in whole or in part: {name_some([name for name, _ in others])}"
+        )
     if altered:
-        lines.append(f"The weights in {_some(altered)} are not plain copies. {NOT_COPIES}")
+        lines.append(f"The weights in {name_some(altered)} are not plain copies. {NOT_COPIES}")
     else:
         lines.append(
             "Each element must be in the parameters() of the module that parallelize returns, on "
@@ -218,7 +223,7 @@ def error(
     when = f"step {step}" if step else _BEFORE_TRAINING
     where = f"rank {ranks[0]}"
     if len(ranks) > 1:
-        where += f" (and on {_ranks(ranks[1:])})"
+        where += f" (and on {name_ranks(ranks[1:])})"
     lines = [f"{when}: {found.what} differs from single-process training on {where}"]
     lines += [f"  {line}" for line in found.detail.splitlines()]
     if others:

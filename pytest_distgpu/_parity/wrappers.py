@@ -25,7 +25,8 @@ def _is_a(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def _is_dtensor(value: object) -> bool:
+def is_dtensor(value: object) -> bool:
+    """Returns whether the value is a DTensor, without importing that module."""
     return _is_a(value, "torch.distributed.tensor", "DTensor")
 
 
@@ -47,12 +48,12 @@ def is_parallel(model: nn.Module) -> bool:
             hasattr(type(module), "no_sync") and isinstance(getattr(module, "module", 0), nn.Module)
         )
         for module in model.modules()
-    ) or any(_is_dtensor(parameter) for parameter in model.parameters())
+    ) or any(is_dtensor(parameter) for parameter in model.parameters())
 
 
 def whole_copy(tensor: Any) -> torch.Tensor:
     """Returns a detached copy. A DTensor is gathered, which is a collective over its mesh."""
-    whole: torch.Tensor = tensor.detach().full_tensor() if _is_dtensor(tensor) else tensor
+    whole: torch.Tensor = tensor.detach().full_tensor() if is_dtensor(tensor) else tensor
     return whole.detach().clone()
 
 
