@@ -53,13 +53,23 @@ def test_what_rules_out_the_fork(project, name, args, reason):
 
 
 @pytest.fixture(scope="module")
+def passing(project):
+    hinted = SUITES.parents[1] / "item" / "suites" / "fixtures" / "test_reads_rank.py"
+    return project("open_file").write({"data": "abc", "test_reads_rank.py": hinted}).run()
+
+
+def test_each_rank_has_its_own_place_in_a_file_opened_on_import(passing):
+    assert passing["test_reads_on"].status == "passed", passing.output
+    assert "start: fork" in passing.output
+
+
+def test_a_fixture_that_reads_its_rank_does_not_fail_a_forked_run(passing):
+    passing.assert_all_passed(2)
+
+
+@pytest.fixture(scope="module")
 def forked(project):
-    return project("template").write({"data": "abc"}).run("-o", "distgpu_preload=colorsys")
-
-
-def test_each_rank_has_its_own_place_in_a_file_opened_on_import(forked):
-    assert forked["test_reads_on"].status == "passed", forked.output
-    assert "start: fork" in forked.output
+    return project("template").run("-o", "distgpu_preload=colorsys")
 
 
 @pytest.mark.parametrize(
