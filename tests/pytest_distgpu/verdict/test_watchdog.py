@@ -57,7 +57,7 @@ def test_a_failure_of_the_absent_rank_leads():
         abort()
 
     error = failure(body)
-    assert str(error).startswith("rank 1: assert 1 == 0")
+    assert str(error).startswith("rank 1: AssertionError: assert 1 == 0")
     assert "rank 0: waited until NCCL's watchdog ended it" in str(error)
 
 
