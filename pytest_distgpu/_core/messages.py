@@ -97,6 +97,7 @@ class Start:
     world_size: int
     device: str
     backend: str
+    simulated_gpus: int
     threads: int
     seed: str
     timeout: float

@@ -13,6 +13,7 @@ from typing import Any
 from .errors import BadInput
 
 DEVICES = ("auto", "cpu", "cuda")
+MOST_SIMULATED_GPUS = 64
 BACKENDS = ("gloo", "nccl", "cpu:gloo,cuda:nccl")
 
 
@@ -44,6 +45,8 @@ class Settings:
 
 # The innermost pytest run's settings are the defaults of run() and run_script().
 active: list[Settings] = [Settings()]
+# How many simulated GPUs this process has. Its ranks get as many.
+simulated_gpus = 0
 # Called when a pytest run ends, by modules that keep processes which were started for it.
 at_end_of_run: list[Callable[[], None]] = []
 

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from .._core import coverage, environment, procfs
+from .._core import settings as _settings
 from .._core.debug import log
 from .._core.environment import Layout
 from .._core.messages import Release, Start, Subtest
@@ -178,6 +179,7 @@ class Launcher:
                 world_size=plan.world_size,
                 device=plan.placement.device,
                 backend=plan.placement.backend,
+                simulated_gpus=_settings.simulated_gpus,
                 threads=threads,
                 seed=plan.name,
                 timeout=plan.timeout,

@@ -32,6 +32,15 @@ def _count(what: str, value: object) -> int:
     return _settings.count(what, _typed(int, value))
 
 
+def _gpu_count(what: str, value: Any) -> int:
+    number = _typed(int, value)
+    if type(number) is not int or not 1 <= number <= _settings.MOST_SIMULATED_GPUS:
+        raise BadInput(
+            f"{what} is {value!r}: use a count from 1 to {_settings.MOST_SIMULATED_GPUS}, such as 8"
+        )
+    return number
+
+
 def _seconds(what: str, value: object) -> float:
     return _settings.seconds(what, _typed(float, value))
 
@@ -88,6 +97,7 @@ _OPTIONS = (
     _Option("jitter", _seed, "delay ranks by small seeded amounts, to bring out races", "SEED"),
     _Option("reuse", _flag, "keep ranks and their group between passing tests of one size"),
     _Option("debug", _flag, "log what the harness does to a file, which the summary names"),
+    _Option("simulate_gpus", _gpu_count, "seem to have N GPUs and NCCL", "N", mode=True),
     _Option("torch_suites", _flag, "run torch's MultiProcessTestCase on our ranks", mode=True),
     _Option("unmarked", _count, "run unmarked tests on N ranks, as torchrun would", "N", mode=True),
     _Option("multinode", _flag, "span the machines on which torchrun started pytest", mode=True),

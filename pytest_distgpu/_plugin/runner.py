@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from .._core import settings as _settings
 from .._core.environment import may_have_read
 from .._core.errors import BadInput
 from .._item import pytest_private, rank_session
@@ -157,7 +158,8 @@ class Runner:
         __tracebackhide__ = True
         result = self.launch(item, wanted, placement, self._coordinator.world_size(nextitem))
         start = f", start: {result.route}" if result.route else ""
-        line = f"{{}} on {placement.device} with {placement.backend}{start}"
+        kind = "simulated " if placement.gpus and _settings.simulated_gpus else ""
+        line = f"{{}} on {kind}{placement.device} with {placement.backend}{start}"
         self._coordinator.add_summary_lines(item, line, *result.summary_lines)
         return result
 

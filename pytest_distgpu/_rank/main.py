@@ -103,7 +103,7 @@ def _run(rank: Rank) -> Finished:
 def _load(rank: Rank) -> Job:
     global _measuring
     start = rank.start
-    steps.run_once(steps.ImportTorch())
+    steps.run_once(steps.ImportTorch(start.simulated_gpus))
     import torch
 
     torch_private.forget_gpu_count()

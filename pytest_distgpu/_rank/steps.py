@@ -28,8 +28,9 @@ def is_done(step: Step) -> bool:
 
 @dataclass(frozen=True)
 class ImportTorch:
-    """Imports torch and attaches the collective check."""
+    """Imports torch and attaches the collective check, on simulated GPUs if there are any."""
 
+    simulated_gpus: int
     key = "torch"
 
     def run(self) -> None:
@@ -39,6 +40,10 @@ class ImportTorch:
             raise BadInput("this torch was built without torch.distributed: install another")
         with contextlib.suppress(ImportError):
             import numpy.random  # noqa: F401  (we seed it)
+        if self.simulated_gpus:
+            from .. import _simulate
+
+            _simulate.install(self.simulated_gpus)
         kernels.attach()
 
 

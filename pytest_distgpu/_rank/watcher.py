@@ -26,6 +26,7 @@ _DEEPEST = 200
 _THREADS = "/proc/self/task"
 # This thread runs during the test, and must not call its mocks of open() or os.listdir().
 _list_threads = functools.partial(os.listdir, _THREADS)
+_SIMULATION = f"{str(__package__).rpartition('.')[0]}._simulate."
 _C10D = "torch.distributed.distributed_c10d"
 # Threads that start in these modules never make a collective.
 _BYSTANDERS = (
@@ -90,6 +91,8 @@ def _has_runnable_thread() -> bool:
 
 
 def _waits_for_peers(frame: FrameType) -> bool:
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_SIMULATION):
+        frame = frame.f_back  # it stands in for C++
     if frame.f_globals is not vars(kernels):
         # With the check off, `Work.wait` has no frame of its own.
         unseen = not kernels.is_attached() and frame.f_globals.get("__name__") == _C10D

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 
-from ..._core import procfs
+from ..._core import procfs, settings
 from ..._core.messages import Note
 from ..plan import Host, LaunchPlan
 from . import inventory, leases
@@ -26,7 +26,7 @@ def claim(plan: LaunchPlan, ranks: int, shares_cores: bool, host: Host) -> Itera
         if inventory.take().gpus:
             tokens = held.enter_context(gpus(plan.placement.gpus, plan.name, tell))
             variables = inventory.showing_only(tokens)
-        if shares_cores and not plan.placement.gpus:
+        if shares_cores and (settings.simulated_gpus or not plan.placement.gpus):
             slots = [str(slot) for slot in range(procfs.cores() * _RANKS_PER_CORE)]
             held.enter_context(leases.lease("cpu", slots, min(ranks, len(slots)), plan.name, tell))
         yield {**variables, **leases.inherited_variables()}
@@ -38,8 +38,8 @@ def gpus(
 ) -> Iterator[list[str]]:
     """Yields what to put in CUDA_VISIBLE_DEVICES."""
     tokens = {gpu.key: gpu.token for gpu in inventory.take().gpus}
-    if not count:
-        yield []
+    if not count or settings.simulated_gpus:  # each process has simulated ones to itself
+        yield list(tokens.values())[:count]
         return
     with leases.lease(
         "gpu", list(tokens), count, holder, tell, for_all_threads=for_all_threads

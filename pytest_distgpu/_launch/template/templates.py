@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from ..._core import environment
+from ..._core import settings as _settings
 from ..._core.debug import log
 from ..._core.messages import Prepare, Step
 from ..._core.policy import Policy
@@ -83,7 +84,7 @@ class Templates:
                 route = Route(StartMethod.SPAWN, self._why)
                 return ReadyTemplate(template, (*preloads, *steps), route)
             chain = () if template is self._forked else steps
-            shared: list[Step] = [ImportTorch(), *preloads, *self._learned]
+            shared: list[Step] = [ImportTorch(_settings.simulated_gpus), *preloads, *self._learned]
             for step in shared:
                 self._load(template, step, policy)
             hazard = next(filter(None, (self._load(template, s, policy) for s in chain)), None)

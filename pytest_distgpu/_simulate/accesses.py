@@ -1,0 +1,75 @@
+"""Gives each read and write to its stream, and fails the one that races with an earlier one."""
+
+from __future__ import annotations
+
+import linecache
+import sys
+from typing import Any, NamedTuple
+
+import torch
+
+from .._check import call_sites, regions
+from .._core.stacks import short_path
+from .memory import Memory
+from .streams import order
+
+Site = tuple[str, str, int]  # the operator, and the user's file and line
+
+
+class StreamRace(RuntimeError):
+    """Two streams use the same memory, one of them to write, and nothing orders them."""
+
+
+class _Access(NamedTuple):
+    stream: str
+    writes: bool
+    site: Site
+
+
+def site_of(operator: str) -> Site:
+    frame = call_sites.find(sys._getframe(1))[0]
+    return (operator, frame.f_code.co_filename, frame.f_lineno) if frame else (operator, "", 0)
+
+
+def record(stream: Any, tensor: torch.Tensor, memory: Memory, writes: bool, site: Site) -> None:
+    __tracebackhide__ = True
+    if not memory.firm or tensor.layout != torch.strided or tensor.is_nested:
+        return
+    where = regions.region(
+        int(tensor.storage_offset()), tensor.shape, tensor.stride(), tensor.element_size()
+    )
+    earlier = order.access(stream, memory, where, writes, (stream, writes, site))
+    if earlier:
+        raise StreamRace(_report(_Access(*earlier), _Access(stream, writes, site), tensor))
+
+
+def _report(earlier: _Access, later: _Access, tensor: torch.Tensor) -> str:
+    on_host = later.stream == "host"
+    who = "the host" if on_host else later.stream
+    fix = (
+        "Call synchronize() on that stream, or on an event recorded after the copy, first."
+        if on_host
+        else "Make the second stream wait for the first, with wait_stream() or an event."
+    )
+    kind = str(tensor.dtype).removeprefix("torch.")
+    return "\n".join(
+        [
+            f"stream race: {who} {_verb(later)} a tensor ({kind} {list(tensor.shape)}) that "
+            f"{earlier.stream} may still be {'writing' if earlier.writes else 'reading'}",
+            _line(earlier, earlier.stream),
+            _line(later, who),
+            fix,
+        ]
+    )
+
+
+def _verb(access: _Access) -> str:
+    return "writes" if access.writes else "reads"
+
+
+def _line(access: _Access, who: str) -> str:
+    operator, file, line = access.site
+    text = f"  {who} {_verb(access)} it in {operator}"
+    if not file:
+        return text
+    return f"{text} at {short_path(file)}:{line}\n    {linecache.getline(file, line).strip()}"

@@ -1,0 +1,148 @@
+"""Follows calls of torch's functions, to take the GPU out of their arguments before C++ sees it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._device import DeviceContext, _device_constructors
+
+from . import gpus, memory, streams
+from .gpus import CPU, CPU_DEVICE, thread
+from .operators import is_faking
+
+_Base = torch._C.TensorBase
+_parse_to = torch._C._nn._parse_to
+_NO_OVERRIDE = torch._C._disabled_torch_function_impl
+_FOLLOW_SELF = {_Base.new, _Base.new_tensor}
+# These fill a CPU tensor where no mode sees it, or may return their argument.
+_FROM_DATA = {
+    *_FOLLOW_SELF,
+    torch.tensor,
+    torch.as_tensor,
+    torch.asarray,
+    *(getattr(torch, f"sparse_{kind}_tensor") for kind in ("coo", "csr", "csc", "bsr", "bsc")),
+}
+_SPECIAL = {torch.device, _parse_to, *_FOLLOW_SELF, *_device_constructors()}
+_BACKWARD = {torch.autograd.backward, torch.autograd.grad}
+
+
+def as_written(function: Any) -> Any:
+    """Marks a function of ours, which needs no help from the mode."""
+    function._simulates = True
+    return function
+
+
+class FunctionMode(TorchFunctionMode):
+    """Sits at the bottom of each thread's stack of function modes, above only a default device."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        __tracebackhide__ = True
+        if types and _subclass_answers(types):
+            return NotImplemented  # so that this mode is on in the subclass's code
+        kwargs = kwargs or {}
+        if type(func) is FunctionType and not hasattr(func, "_simulates"):
+            return self._inside(func, types, args, kwargs)
+        outer, thread.arguments = thread.arguments, args
+        try:
+            if func in _SPECIAL or "device" in kwargs or "pin_memory" in kwargs:
+                return _with_device(func, args, kwargs)
+            return func(*args, **kwargs)
+        finally:
+            thread.arguments = outer
+
+    def _inside(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Keeps the mode on in a function written in Python, and so in the hooks of backward()."""
+        __tracebackhide__ = True
+        torch._C._push_on_torch_function_stack(self)
+        try:
+            if func in _BACKWARD:
+                with streams.backward_pass():
+                    return torch._C._skip_one_hop_torch_function(func, types, args, kwargs)
+            return torch._C._skip_one_hop_torch_function(func, types, args, kwargs)
+        finally:
+            torch._C._pop_torch_function_stack()
+
+
+def _subclass_answers(types: Any) -> bool:
+    for kind in types:
+        if kind is not torch.Tensor and kind.__torch_function__ is not _NO_OVERRIDE:
+            return not torch._C._is_torch_function_all_disabled() and _subclasses_enabled()
+    return False
+
+
+def _subclasses_enabled() -> bool:
+    return bool(torch._C._is_torch_function_enabled())
+
+
+@contextlib.contextmanager
+def asking_for(place: int) -> Iterator[None]:
+    """Inside, an operator that is given the CPU as its device puts its result at `place`."""
+    outer, thread.asked = thread.asked, place
+    try:
+        yield
+    finally:
+        thread.asked = outer
+
+
+def spelled_out(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The arguments of `to()`, with no integer for a device."""
+    if args and hasattr(args[0], "__index__") and not isinstance(args[0], torch.Tensor):
+        args = (gpus.as_device(args[0]), *args[1:])
+    if kwargs.get("device") is not None:
+        kwargs = {**kwargs, "device": gpus.as_device(kwargs["device"])}
+    return args, kwargs
+
+
+def _with_device(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    __tracebackhide__ = True
+    if func is torch.device or func is _parse_to:
+        args, kwargs = spelled_out(args, kwargs)
+        return func(*args, **kwargs)
+    # An operator that another mode passes on has C++'s idea of the device.
+    if isinstance(func, FunctionType | torch._ops.OpOverload):
+        return func(*args, **kwargs)
+    wanted = kwargs.get("device")
+    if wanted is None:
+        wanted = args[0].device if func in _FOLLOW_SELF else _default_device(func)
+    if wanted is not None:
+        kwargs = {**kwargs, "device": gpus.as_device(wanted)}
+    if is_faking():
+        return func(*args, **kwargs)
+    if kwargs.get("pin_memory"):
+        result = _with_device(func, args, {**kwargs, "pin_memory": False})
+        return pinned(result)
+    place = None if wanted is None else gpus.place_of(kwargs["device"])
+    if place is None:
+        return func(*args, **kwargs)
+    on_cpu = {**kwargs, "device": CPU_DEVICE}
+    if func not in _FROM_DATA:
+        with asking_for(place):
+            return func(*args, **on_cpu)
+    requires_grad = on_cpu.pop("requires_grad", False)
+    result = func(*args, **on_cpu).to(gpus.device_at(place))
+    return result.requires_grad_() if requires_grad else result
+
+
+def _default_device(func: Any) -> torch.device | None:
+    if func in _device_constructors() and torch._C._len_torch_function_stack():
+        bottom = torch._C._get_function_stack_at(0)
+        if isinstance(bottom, DeviceContext):
+            return bottom.device
+    return None
+
+
+def pinned(tensor: torch.Tensor) -> torch.Tensor:
+    """Marks a new CPU tensor as pinned."""
+    __tracebackhide__ = True
+    if not tensor.is_cpu:
+        raise RuntimeError(f"cannot pin '{tensor.type()}' only dense CPU tensors can be pinned")
+    with torch._C.DisableTorchFunction():
+        memory.tag_storage(tensor.untyped_storage(), CPU)
+    return tensor

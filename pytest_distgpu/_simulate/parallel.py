@@ -1,0 +1,29 @@
+"""Copies between the GPUs of one process, for `torch.cuda.comm` and `nn.DataParallel`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import gpus
+
+
+def broadcast(tensor: Tensor, devices: list[int]) -> list[Tensor]:
+    return [tensor.cuda(device) for device in devices]
+
+
+def broadcast_coalesced(tensors: list[Tensor], devices: list[int], size: int) -> list[list[Tensor]]:
+    return [[tensor.cuda(device) for tensor in tensors] for device in devices]
+
+
+def scatter(
+    tensor: Tensor, devices: list[int], sizes: list[int] | None, dim: int, streams: Any
+) -> list[Tensor]:
+    chunks = tensor.chunk(len(devices), dim) if sizes is None else tensor.split(sizes, dim)
+    return [chunk.cuda(device) for chunk, device in zip(chunks, devices, strict=False)]
+
+
+def gather(tensors: list[Tensor], dim: int, destination: int) -> Tensor:
+    return torch.cat([tensor.to(gpus.device_at(destination)) for tensor in tensors], dim)
