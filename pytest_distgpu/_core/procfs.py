@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
 import os
 import re
 import stat
@@ -109,13 +108,3 @@ def use_huge_pages() -> None:
                     address = ctypes.c_void_p(page * _HUGE_PAGE)
                     libc.madvise(address, ctypes.c_size_t(_HUGE_PAGE), _MADV_COLLAPSE)
                     budget -= 1
-
-
-@functools.cache
-def cores() -> int:
-    """The cores that we may use: a container's quota is often far below what it can see."""
-    count = len(os.sched_getaffinity(0)) if LINUX else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
-        quota, period = map(int, file.read().split())
-        count = min(count, -(-quota // period))
-    return count

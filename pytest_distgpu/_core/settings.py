@@ -23,6 +23,7 @@ class Settings:
 
     device: str = "auto"
     missing_gpu: str = "skip"
+    backend: str | None = None
     timeout: float | None = None
     start: str = "auto"
     no_check: bool = False

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+_GPU_COUNTERS = ("_device_count_nvml", "_device_count_amdsmi")
 SUITE_MODULE = "torch.testing._internal.common_distributed"
 
 # torch functions that wait for a collective inside C++, where we cannot see `Work.wait`.
@@ -31,13 +32,19 @@ def _c10d() -> Any:
     return c10d
 
 
-def gpu_uuids() -> list[str] | None:
-    """Every GPU of the machine, visible or not, through NVML: the driver stays untouched."""
-    import torch
+@contextlib.contextmanager
+def gpus_counted_as(count: int) -> Iterator[None]:
+    """Answers `torch.cuda.is_available()` and `device_count()` without the driver or NVML.
 
-    with contextlib.suppress(Exception):
-        return torch.cuda._raw_device_uuid_nvml()
-    return None
+    Either would spoil this process for forks. `PYTORCH_NVML_BASED_CUDA_CHECK` must be set.
+    """
+    cuda = vars(sys.modules["torch.cuda"]) if "torch.cuda" in sys.modules else {}
+    plain = {name: cuda[name] for name in _GPU_COUNTERS if name in cuda}
+    cuda.update(dict.fromkeys(plain, lambda: count))
+    try:
+        yield
+    finally:
+        cuda.update(plain)
 
 
 def forget_gpu_count() -> None:

@@ -19,7 +19,7 @@ from .._core.environment import Layout
 from .._core.messages import Release, Start, Subtest
 from .._core.settings import Settings
 from . import ports, seats
-from .devices import claims
+from .devices import claims, cores, nccl
 from .local import LocalRanks
 from .plan import Host, LaunchPlan, Result
 from .supervisor import Supervisor
@@ -70,12 +70,11 @@ class Launcher:
         self._settings = settings
         self._workers = workers
         self._kept: RankPool | None = None
+        self._claims = claims.Claims(shares_cores=workers > 1)
         self._jobs = itertools.count()
 
     def run(self, plan: LaunchPlan, host: Host) -> Result:
         """Runs a job with all of its ranks on this machine."""
-        if plan.placement.gpus and self._workers > 1:  # kept ranks would sit on another's lease
-            plan = dataclasses.replace(plan, reuse=False)
         with self.start(plan, Layout(0, plan.world_size), host) as started:
             result = Supervisor(started.ranks, plan, host).watch()
             records, ledger = result.run.ranks, result.run.ledger
@@ -98,7 +97,7 @@ class Launcher:
         route = dataclasses.replace(ready.route, reused=plan.reuse)
         plan = dataclasses.replace(plan, steps=ready.steps_left)
         log.debug("%s: %s, %s, start: %s", plan.name, layout, plan.placement, route)
-        with claims.claim(plan, layout.ranks, self._workers > 1, host) as variables:
+        with self._claim(plan, layout, host) as variables:
             pool = self._pool(ready.template, plan, layout, variables)
             directory = f"{pool.directory}/{next(self._jobs)}"
             os.mkdir(directory, 0o700)
@@ -116,9 +115,28 @@ class Launcher:
                 else:
                     pool.close()
 
+    def release_gpus(self) -> None:
+        """Ends the ranks that were kept on GPUs, so that others can lease those."""
+        if self._claims.gpus:
+            self._dismiss()
+        self._claims.release_gpus()
+
     def close(self) -> None:
         self._dismiss()
+        self._claims.release_gpus()
         self.templates.close()
+
+    @contextlib.contextmanager
+    def _claim(self, plan: LaunchPlan, layout: Layout, host: Host) -> Iterator[dict[str, str]]:
+        """Takes the job's share of the machine. Kept ranks hold GPU memory, and so their lease."""
+        if not plan.reuse or len(self._claims.gpus) != plan.placement.gpus:
+            self.release_gpus()  # whoever waits for GPUs must hold none
+        try:
+            with self._claims.claim(plan, layout.ranks, host) as variables:
+                yield variables
+        finally:
+            if not self._kept:
+                self._claims.release_gpus()
 
     def _pool(
         self, template: Template, plan: LaunchPlan, layout: Layout, variables: dict[str, str]
@@ -164,11 +182,13 @@ class Launcher:
         if layout.nodes == 1:
             env.setdefault("GLOO_SOCKET_IFNAME", "lo" if procfs.LINUX else "lo0")
         chosen = env.get("OMP_NUM_THREADS", "")
-        share = procfs.cores() // (layout.ranks * self._workers)
+        share = cores.threads_for_each(layout.ranks * self._workers)
         threads = max(1, int(chosen) if chosen.isdigit() else share)
         measured = coverage.options()
         for seat, process in zip(seats.assign(layout, plan.nodes), pool.processes, strict=True):
-            own = seat.torchrun_variables(plan.world_size)
+            own = nccl.variables(plan.placement, seat.rank, layout.nodes == 1, env)
+            if plan.policy.torchrun_variables:
+                own |= seat.torchrun_variables(plan.world_size)
             if plan.nodes:
                 own |= seats.equip_node(seat.layout, plan.world_size, directory, variables)
             start = Start(
@@ -188,9 +208,7 @@ class Launcher:
                 reuse=plan.reuse,
                 directory=directory,
                 store=layout.store,
-                process_env=dataclasses.replace(
-                    process_env, env={**env, **own} if plan.policy.torchrun_variables else env
-                ),
+                process_env=dataclasses.replace(process_env, env={**env, **own}),
                 coverage=measured,
                 steps=plan.steps,
                 job=plan.job,

@@ -90,7 +90,8 @@ def _choice(name: str, choices: tuple[str, ...], help: str, ini_only: bool = Fal
 
 _OPTIONS = (
     _choice("device", _settings.DEVICES, "where ranks run; auto takes a GPU each if it can"),
-    _choice("missing_gpu", ("skip", "fail", "cpu"), "what becomes of a test that lacks GPUs"),
+    _choice("missing_gpu", ("skip", "fail", "cpu", "share"), "what a test that lacks GPUs does"),
+    _choice("backend", _settings.BACKENDS[::-1], "the backend of a GPU test that names none"),
     _Option("timeout", _seconds, "time limit of a distributed test (default: 300)", "SECONDS"),
     _choice("start", ("auto", "fresh", "spawn"), "how ranks start"),
     _Option("no_check", _flag, "do not check collectives for mismatches and deadlocks"),

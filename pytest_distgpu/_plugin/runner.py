@@ -64,6 +64,8 @@ class Runner:
     ) -> Iterator[StandIn | None]:
         """Puts a stand-in in the test's place, or yields None if it runs here as it is."""
         with contextlib.ExitStack() as stack:
+            if self._settings.reuse and not self._coordinator.world_size(nextitem):
+                stack.callback(self.launcher.release_gpus)
             try:
                 launch = self._decide(item, nextitem, stack)
             except BadInput as error:
@@ -121,7 +123,10 @@ class Runner:
             return None
         if reason := _unittest_skip(item):
             return _raising(pytest_private.skip_at_item(reason))
-        placement = self._place(wanted.needs)
+        machine = self._inventory(wanted.needs)
+        placement = choice.choose(wanted.needs, machine, self._settings)
+        if machine.gpu_problem and self._settings.device != "cpu":
+            say(f"this machine has a GPU driver, but no GPU was used: {machine.gpu_problem}")
         if isinstance(placement, Unavailable):
             if placement.for_lack_of_gpus:
                 say(f"{{}} {'failed' if placement.fail else 'skipped'} for lack of GPUs")
@@ -129,6 +134,8 @@ class Runner:
             return _raising(failure(placement.reason))
         if wanted.needs.gpus and not placement.gpus:
             say("{} that asked for GPUs ran on CPU (--distgpu-missing-gpu=cpu)")
+        if placement.shared:
+            say("the ranks of {} shared GPUs")
         if wanted.needs.world_size:
             assert isinstance(item, pytest.Function)
             return functools.partial(self._run_on_ranks, item, wanted, placement, nextitem)
@@ -143,10 +150,9 @@ class Runner:
                 raise BadInput(f"its GPUs could not be leased: {error}") from None
         return None
 
-    def _place(self, needs: Needs) -> Placement | Unavailable:
+    def _inventory(self, needs: Needs) -> Inventory:
         only_asan = needs == Needs(skip_if_asan=True)  # no reason to import torch
-        machine = Inventory(asan=inventory.asan()) if only_asan else self._coordinator.inventory()
-        return choice.choose(needs, machine, self._settings)
+        return Inventory(asan=inventory.asan()) if only_asan else self._coordinator.inventory()
 
     def _run_on_ranks(
         self,

@@ -24,6 +24,7 @@ class Inventory:
     gpus: tuple[Gpu, ...] = ()
     backends: frozenset[str] = frozenset({"gloo"})
     asan: bool = False
+    gpu_problem: str = ""  # why a machine with a GPU driver has no GPU to offer
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Placement:
     device: str
     backend: str
     gpus: int  # how many to lease
+    shared: bool = False  # there are more ranks than GPUs
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,8 @@ def choose(needs: Needs, inventory: Inventory, settings: Settings) -> Placement 
         return _on_gpus(needs, "nccl" in required, inventory, settings)
     if needs.world_size is None or needs.device == "cpu" or needs.backend == "gloo":
         return _CPU
-    fits = len(inventory.gpus) >= needs.world_size and "nccl" in inventory.backends
+    enough = len(inventory.gpus) >= (1 if settings.missing_gpu == "share" else needs.world_size)
+    fits = enough and (settings.backend == "gloo" or "nccl" in inventory.backends)
     if settings.device == "cuda" or (settings.device == "auto" and fits):
         return _on_gpus(needs, False, inventory, settings)
     return _CPU
@@ -105,11 +108,6 @@ def _refuse_contradictions(needs: Needs, required: set[str]) -> None:
         )
     if needs.device == "cpu" and needs.gpus:
         raise BadInput('the gpu mark contradicts device="cpu": drop one of them')
-    if needs.gpus and needs.gpus < (needs.world_size or 0) and needs.backend != "gloo":
-        raise BadInput(
-            f"{needs.world_size} ranks cannot share {_gpus(needs.gpus)} over NCCL: "
-            f'ask for gpu({needs.world_size}), or add backend="gloo" to the world_size mark'
-        )
 
 
 def _on_gpus(
@@ -118,14 +116,20 @@ def _on_gpus(
     wanted, found = needs.gpus or needs.world_size or 1, len(inventory.gpus)
     if settings.device == "cpu":
         return _missing(f"needs {_gpus(wanted)}, but --distgpu-device=cpu", True, settings)
+    # A test that wants more GPUs than it has ranks names them itself, so none can be shared.
+    if settings.missing_gpu == "share" and 0 < found < wanted <= (needs.world_size or 0):
+        wanted = found
     if found < wanted:
-        return _missing(f"needs {_gpus(wanted)}, found {found}", True, settings)
+        why = f" ({inventory.gpu_problem})" * bool(inventory.gpu_problem)
+        return _missing(f"needs {_gpus(wanted)}, found {found}{why}", True, settings)
     has_nccl = "nccl" in inventory.backends
-    if needs_nccl and not has_nccl:
+    default = settings.backend or (_BOTH if has_nccl else "gloo")
+    backend = needs.backend or (_BOTH if needs_nccl and default == "gloo" else default)
+    if (needs_nccl or backend != "gloo") and not has_nccl:
         return _missing(_not_built("nccl"), False, settings)
-    backend = needs.backend or (_BOTH if has_nccl else "gloo")
-    # The pytest process cannot change which GPUs it sees, so it takes them all.
-    return Placement("cuda", backend, wanted if needs.world_size else found)
+    if needs.world_size is None:  # the pytest process cannot change which GPUs it sees
+        return Placement("cuda", backend, found)
+    return Placement("cuda", backend, wanted, shared=wanted < needs.world_size)
 
 
 def _missing(reason: str, for_lack_of_gpus: bool, settings: Settings) -> Placement | Unavailable:

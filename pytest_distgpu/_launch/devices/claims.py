@@ -5,31 +5,45 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 
-from ..._core import procfs, settings
+from ..._core import settings
 from ..._core.messages import Note
 from ..plan import Host, LaunchPlan
-from . import inventory, leases
+from . import cores, inventory, leases
 
 # Ranks wait for each other much of the time, so a core can carry a few.
 _RANKS_PER_CORE = 3
 
 
-@contextlib.contextmanager
-def claim(plan: LaunchPlan, ranks: int, shares_cores: bool, host: Host) -> Iterator[dict[str, str]]:
-    """Yields the variables for the ranks' environment."""
+class Claims:
+    """One launcher's share of the machine. GPUs stay leased until they are released."""
 
-    def tell(text: str) -> None:
-        host.note(None, Note(text))
+    def __init__(self, shares_cores: bool) -> None:
+        self._shares_cores = shares_cores
+        self._lease = contextlib.ExitStack()
+        self.gpus: list[str] = []  # the tokens of those that it holds
 
-    variables = {}
-    with contextlib.ExitStack() as held:
+    @contextlib.contextmanager
+    def claim(self, plan: LaunchPlan, ranks: int, host: Host) -> Iterator[dict[str, str]]:
+        """Yields the variables for the ranks' environment. GPUs that it holds are used again."""
+
+        def tell(text: str) -> None:
+            host.note(None, Note(text))
+
+        variables = {}
         if inventory.take().gpus:
-            tokens = held.enter_context(gpus(plan.placement.gpus, plan.name, tell))
-            variables = inventory.showing_only(tokens)
-        if shares_cores and (settings.simulated_gpus or not plan.placement.gpus):
-            slots = [str(slot) for slot in range(procfs.cores() * _RANKS_PER_CORE)]
-            held.enter_context(leases.lease("cpu", slots, min(ranks, len(slots)), plan.name, tell))
-        yield {**variables, **leases.inherited_variables()}
+            if not self.gpus:
+                self.gpus = self._lease.enter_context(gpus(plan.placement.gpus, plan.name, tell))
+            variables = inventory.showing_only(self.gpus)
+        with contextlib.ExitStack() as held:
+            if self._shares_cores and (settings.simulated_gpus or not plan.placement.gpus):
+                slots = [str(slot) for slot in range(cores.available() * _RANKS_PER_CORE)]
+                count = min(ranks, len(slots))
+                held.enter_context(leases.lease("cpu", slots, count, plan.name, tell))
+            yield {**variables, **leases.inherited_variables()}
+
+    def release_gpus(self) -> None:
+        self.gpus = []
+        self._lease.close()
 
 
 @contextlib.contextmanager

@@ -1,20 +1,24 @@
-"""What this machine offers. Nothing here starts the CUDA driver, which would spoil a fork."""
+"""What this machine offers. The GPU driver is started only in a child, so that forks stay safe."""
 
 from __future__ import annotations
 
 import functools
+import json
 import os
-import re
 import subprocess
 import sys
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from ..._core import procfs, torch_private
+from ..._core import procfs, settings
+from ..._core.debug import log
+from . import probe
 from .choice import TORCH_BACKENDS, Gpu, Inventory
 
 _ASAN_VARIABLES = ("PYTORCH_TEST_WITH_ASAN", "PYTORCH_TEST_WITH_DEV_DBG_ASAN")
-_CUDA, _HIP, _ROCR = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
+_CUDA, _HIP = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
+_VARIABLES = (_CUDA, _HIP, "ROCR_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/nvmap")  # also WSL's and Jetson's
+_PROBE_LIMIT = 120.0  # seconds
 
 
 def asan() -> bool:
@@ -23,80 +27,66 @@ def asan() -> bool:
 
 
 def take() -> Inventory:
+    """This machine's GPUs and backends. The first call on a machine with GPUs takes seconds."""
     import torch
 
-    gpus = _gpus(torch.cuda.device_count, *map(os.environ.get, (_CUDA, _HIP, _ROCR)))
-    return Inventory(gpus, _backends(), asan())
+    if settings.simulated_gpus:
+        gpus, problem = _name_gpus([""] * torch.cuda.device_count()), ""
+    elif not any(map(os.path.exists, _DRIVER_FILES)) or _visible() in ([""], ["-1"]):
+        gpus, problem = (), ""
+    elif not (torch.version.cuda or torch.version.hip):
+        gpus, problem = (), f"torch {torch.__version__} was built without CUDA"
+    else:
+        gpus, problem = _ask_driver(tuple(map(os.environ.get, _VARIABLES)))
+    return Inventory(gpus, _backends(), asan(), problem)
 
 
 def showing_only(tokens: Sequence[str]) -> dict[str, str]:
     """The variables under which a new process sees just these GPUs."""
-    # On ROCm, HIP's own variable wins when it is set.
-    return dict.fromkeys((_CUDA, _HIP) if _HIP in os.environ else (_CUDA,), ",".join(tokens))
+    return dict.fromkeys((_CUDA, _HIP) if _is_rocm() else (_CUDA,), ",".join(tokens))
 
 
-def parse_visible(value: str, uuids: Sequence[str] | None) -> tuple[Gpu, ...]:
-    """The GPUs that a CUDA_VISIBLE_DEVICES value names, given the machine's UUIDs if known.
+def _is_rocm() -> bool:
+    import torch
 
-    As in CUDA, the list ends at the first entry that names no GPU or is of another kind than
-    the first, and a GPU that is named twice hides them all.
-    """
-    entries = [entry.strip() for entry in value.split(",")]
-    kind = {"GPU-": _by_uuid, "MIG-": _by_mig_id}.get(entries[0][:4], _by_index)
-    found: dict[str, Gpu] = {}
-    for entry in entries:
-        if (gpu := kind(entry, uuids)) is None:
-            break
-        if gpu.key in found:
-            return ()
-        found[gpu.key] = gpu
-    return tuple(found.values())
+    return bool(torch.version.hip)
 
 
-def _by_index(entry: str, uuids: Sequence[str] | None) -> Gpu | None:
-    number = re.match(r"[+-]?[0-9]+", entry)  # CUDA ignores what follows the digits
-    if not number or (index := int(number[0])) < 0 or (uuids and index >= len(uuids)):
-        return None
-    return Gpu(str(index), uuids[index] if uuids else str(index))
-
-
-def _by_uuid(entry: str, uuids: Sequence[str] | None) -> Gpu | None:
-    matches = [uuid for uuid in uuids or [entry] if uuid.startswith(entry)]
-    return Gpu(entry, matches[0]) if entry.startswith("GPU-") and len(matches) == 1 else None
-
-
-def _by_mig_id(entry: str, uuids: Sequence[str] | None) -> Gpu | None:
-    return Gpu(entry, entry) if entry.startswith("MIG-") else None
+def _visible() -> list[str] | None:
+    """The entries of the variable that narrows the GPUs, if one does. On ROCm, HIP's wins."""
+    name = _HIP if _is_rocm() and _HIP in os.environ else _CUDA
+    return [entry.strip() for entry in os.environ[name].split(",")] if name in os.environ else None
 
 
 @functools.lru_cache(maxsize=16)
-def _gpus(
-    device_count: Callable[[], int], cuda: str | None, hip: str | None, rocr: str | None
-) -> tuple[Gpu, ...]:
-    import torch
-
-    rocm = bool(torch.version.hip)
-    value = hip if rocm and hip is not None else cuda
-    torch_private.forget_gpu_count()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # under -W error, a broken NVML would fail CPU tests
-        # For MIG ids torch asks the driver instead of NVML.
-        through_driver = torch.version.cuda and (value or "").startswith("MIG-")
-        count = _count_in_another_process() if through_driver else device_count()
-        uuids = torch_private.gpu_uuids() if count and not rocm else None
-    if rocm and rocr:  # HIP's indexes count within this list
-        uuids = [entry.strip() for entry in rocr.split(",")]
-    if value is None:
-        value = ",".join(map(str, range(count)))
-        if uuids and len(uuids) < count:
-            uuids = None
-    return parse_visible(value, uuids)[:count]
+def _ask_driver(variables: tuple[str | None, ...]) -> tuple[tuple[Gpu, ...], str]:
+    """The GPUs that torch can use, or why there are none. `variables` is the cache's key."""
+    command = [sys.executable, probe.__file__, json.dumps(list(map(str, sys.path)))]
+    try:
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PROBE_LIMIT
+        )
+    except subprocess.TimeoutExpired:
+        return (), f"starting CUDA took more than {_PROBE_LIMIT:g} s"
+    log.debug("the GPU probe gave %s", done)
+    if done.returncode:
+        said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        return (), f"starting CUDA ended its process with code {done.returncode}: {said}"
+    answer = json.loads(next(s for s in done.stdout.splitlines()[::-1] if s.startswith(b"{")))
+    if "error" in answer:
+        return (), f"torch cannot start CUDA: {answer['error']}"
+    return _name_gpus(answer["uuids"]), ""
 
 
-def _count_in_another_process() -> int:
-    command = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, check=True)
-    return int(done.stdout.split()[-1])
+def _name_gpus(uuids: Sequence[str]) -> tuple[Gpu, ...]:
+    """Pairs the GPUs that a process sees, in order, with the entries that made them visible."""
+    tokens = (_visible() or list(map(str, range(len(uuids)))))[: len(uuids)]
+    # An old torch has no UUIDs, and the MIG instances of one GPU may share theirs.
+    distinct = all(uuids) and len(set(uuids)) == len(uuids)
+    return tuple(
+        Gpu(token, f"GPU-{uuid}" if distinct and not token.startswith("MIG-") else token)
+        for token, uuid in zip(tokens, uuids, strict=False)
+    )
 
 
 def _backends() -> frozenset[str]:

@@ -47,9 +47,10 @@ def machine(gpus, backends=None, asan=False):
         (Needs(2, backend="gloo", device="cuda"), 8, "auto", Placement("cuda", "gloo", 2)),
         (Needs(2, backend="nccl"), 8, "auto", Placement("cuda", "nccl", 2)),
         (Needs(2, gpus=4), 8, "auto", Placement("cuda", BOTH, 4)),
-        (Needs(4, gpus=1, backend="gloo"), 1, "auto", Placement("cuda", "gloo", 1)),
+        (Needs(4, gpus=1, backend="gloo"), 1, "auto", Placement("cuda", "gloo", 1, shared=True)),
         (Needs(2, required_backends=(" NCCL ",)), 8, "auto", Placement("cuda", BOTH, 2)),
         (Needs(2, required_backends=("gloo",)), 0, "auto", CPU),
+        (Needs(4, gpus=2), 8, "auto", Placement("cuda", BOTH, 2, shared=True)),
         (Needs(1, gpus=2), 8, "auto", Placement("cuda", BOTH, 2)),
         (Needs(None, gpus=2), 8, "auto", Placement("cuda", BOTH, 8)),
         (Needs(None, skip_if_asan=True), 8, "cuda", CPU),
@@ -75,6 +76,40 @@ def test_missing_gpus_obey_the_option(needs, gpus, option, reason):
     assert under("skip") == Unavailable(reason, False, True)
     assert under("fail") == Unavailable(f"{reason} (--distgpu-missing-gpu=fail)", True, True)
     assert under("cpu") == CPU
+
+
+@pytest.mark.parametrize(
+    ("needs", "gpus", "expected"),
+    [
+        (Needs(4), 1, Placement("cuda", BOTH, 1, shared=True)),
+        (Needs(4, gpus=4, backend="nccl"), 2, Placement("cuda", "nccl", 2, shared=True)),
+        (Needs(4, gpus=4), 8, Placement("cuda", BOTH, 4)),
+        (Needs(4), 0, CPU),
+        (Needs(4, gpus=4), 0, Unavailable("needs 4 GPUs, found 0", False, True)),
+        (Needs(1, gpus=2), 1, Unavailable("needs 2 GPUs, found 1", False, True)),
+        (Needs(None, gpus=2), 1, Unavailable("needs 2 GPUs, found 1", False, True)),
+    ],
+)
+def test_ranks_share_the_gpus_that_there_are(needs, gpus, expected):
+    assert choose(needs, machine(gpus), Settings(missing_gpu="share")) == expected
+
+
+@pytest.mark.parametrize(
+    ("needs", "option", "backend"),
+    [
+        (Needs(2), "nccl", "nccl"),
+        (Needs(2), "gloo", "gloo"),
+        (Needs(2, gpus=2, backend=BOTH), "nccl", BOTH),
+        (Needs(2, required_backends=("nccl",)), "nccl", "nccl"),
+        (Needs(2, required_backends=("nccl",)), "gloo", BOTH),
+    ],
+)
+def test_the_backend_option_is_for_gpu_tests_that_name_none(needs, option, backend):
+    assert choose(needs, machine(2), Settings(backend=option)) == Placement("cuda", backend, 2)
+
+
+def test_the_backend_option_leaves_cpu_tests_on_gloo():
+    assert choose(Needs(2), machine(0), Settings(backend="nccl")) == CPU
 
 
 def test_the_cuda_option_makes_a_plain_test_need_gpus():
@@ -118,7 +153,6 @@ def test_a_registered_backend_may_be_required():
         (Needs(2, device="cpu", backend=BOTH), "NCCL cannot run"),
         (Needs(2, device="cpu", required_backends=("nccl",)), "NCCL cannot run"),
         (Needs(2, gpus=2, device="cpu"), "gpu mark contradicts"),
-        (Needs(4, gpus=2), r'gpu\(4\), or add backend="gloo"'),
         (Needs(2, required_backends=("ncl",), skip_if_asan=True), "'ncl': use one of 'gloo'"),
         (Needs(2, required_backends=(None,)), "None: use one of 'gloo'"),
     ],
@@ -140,7 +174,7 @@ def test_every_placement_can_work_and_none_drops_a_gpu_silently():
         ((), ("nccl",)),
         (0, 2, 8),
         DEVICES,
-        ("skip", "fail", "cpu"),
+        ("skip", "fail", "cpu", "share"),
     ):
         needs = Needs(*fields)
         try:
@@ -156,6 +190,7 @@ def test_every_placement_can_work_and_none_drops_a_gpu_silently():
         else:
             placed += 1
             assert option != "cpu" and needs.device != "cpu"
-            assert (needs.gpus or 1) <= answer.gpus <= found
-            assert answer.backend == "gloo" or answer.gpus >= (needs.world_size or 1)
+            assert (1 if missing == "share" else needs.gpus or 1) <= answer.gpus <= found
+            assert answer.shared == (answer.gpus < (needs.world_size or 1))
+            assert not answer.shared or needs.gpus or missing == "share"
     assert placed
