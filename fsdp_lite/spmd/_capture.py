@@ -49,7 +49,7 @@ def capture(fn: Callable[..., Any], specs: Mapping[str, TensorSpec]) -> Graph:
 
     try:
         with _tracing_settings():
-            module = traced(joint, grad=True)
+            module = _with_fused_attention(lambda: traced(joint, grad=True))
             if any(mutates(node.target) for node in module.graph.nodes):
                 module = traced(torch.func.functionalize(module), grad=False)
     except DataDependentOutputException as error:
@@ -68,14 +68,26 @@ def capture(fn: Callable[..., Any], specs: Mapping[str, TensorSpec]) -> Graph:
 @contextlib.contextmanager
 def _tracing_settings() -> Iterator[None]:
     state, mkldnn = torch.get_rng_state(), torch._C._get_mkldnn_enabled()
-    # Fused attention and RNN kernels belong to one device; their math runs anywhere and has rules.
+    # Fused RNN kernels belong to one device; their math runs anywhere and has rules.
     torch._C._set_mkldnn_enabled(False)
     try:
-        with torch.inference_mode(False), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
+        with torch.inference_mode(False), torch.enable_grad():
             yield
     finally:
         torch._C._set_mkldnn_enabled(mkldnn)
         torch.set_rng_state(state)
+
+
+def _with_fused_attention(trace: Callable[[], torch.fx.GraphModule]) -> torch.fx.GraphModule:
+    """Trace with attention as one op where torch can, and as its math if the function needs that.
+
+    The fused op has no second derivative, and some views do not fit the strides of its result.
+    """
+    fused = sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH])
+    with contextlib.suppress(RuntimeError), fused:
+        return trace()
+    with sdpa_kernel(SDPBackend.MATH):
+        return trace()
 
 
 def _forward_and_backward(

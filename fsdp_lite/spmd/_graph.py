@@ -10,6 +10,14 @@ import torch
 
 T = TypeVar("T")
 
+FUSED_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+
+
+def draws(op: Any) -> bool:
+    """Whether an op draws random numbers."""
+    # Fused attention has the tag for its dropout argument, but refuses any other than zero.
+    return torch.Tag.nondeterministic_seeded in op.tags and op is not FUSED_ATTENTION
+
 
 @dataclass(frozen=True, eq=False)
 class Var:
@@ -35,7 +43,7 @@ class Node:
 
     @property
     def is_random(self) -> bool:
-        return torch.Tag.nondeterministic_seeded in self.op.tags
+        return draws(self.op)
 
 
 @dataclass(frozen=True)

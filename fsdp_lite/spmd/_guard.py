@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ._graph import instances
+from ._graph import draws, instances
 
 aten = torch.ops.aten
 
@@ -59,7 +59,7 @@ class _OpGuard(TorchDispatchMode):
             )
         if op is aten.native_batch_norm.default and args[3] is not None and args[5]:
             op = aten._native_batch_norm_legit.default  # admits that it updates the statistics
-        if torch.Tag.nondeterministic_seeded in op.tags:
+        if draws(op):
             self._check_draw(op, (args, kwargs))
         if mutates(op):
             for index, formal in enumerate(op._schema.arguments):

@@ -20,6 +20,8 @@ LAYOUTS = 3  # per draw of shapes
 SIZES = [0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8]
 MESHES = [[0, 1, 2, 3], [2, 0, 3], [[0, 1], [2, 3]], [[3, 1], [2, 0]]]
 
+attend = F.scaled_dot_product_attention
+
 
 def in_place(x, y):
     z = (x * y).add_(1)
@@ -99,6 +101,11 @@ CASES = {
         ("a1b", lambda x: x.squeeze(0).expand(2, -1, -1, -1) if len(x) != 1 else x.squeeze(1)),
         ("abc", torch.tril),
     ],
+    "attention": [
+        ("ABCD,ABED,ABED,CE", lambda q, k, v, mask: attend(q, k, v, mask.detach())),
+        ("A8CD,A4CD,A4CD", lambda *qkv: attend(*qkv, is_causal=True, enable_gqa=True)),
+        ("ABCD,A1ED,A1ED,1B1E", lambda *x: attend(*x[:3], x[3].detach(), enable_gqa=True)),
+    ],
     # A split of any dim but the first is a strided one after the merge.
     "merged": [
         ("abc,abc", lambda x, y: (x.flatten() * y.flatten()).view(x.shape)),
@@ -119,7 +126,7 @@ CASES = {
         ("ab<V,Vd", lambda i, w: F.embedding(i, w, scale_grad_by_freq=True)),
         ("AV,A<V", F.cross_entropy),
         ("aV,a<V", lambda x, i: F.cross_entropy(x, i, reduction="none", ignore_index=0)),
-        ("aBCD,aBED,aBEF", F.scaled_dot_product_attention),
+        ("aBCD,aBED,aBEF", attend),
     ],
 }
 
