@@ -237,7 +237,8 @@ class _Quiet:
 def _profiling_the_cpu(plain: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(plain)
     def initialize(profile: Any, *args: Any, **kwargs: Any) -> None:
-        plain(profile, *args, **{**kwargs, "use_cuda": False, "use_device": None, "use_cpu": True})
+        kwargs.pop("use_cuda", None)
+        plain(profile, *args, **{**kwargs, "use_device": None, "use_cpu": True})
 
     return initialize
 

@@ -252,6 +252,16 @@ def gather(
     return _exchange(gloo, outputs, _only_at(gloo, root_rank, input_tensors[0]))
 
 
+def gather_single(
+    gloo: Any, output_tensor: Tensor, input_tensor: Tensor, root_rank: int, **_: Any
+) -> Job:
+    part, parts = raw(input_tensor), []
+    if gloo.rank() == root_rank:
+        _parts_and_whole(gloo, input_tensor, output_tensor, ("input", "output"))
+        parts = list(raw(output_tensor).view(gloo.size(), len(part)))
+    return gather(gloo, [parts], [part], root_rank)
+
+
 def scatter(
     gloo: Any,
     output_tensors: list[Tensor],

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any
+from urllib.parse import quote
 
 import torch
 import torch.distributed as dist
@@ -78,8 +79,8 @@ class Communicator:
 
         Returns a function for after the call, by when they have told theirs.
         """
-        node = os.environ.get("GROUP_RANK", "0")
-        gpu = f"{socket.gethostname()}/{node}/{gpus.visible()[place]}"
+        host = os.environ.get("NCCL_HOSTID") or socket.gethostname()
+        gpu = quote(f"{host}/{os.environ.get('GROUP_RANK')}/{gpus.visible()[place]}")
         if gpu not in self._used:
             self._used.append(gpu)
             self._store.set(f"simulated-gpus/{self.gloo.rank()}", " ".join(self._used))

@@ -38,6 +38,7 @@ _OPERATORS: dict[str, tuple[str, Callable[..., Job] | None]] = {
         collectives.reduce_scatter_coalesced,
     ),
     "gather_": ("gather", collectives.gather),
+    "gather_into_tensor_": ("gather_into_tensor", collectives.gather_single),
     "scatter_": ("scatter", collectives.scatter),
     "alltoall_": ("all_to_all", collectives.all_to_all),
     "alltoall_base_": ("all_to_all", collectives.all_to_all_single),
