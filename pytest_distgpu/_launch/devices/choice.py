@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..._core.errors import BadInput
 from ..._core.settings import Keywords, Settings, choice
@@ -25,6 +25,7 @@ class Inventory:
     backends: frozenset[str] = frozenset({"gloo"})
     asan: bool = False
     gpu_problem: str = ""  # why a machine with a GPU driver has no GPU to offer
+    simulated: bool = False  # each node that the machine plays then has all of its GPUs
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,9 @@ def choose(needs: Needs, inventory: Inventory, settings: Settings) -> Placement 
     """Places a test, or says why it cannot run here. Raises BadInput if it could nowhere."""
     required = _required_backends(needs, inventory)
     _refuse_contradictions(needs, required)
+    if inventory.simulated and needs.nodes:  # the largest node has to fit
+        usable = len(inventory.gpus) * sum(needs.nodes) // max(needs.nodes)
+        inventory = replace(inventory, gpus=(inventory.gpus * len(needs.nodes))[:usable])
     if needs.skip_if_asan and inventory.asan:
         return Unavailable("does not run under AddressSanitizer", False, False)
     # NCCL is judged with the GPUs: a CPU build of torch lacks both.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 
 from ..._core import settings
@@ -52,8 +53,8 @@ def gpus(
 ) -> Iterator[list[str]]:
     """Yields what to put in CUDA_VISIBLE_DEVICES."""
     tokens = {gpu.key: gpu.token for gpu in inventory.take().gpus}
-    if not count or settings.simulated_gpus:  # each process has simulated ones to itself
-        yield list(tokens.values())[:count]
+    if not count or settings.simulated_gpus:  # each test and node has simulated ones to itself
+        yield list(itertools.islice(itertools.cycle(tokens.values()), count))
         return
     with leases.lease(
         "gpu", list(tokens), count, holder, tell, for_all_threads=for_all_threads

@@ -38,7 +38,7 @@ def take() -> Inventory:
         gpus, problem = (), f"torch {torch.__version__} was built without CUDA"
     else:
         gpus, problem = _ask_driver(tuple(map(os.environ.get, _VARIABLES)))
-    return Inventory(gpus, _backends(), asan(), problem)
+    return Inventory(gpus, _backends(), asan(), problem, bool(settings.simulated_gpus))
 
 
 def showing_only(tokens: Sequence[str]) -> dict[str, str]:
