@@ -9,9 +9,10 @@ import select
 import socket
 import struct
 import threading
-import time
 from collections import deque
 from collections.abc import Sequence
+
+from .clock import LONGEST_STEP, Stopwatch
 
 _HEADER = struct.Struct("!Q")
 
@@ -63,12 +64,15 @@ class Channel:
 
     def receive(self, timeout: float | None = None) -> object:
         """The next message, or None after `timeout`. Raises EOFError if the peer is gone."""
-        deadline = None if timeout is None else time.monotonic() + timeout
+        stopwatch = Stopwatch()
         while not self._messages:
             if self.ended:
                 raise EOFError
-            if deadline is not None and not readable([self.fileno()], deadline - time.monotonic()):
-                return None
+            while timeout is not None and not readable(
+                [self.fileno()], min(timeout - stopwatch.read(), LONGEST_STEP)
+            ):
+                if stopwatch.read() >= timeout:
+                    return None
             self._read()
         return self._messages.popleft()
 

@@ -21,5 +21,4 @@ class Policy:
     check_world_size_name: bool = True  # a fixture or attribute `world_size` must count the ranks
 
     # Ending.
-    run_on_after_skip: bool = False  # peers of a rank that skipped run on, unless they wait for it
     exit_is_no_fault: bool = False  # the job's owner judges the ranks' exit codes itself

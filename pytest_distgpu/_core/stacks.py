@@ -17,6 +17,10 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _HARNESS = re.compile(r"/(_pytest|pluggy)/|/unittest/(case|suite)\.py$|runpy(\.py|>)$")
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _SHOWN = 12
+# In a default repr, in one whose middle pytest has cut out, and in a mock's.
+_ADDRESS = re.compile(
+    r"(?<= at )0x[0-9a-f]+|(0x|(?<=\.\.\.)x?)[0-9a-f]{4,}(?=>)|(?<= id=')\d+(?='>)"
+)
 
 
 def is_harness(file: str) -> bool:
@@ -98,6 +102,11 @@ def name_ranks(ranks: Iterable[int]) -> str:
         first, *rest = (rank for _, rank in run)
         spans.append(f"{first}-{rest[-1]}" if rest else str(first))
     return f"rank{'s' if len(ordered) > 1 else ''} {', '.join(spans)}"
+
+
+def without_addresses(text: str) -> str:
+    """For comparing what ranks said: equal objects lie at different addresses in each."""
+    return _ADDRESS.sub("", text)
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:

@@ -6,10 +6,8 @@ import contextlib
 import functools
 import os
 import pickle
-import types
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import pytest
 
@@ -20,81 +18,12 @@ from .._core.policy import Policy
 from .._core.settings import Settings
 from .._rank import errors
 from .._rank.context import Rank
-from . import pytest_private, rank_session
+from . import pytest_private
 from .fixture_rules import FixtureRules, Key
+from .locator import Locator
+from .locator import locate as locate
+from .locator import own_modules as own_modules
 from .protocol import RankProtocol
-from .rank_session import Name
-
-
-@dataclass(frozen=True)
-class Locator:
-    """Finds a test again, also when its id holds a value that was drawn at random."""
-
-    index: int  # in the session's items, which a fork has too
-    chain: tuple[Name, ...]
-    name: str
-    function: str
-    indices: dict[str, int]
-    params: dict[str, bytes]  # those that can be pickled
-
-    def find(self) -> pytest.Function:
-        assert rank_session.current is not None
-        found: Any
-        if rank_session.current.items:
-            found = rank_session.current.items[self.index]
-            return found  # type: ignore[no-any-return]
-        siblings = [
-            item
-            for item in rank_session.items_under(rank_session.find(self.chain))
-            if isinstance(item, pytest.Function)
-            and item.originalname == self.function
-            and rank_session.name_of(item.parent or item) == self.chain[-1]
-        ]
-        candidates = [
-            *(item for item in siblings if item.name == self.name),
-            *(item for item in siblings if _indices(item) == self.indices),
-            *(item for item in siblings if _indices(item).keys() == self.params.keys()),
-        ]
-        if not candidates:
-            raise LookupError(f"collecting again in the rank did not find {self.name}")
-        found = candidates[0]
-        found.name = self.name
-        for name, value in self.params.items():
-            # Its own is better when it is the same: the test may compare by identity.
-            if name in _indices(found) and pickle_param(found, name) != value:
-                with contextlib.suppress(Exception):
-                    found.callspec.params[name] = pickle.loads(value)
-        return found  # type: ignore[no-any-return]
-
-
-def _indices(item: pytest.Item) -> dict[str, int]:
-    callspec = pytest_private.callspec(item)
-    return dict(callspec.indices) if callspec else {}
-
-
-def own_modules(item: pytest.Function) -> list[types.ModuleType]:
-    """The test's file and the conftest files, which their names alone may not identify."""
-    plugins = item.config.pluginmanager.list_name_plugin()
-    conftests = [plugin for name, plugin in plugins if name.endswith("conftest.py")]
-    return [module for module in (item.module, *conftests) if isinstance(module, types.ModuleType)]
-
-
-def pickle_param(item: pytest.Function, name: str) -> bytes | None:
-    with contextlib.suppress(BadInput):
-        return pickling.dumps(item.callspec.params[name], name, "", by_path=own_modules(item))
-    return None
-
-
-def locate(item: pytest.Function, index: int, with_params: bool) -> Locator:
-    pickled = {name: pickle_param(item, name) for name in _indices(item) if with_params}
-    return Locator(
-        index,
-        tuple(map(rank_session.name_of, item.listchain()[1:-1])),  # type: ignore[arg-type]
-        item.name,
-        item.originalname,
-        _indices(item),
-        {name: value for name, value in pickled.items() if value is not None},
-    )
 
 
 def fixture_rules(item: pytest.Function, settings: Settings, policy: Policy) -> FixtureRules:

@@ -285,12 +285,18 @@ def skip_at_item(reason: str) -> BaseException:
     return pytest.skip.Exception(reason, _use_item_location=True)
 
 
-def xfail_covers_anything(item: pytest.Item) -> str | None:
-    """The reason of an xfail mark that has no `raises`."""
+def xfail_covering(item: pytest.Item, error: Exception) -> str | None:
+    """The reason of the test's xfail mark, if that expects `error`."""
     from _pytest.skipping import xfailed_key
 
     xfail = item.stash.get(xfailed_key, None)
-    return xfail.reason if xfail and xfail.raises is None else None
+    if xfail is None or item.config.getoption("runxfail", False):
+        return None
+    raises: Any = xfail.raises or BaseException
+    expected = (
+        isinstance(error, raises) if isinstance(raises, type | tuple) else raises.matches(error)
+    )
+    return xfail.reason if expected else None
 
 
 def set_xfail(item: pytest.Item, reason: str | None, strict: bool = False) -> None:

@@ -8,8 +8,8 @@ import os
 import pickle
 import types
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
@@ -52,6 +52,7 @@ Name = tuple[str, str, str]  # of a node: its type, path and name
 
 current: pytest.Session | None = None
 _children: dict[Node, list[Node]] = {}
+_files: set[Node] = set()  # those that hooks have seen
 
 
 def name_of(node: Node) -> Name:
@@ -95,9 +96,11 @@ class Boot:
     markers: tuple[str, ...]
     initial_paths: tuple[str, ...]
     workerinput: dict[str, object] | None
+    items: Sequence[pytest.Item] = field(repr=False, compare=False)
 
     @classmethod
-    def of(cls, session: pytest.Session) -> Boot:
+    def of(cls, session: pytest.Session, items: Sequence[pytest.Item]) -> Boot:
+        """`items` stands in for the session's, and can be pickled."""
         config = session.config
         invocation = config.invocation_params
         args = list(map(str, invocation.args))
@@ -116,6 +119,7 @@ class Boot:
             tuple(config.getini("markers")),
             pytest_private.initial_paths(session),
             getattr(config, "workerinput", None),
+            items,
         )
 
     def run(self) -> None:
@@ -134,6 +138,7 @@ class Boot:
                 vars(config).update(workerinput=self.workerinput, workeroutput={})
             _drop_plugins(config)
             current = pytest_private.start_session(config, self.initial_paths)
+            vars(current).update(items=self.items, testscollected=len(self.items))
 
 
 @dataclass(frozen=True)
@@ -148,18 +153,27 @@ class Collect:
 
     def run(self) -> None:
         assert current is not None
-        with _quietly():
-            silence(current.config)
-            node = find(self.chain)
-            _collect(node)
-            if isinstance(node, pytest.File):
-                if isinstance(node, pytest.Module):
-                    pickling.modules_by_path[node.obj.__file__] = node.obj
-                # For the marks that hooks add. They may not expect a part of the suite.
-                with contextlib.suppress(Exception):
-                    current.config.hook.pytest_collection_modifyitems(
-                        session=current, config=current.config, items=list(items_under(node))
-                    )
+        silence(current.config)
+        collect_file(self.chain)
+
+
+def collect_file(chain: tuple[Name, ...]) -> None:
+    """Collects down to a node, and shows the tests of its file, if it has one, to hooks."""
+    assert current is not None
+    with _quietly():
+        node = find(chain)
+        _collect(node)
+        file = next((one for one in node.listchain() if isinstance(one, pytest.File)), None)
+        if file is None or file in _files:
+            return
+        _files.add(file)
+        if isinstance(file, pytest.Module):
+            pickling.modules_by_path[file.obj.__file__] = file.obj
+        # For the marks that hooks add. They may not expect a part of the suite.
+        with contextlib.suppress(Exception):
+            current.config.hook.pytest_collection_modifyitems(
+                session=current, config=current.config, items=list(items_under(file))
+            )
 
 
 def find(chain: tuple[Name, ...]) -> Node:

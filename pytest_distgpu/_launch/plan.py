@@ -36,6 +36,7 @@ class LaunchPlan:
     wants_group: bool = False  # it may be given ranks whose group is open
     nodes: tuple[int, ...] = ()  # the ranks of each node that this machine is to play
     expect_crash: frozenset[int] = frozenset()
+    failure_expected: bool = False  # an xfail mark covers a crash, a hang or a mismatch
     next_world_size: int = 0  # of the launch after this one, whose ranks can be forked early
     output_limit: int = KEPT  # bytes kept at each end of each stream
 
@@ -111,5 +112,6 @@ class Result:
             Ledger() if plan.check else None,
             policy=plan.policy,
             expect_crash=plan.expect_crash,
+            failure_expected=plan.failure_expected,
         )
         return cls(run, Captured(plan.output_limit))

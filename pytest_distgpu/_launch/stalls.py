@@ -54,6 +54,12 @@ class Stalls:
         in_torch = last.stack[-1].file.endswith(("distributed_c10d.py", "rendezvous.py"))
         return (last.waiting or in_torch) and now - since >= span
 
+    def note_deadlock(self, blocked: dict[int, Snapshot]) -> None:
+        """Puts into the run those of the blocked ranks that wait for nobody but each other."""
+        if ledger := self._run.ledger:
+            size = len(self._run.ranks)
+            self._run.deadlock = deadlock.find(ledger, blocked, (), size, self._timeout)
+
     def is_hopeless(self, now: float, asked: float, troubled: bool) -> bool:
         """Whether a mismatch or a deadlock has settled the verdict. A deadlock goes into the run.
 

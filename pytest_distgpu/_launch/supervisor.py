@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Collection
 
 from .._core import coverage
-from .._core.clock import clock
+from .._core.clock import Stopwatch, clock
 from .._core.debug import log
 from .._core.messages import (
     Covered,
@@ -31,6 +31,7 @@ from .._core.messages import (
     WantFixture,
     WantTerminal,
 )
+from .._verdict.judge import would_be_green
 from .._verdict.records import RankRecord
 from .plan import Host, LaunchPlan, Ranks, Result
 from .stalls import Stalls
@@ -66,18 +67,19 @@ class Supervisor:
     """Handles the events of one job's ranks in one thread, and ends those that cannot finish.
 
     A rank is *in trouble* once it has failed, skipped or crashed. Its peers then get a grace
-    period to end by themselves, since their own failures may be the better explanation.
+    period to end by themselves, since their own failures may be the better explanation. While the
+    outcome would be green, they get the whole timeout: a later failure would change it.
     """
 
     def __init__(
         self, ranks: Ranks, plan: LaunchPlan, host: Host, clock: Callable[[], float] = clock
     ) -> None:
-        self._ranks, self._plan, self._host, self._clock = ranks, plan, host, clock
+        self._ranks, self._plan, self._host = ranks, plan, host
+        self._stopwatch = Stopwatch(clock)
         self._result = Result.empty(plan)
         self._run = self._result.run
         self._records = self._run.ranks
         self._states = [RankState.STARTING] * plan.world_size
-        self._paused_for = 0.0
         self._began = self._probed = self._now()
         self._deadline = self._began + max(plan.timeout, _STARTUP)
         self._starting = set(range(plan.world_size))  # also those that died doing so
@@ -85,6 +87,7 @@ class Supervisor:
         self._stalls = Stalls(self._run, plan.timeout)
         self._troubles = itertools.count()
         self._trouble_at = self._gate_at = math.inf
+        self._failed_at = math.inf  # since when the outcome cannot be green
         self._votes: dict[int, Vote] = {}
         self._terminal = TerminalQueue(ranks, host)
 
@@ -102,9 +105,6 @@ class Supervisor:
                 self._host.reclaim_terminal()
         self._run.elapsed = self._now() - self._began
         self._result.quit = self._terminal.quit
-        for record in self._records:
-            if record.crashed:
-                record.last_stderr = self._result.output.text(record.rank, "stderr")
         return self._result
 
     def _in(self, *states: RankState) -> list[RankRecord]:
@@ -117,13 +117,12 @@ class Supervisor:
         record.kept |= state is RankState.KEPT
 
     def _now(self) -> float:
-        """A clock that stands still in the debugger, and while we run a fixture."""
-        return self._clock() - self._paused_for
+        """A clock that stands still in the debugger, while we run a fixture, and under Ctrl-Z."""
+        return self._stopwatch.read()
 
     def _poll(self, timeout: float) -> None:
-        before, paused = self._clock(), self._terminal.is_lent
         events = self._ranks.poll(timeout)
-        self._paused_for += self._clock() - before if paused else 0
+        self._stopwatch.read(paused=self._terminal.is_lent)
         for rank, message in events:
             log.debug("from rank %d: %.300r", rank, message)
             self._handle(self._records[rank], message)
@@ -171,9 +170,8 @@ class Supervisor:
 
     def _on_request(self, rank: int, message: object) -> None:
         if isinstance(message, WantFixture):
-            before = self._clock()
             self._ranks.send(rank, self._host.fixture(message))
-            self._paused_for += self._clock() - before
+            self._stopwatch.read(paused=True)
         elif isinstance(message, Vote):
             self._votes[rank] = message
         elif isinstance(message, Note):
@@ -189,6 +187,8 @@ class Supervisor:
 
     def _on_exit(self, record: RankRecord, message: Exited) -> None:
         record.exited = message
+        if record.crashed:
+            record.last_stderr = self._result.output.text(record.rank, "stderr")
         self._move(record, RankState.EXITED)
         if self._terminal.leave(record.rank) or not record.stopped:
             self._stalls.forget_all()  # its leaving may yet release a peer
@@ -199,13 +199,24 @@ class Supervisor:
         if record.trouble_order is None:
             record.trouble_order = next(self._troubles)
         self._trouble_at = min(self._trouble_at, self._now())
+        if not would_be_green(self._run):
+            self._give_up()
+        elif not any(other.stopped for other in self._records):
+            self._failed_at = math.inf  # a stranded rank can speak before the one that left
+
+    def _give_up(self) -> None:
+        """Starts the grace period: the test can no longer be green."""
+        self._failed_at = min(self._failed_at, self._now())
+        self._trouble_at = min(self._trouble_at, self._failed_at)
 
     def _decide(self) -> None:
         now = self._now()
         self._count_votes()
         self._release()
-        if now >= self._trouble_at + _GRACE:
-            self._stop(self._held_up_by_trouble())
+        if now >= self._failed_at + _GRACE:
+            self._stop(self._held_up_by_failure())
+        elif now >= self._trouble_at + _GRACE:
+            self._stop(self._stranded())
         if not self._in(*_ALIVE):
             return
         if now >= self._deadline:
@@ -218,7 +229,7 @@ class Supervisor:
         self._run.timed_out = f"timed out after {seconds:g} s{' starting' * bool(self._starting)}"
         # Ranks at the gate are not at fault, and must not look hung.
         self._stop(self._in(*_WORKING, RankState.RELEASED))
-        self._trouble_at = min(self._trouble_at, now)
+        self._give_up()
         self._deadline = self._now() + 2 * _LAST_WORDS
 
     def _probe(self, now: float) -> None:
@@ -226,7 +237,7 @@ class Supervisor:
         asked, self._probed = self._probed, now
         if self._stalls.is_hopeless(now, asked, troubled=self._trouble_at < math.inf):
             self._stop(self._in(*_WORKING))
-            self._trouble_at = min(self._trouble_at, now)
+            self._give_up()
         for record in self._in(*_ALIVE):
             self._ranks.send(record.rank, Probe())
 
@@ -247,11 +258,11 @@ class Supervisor:
     def _release(self) -> None:
         """Lets ranks through the gate, once their leaving cannot break a peer's last call."""
         at_gate, working = self._in(RankState.AT_GATE), self._in(*_WORKING)
-        troubled = self._trouble_at < math.inf
+        troubled, failed = self._trouble_at < math.inf, self._failed_at < math.inf
         if not at_gate:
             return
         self._gate_at = min(self._gate_at, self._now())
-        if working and not troubled and not self._is_gate_in_the_way(at_gate, working):
+        if working and not failed and not self._is_gate_in_the_way(at_gate, working):
             return
         keep = (
             self._plan.reuse
@@ -269,28 +280,36 @@ class Supervisor:
         if self._stalls.blocked(_RELEASE_AFTER):
             return True
         ledger = self._run.ledger
-        if ledger is None or self._now() < self._gate_at + _RELEASE_AFTER:
+        if self._now() < self._gate_at + _RELEASE_AFTER:
+            at_gate = [record for record in at_gate if not record.passed_so_far]
+        if ledger is None or not at_gate:
             return False
         pending = (item for record in working for item in ledger.unmatched(record.rank))
         return any(record.rank in item.missing for item in pending for record in at_gate)
 
-    def _held_up_by_trouble(self) -> list[RankRecord]:
+    def _held_up_by_failure(self) -> list[RankRecord]:
         """The ranks to stop after the grace period.
 
         One that failed or skipped may take its time over teardown, as in any test.
         """
-        running = self._in(*_ALIVE)
-        only_skips = not any(r.crashed or r.failed for r in self._records)
         blocked = self._stalls.blocked(_RELEASE_AFTER)
-        if only_skips and self._plan.policy.run_on_after_skip:
-            return [record for record in running if record.rank in blocked]
         return [
             record
-            for record in running
-            if record.rank in blocked
-            or (record.passed_so_far and not (only_skips and record.phase in ("teardown", "exit")))
-            or (not only_skips and self._lingers(record))
+            for record in self._in(*_ALIVE)
+            if record.rank in blocked or record.passed_so_far or self._lingers(record)
         ]
+
+    def _stranded(self) -> list[RankRecord]:
+        """The ranks to stop while the outcome would be green: those that can never end."""
+        blocked, working = self._stalls.blocked(_RELEASE_AFTER), self._in(*_WORKING)
+        leaving = self._in(RankState.AT_GATE, RankState.RELEASED)
+        stuck = [r for r in leaving if r.rank in blocked or (r.failed and self._lingers(r))]
+        # While one rank works, it may yet release the others.
+        if all(r.rank in blocked or self._stalls.stands_in_torch(r.rank, _GRACE) for r in working):
+            if working:
+                self._stalls.note_deadlock(blocked)
+            return working + stuck
+        return []
 
     def _lingers(self, record: RankRecord) -> bool:
         """Whether it cannot exit: it joins what the failure left running, or a peer that left."""
@@ -315,9 +334,9 @@ class Supervisor:
                 self._ranks.send(record.rank, Kill())
 
     def _await_snapshots(self, records: Collection[RankRecord], limit: float) -> list[RankRecord]:
-        end = self._clock() + limit
+        end = self._now() + limit
         while True:
             records = [r for r in records if not (r.exited or self._stalls.has_heard_from(r.rank))]
-            if not records or self._clock() >= end:
+            if not records or self._now() >= end:
                 return records
-            self._poll(end - self._clock())
+            self._poll(min(end - self._now(), _TICK))

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import pytest
 
 from .._core.messages import FixtureShown, Phase, Stream, Subtest, Warned
-from .._core.stacks import grouped, name_ranks
+from .._core.stacks import grouped, name_ranks, without_addresses
 from .._item import pytest_private
 from .._launch.plan import Result
 from .._verdict.stranded import says_peer_left
@@ -55,7 +55,8 @@ def other_sections(item: pytest.Item, result: Result) -> list[tuple[str, str]]:
 
 
 def warnings(item: pytest.Item, result: Result) -> None:
-    for warned in dict.fromkeys(warned for _, warned in _extras(result, Warned)):
+    said = (warned for _, warned in _extras(result, Warned))
+    for warned, *_ in grouped(said, lambda one: without_addresses(repr(one))):
         kind = getattr(sys.modules.get(warned.module), warned.category, None)
         text = warned.message if kind else f"{warned.category}: {warned.message}"
         message = warnings_module.WarningMessage(text, kind or Warning, warned.file, warned.line)
@@ -100,7 +101,8 @@ def subtests(item: pytest.Item, result: Result) -> int:
         _, report = max(same, key=lambda pair: (pair[1].failed, pair[1].skipped))
         if report.failed:
             failures += 1
-            alike = grouped((pair for pair in same if pair[1].failed), lambda p: _message(p[1]))
+            failed = (pair for pair in same if pair[1].failed)
+            alike = grouped(failed, lambda pair: without_addresses(_message(pair[1])))
             whos = [name_ranks(rank for rank, _ in group) for group in alike]
             crash = getattr(report.longrepr, "reprcrash", None)
             path, line = (crash.path, crash.lineno) if crash else (str(item.path), 0)

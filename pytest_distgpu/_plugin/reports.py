@@ -15,6 +15,7 @@ from .._core.errors import RankFailure
 from .._core.stacks import user_frame
 from .._item import pytest_private
 from .._launch.plan import Result
+from .._launch.template.route import Route, StartMethod
 from .._verdict.judge import Cause, Verdict
 
 When = Literal["setup", "call", "teardown"]
@@ -24,6 +25,10 @@ _NO_GPU = "No CUDA GPUs are available"
 _NO_GPU_ADVICE = (
     "Ranks that run on CPU are shown no GPU. Put tensors on with_comms.device, or share one GPU "
     'with the marks gpu(1) and world_size(n, backend="gloo").'
+)
+_IMPORTED_AGAIN = (
+    "{file} was imported again for its ranks, whose start is {route}.\nWhat it makes on import, "
+    "such as a temporary directory, differs from what fixtures in the pytest process see."
 )
 
 
@@ -49,7 +54,11 @@ def exception(verdict: Verdict) -> Exception:
 
 
 def fill(
-    report: pytest.TestReport, item: pytest.Item, verdict: Verdict, jitter: int | None
+    report: pytest.TestReport,
+    item: pytest.Item,
+    verdict: Verdict,
+    jitter: int | None,
+    route: Route | None = None,
 ) -> None:
     lead = verdict.causes[0]
     path, line = _item_place(item)
@@ -67,6 +76,8 @@ def fill(
     notes = list(verdict.notes)
     if _NO_GPU in lead.summary:
         notes.append(_NO_GPU_ADVICE)
+    if route and route.method is not StartMethod.FORK:
+        notes.append(_IMPORTED_AGAIN.format(file=item.path.name, route=route))
     if jitter is not None:
         names = [n.name for n in item.listchain() if isinstance(n, pytest.Class | pytest.Item)]
         test = "::".join([os.path.relpath(item.path, item.config.invocation_params.dir), *names])
@@ -76,10 +87,20 @@ def fill(
         path, line = frame.file, frame.line
     report.outcome = "failed"
     report.longrepr = pytest_private.failure_repr(parts, path, line, lead.summary)
-    if lead.done:  # else the test's own xfail mark decides, with RankFailure as the exception
-        covering = pytest_private.xfail_covers_anything(item)
-        reasons = [cause.done.xfail if cause.done else covering for cause in verdict.causes]
-        pytest_private.set_xfail(item, None if None in reasons else reasons[0])
+    _apply_xfail(item, verdict)
+
+
+def _apply_xfail(item: pytest.Item, verdict: Verdict) -> None:
+    """The test has failed as expected only if every cause was expected."""
+    reasons = [
+        cause.done.xfail
+        if cause.done
+        else pytest_private.xfail_covering(item, RankFailure(cause.summary))
+        for cause in verdict.causes
+        if not cause.follows
+    ]
+    reason = None if None in reasons else f"{reasons[0]}{verdict.unfinished}"
+    pytest_private.set_xfail(item, reason)
 
 
 def refuse(report: pytest.TestReport, item: pytest.Item, reason: str, named: bool) -> None:

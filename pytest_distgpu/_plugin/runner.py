@@ -13,12 +13,14 @@ import pytest
 
 from .._core import settings as _settings
 from .._core.environment import may_have_read
-from .._core.errors import BadInput
+from .._core.errors import BadInput, RankFailure
 from .._item import pytest_private, rank_session
 from .._item.item_job import ItemJob
+from .._item.locator import SessionItems
 from .._launch.devices import choice, inventory
 from .._launch.devices.choice import Inventory, Needs, Placement, Unavailable
 from .._launch.plan import LaunchPlan, Result
+from .._rank import buffers
 from .._rank.context import Job
 from .._unittest.attributes import DISTRIBUTED
 from . import fixtures, host, jobs
@@ -56,6 +58,7 @@ class Runner:
         names = (getattr(p, "__name__", "") for p in self._config.pluginmanager.get_plugins())
         plugins = {name.partition(".")[0] for name in names} - {"_pytest"}
         read = imports.reads.first or may_have_read(imports.unwatched, plugins)
+        buffers.before_fork()
         self.launcher.templates.fork_this_process(adopt, read)
 
     @contextlib.contextmanager
@@ -90,7 +93,7 @@ class Runner:
         settings, templates, policy = self._settings, self.launcher.templates, wanted.policy
         if item not in self._indexes:
             templates.rule_out_fork("a test became distributed after collection")
-        self._boot = self._boot or rank_session.Boot.of(item.session)
+        self._boot = self._boot or rank_session.Boot.of(item.session, SessionItems(item.session))
         index = self._indexes.get(item, -1)
         job, advice = jobs.make(item, index, settings, policy, templates.will_fork(policy))
         self._coordinator.add_summary_lines(item, *advice)
@@ -104,6 +107,7 @@ class Runner:
             # A played node's disk lasts for one test, and libraries remember its path.
             reuse=settings.reuse and policy.may_reuse_ranks and not wanted.needs.nodes,
             wants_group=fixtures.uses_with_comms(item) or hasattr(item.function, DISTRIBUTED),
+            failure_expected=pytest_private.xfail_covering(item, RankFailure("")) is not None,
             next_world_size=next_world_size,
         )
         item_host = host.ItemHost(self._config, functools.partial(jobs.serve, item))

@@ -31,6 +31,7 @@ class StandIn:
         self._durations: dict[str, float] = {}
         self._failed_subtests = 0
         self._raised: BaseException | None = None
+        self._end_of_run: BaseException | None = None
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
@@ -51,10 +52,14 @@ class StandIn:
         except BadInput as refusal:
             self._refusal = str(refusal)
             return
+        except (KeyboardInterrupt, pytest.exit.Exception) as end:
+            self._end_of_run = end
+            return
         finally:
             self._hide_function()
         if result.quit:
-            pytest.exit("Quitting debugger")
+            self._end_of_run = pytest.exit.Exception("Quitting debugger")
+            return
         verdict, teardown = judge(result.run)
         self._verdicts = {verdict.phase: verdict, "teardown": teardown}
         self._durations = _durations(result, clock() - began)
@@ -69,8 +74,16 @@ class StandIn:
             function, item.obj = item.obj, lambda: None
             item.addfinalizer(lambda: setattr(item, "obj", function))
 
+    def _end_run_if_asked(self) -> None:
+        """Not in setup: fixtures such as `tmp_path` need its report in order to be torn down."""
+        __tracebackhide__ = True
+        if end := self._end_of_run:
+            self._result = self._end_of_run = None
+            raise end
+
     def _call(self) -> None:
         __tracebackhide__ = True
+        self._end_run_if_asked()
         if self._result is None:
             self._raised = RankFailure(self._refusal or "")
             raise self._raised
@@ -79,6 +92,7 @@ class StandIn:
 
     def _teardown(self) -> None:
         __tracebackhide__ = True
+        self._end_run_if_asked()
         if self._result is not None:
             relays.fixtures(self._item, self._result, teardown=True)
             self._tell("teardown")
@@ -119,7 +133,8 @@ class StandIn:
             if call.when == "call" and self._result:
                 reports.note_unexpected_pass(item, self._result)
         elif verdict and verdict.outcome != "passed":
-            reports.fill(report, item, verdict, self._jitter)
+            assert self._result is not None
+            reports.fill(report, item, verdict, self._jitter, self._result.route)
         else:
             # No xfail hides a test that never ran.
             if self._result is None:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import signal
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .._check import call_reports
 from .._check.call_reports import Finding
 from .._core.messages import Frame, Outcome, Phase, PhaseDone
-from .._core.stacks import at, format_stack, grouped, name_ranks, own_frames
+from .._core.stacks import at, format_stack, grouped, name_ranks, own_frames, without_addresses
 from . import watchdog
 from .findings import find_deadlock, find_mismatch
 from .records import RankRecord, Run
@@ -29,6 +29,7 @@ class Cause:
     heading: str
     text: str
     done: PhaseDone | None = None  # if the cause is an exception
+    follows: bool = False  # it is the backend's complaint about the mismatch that leads
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Verdict:
     phase: Phase = "call"
     causes: tuple[Cause, ...] = ()  # the one at fault first
     notes: tuple[str, ...] = ()  # stranded ranks, last calls
+    unfinished: str = ""  # names the ranks whose test was cut short, for a green report's one line
 
     @property
     def text(self) -> str:
@@ -51,6 +53,7 @@ class _Fault:
     record: RankRecord
     phase: Phase
     done: PhaseDone | None  # None for a crash
+    expected: bool  # an xfail covers it
 
     @property
     def message(self) -> str:
@@ -75,6 +78,14 @@ class _Fault:
         if self.done is not None and self.done.error and self.done.error.stranded:
             return True
         return self.by_watchdog or says_peer_left(self.abort_output[-_LAST_ERROR:])
+
+
+def would_be_green(run: Run) -> bool:
+    """Whether some rank has skipped or failed as expected, and none has done worse."""
+    own = [fault for fault in _faults(run) if not fault.is_stranded]
+    phases = (done for record in run.ranks for done in record.phases.values())
+    skipped = any(done.outcome == "skipped" for done in phases)
+    return (skipped or bool(own)) and all(fault.expected for fault in own)
 
 
 def judge(run: Run) -> tuple[Verdict, Verdict]:
@@ -104,13 +115,16 @@ def judge(run: Run) -> tuple[Verdict, Verdict]:
         teardown = Verdict("failed", "teardown", (_timeout(run),))
 
     causes = _causes(early)
+    # An expected failure does not explain why another rank hung in its test.
+    hung = any(record.stopped and record.passed_so_far for record in run.ranks)
+    unexplained = not early or (hung and all(fault.expected for fault in early))
     only_stranded = [] if own or skips else faults
     if finding := find_mismatch(run, failed=bool(faults)):
+        causes = (_from_finding(finding), *(replace(c, follows=_by_backend(c)) for c in causes))
+    elif unexplained and (finding := _absence(run, only_stranded)):
         causes = (_from_finding(finding), *causes)
-    elif not causes and (finding := _absence(run, only_stranded)):
-        causes = (_from_finding(finding),)
-    elif not causes and run.timed_out:
-        causes = (_timeout(run),)
+    elif unexplained and run.timed_out:
+        causes = (_timeout(run), *causes)
     elif not causes:
         causes = _causes(only_stranded)
     if not skips:
@@ -118,7 +132,8 @@ def judge(run: Run) -> tuple[Verdict, Verdict]:
 
     if causes:
         phase: Phase = "setup" if causes[0].phase == "setup" else "call"
-        return Verdict("failed", phase, causes, _notes(run, faults, causes)), teardown
+        notes = _notes(run, faults, causes)
+        return Verdict("failed", phase, causes, notes, _unfinished(run)), teardown
     if skips:
         return _skip(skips, run), teardown
     if not late and (cut := [r.rank for r in survivors if not run.completed(r)]):
@@ -160,9 +175,9 @@ def _faults(run: Run) -> Iterator[_Fault]:
     for record in run.ranks:
         for done in record.phases.values():
             if done.outcome == "failed":
-                yield _Fault(record, done.phase, done)
+                yield _Fault(record, done.phase, done, done.xfail is not None)
         if run.crashed(record):
-            yield _Fault(record, record.phase, None)
+            yield _Fault(record, record.phase, None, run.failure_expected)
 
 
 def _death(record: RankRecord, expected: bool = False) -> str:
@@ -188,12 +203,14 @@ def _causes(faults: Sequence[_Fault]) -> tuple[Cause, ...]:
         return fault.phase, error.name, tuple(own_frames(error.frames))
 
     def urgency(same_place: list[_Fault]) -> tuple[bool, int]:
-        expected = all(fault.done and fault.done.xfail is not None for fault in same_place)
+        expected = all(fault.expected for fault in same_place)
         return expected, min(fault.record.trouble_order or 0 for fault in same_place)
 
     causes = []
     for same_place in sorted(grouped(faults, place), key=urgency):
-        alike = grouped(same_place, lambda fault: fault.message)
+        alike = grouped(
+            same_place, lambda fault: (without_addresses(fault.message), fault.expected)
+        )
         # A failure that no xfail covers must lead, or the test would pass for expected.
         alike.sort(key=lambda same: urgency(same)[0])
         causes += [_cause(alike[0]), *(_cause(same, alike[0][0].message) for same in alike[1:])]
@@ -213,7 +230,8 @@ def _cause(same: Sequence[_Fault], lead: str | None = None) -> Cause:
     summary = f"{who}: {error.message}"
     if lead is not None:
         lines = error.message.splitlines()
-        news = next((line for line in lines if line not in lead.splitlines()), lines[0])
+        known = without_addresses(lead).splitlines()
+        news = next((line for line in lines if without_addresses(line) not in known), lines[0])
         heading = f"{who} failed at the same line: {news.strip()}"
         return Cause(ranks, fault.phase, summary, heading, "", fault.done)
     heading = f"{who} failed{_DURING[fault.phase]}{at(error.frames)}"
@@ -222,6 +240,11 @@ def _cause(same: Sequence[_Fault], lead: str | None = None) -> Cause:
 
 def _from_finding(finding: Finding) -> Cause:
     return Cause(finding.ranks, "call", finding.summary, finding.summary, finding.text)
+
+
+def _by_backend(cause: Cause) -> bool:
+    frames = own_frames(cause.done.error.frames) if cause.done and cause.done.error else []
+    return bool(frames) and "/torch/distributed/" in frames[-1].file
 
 
 def _timeout(run: Run) -> Cause:
@@ -234,11 +257,34 @@ def _timeout(run: Run) -> Cause:
         who = name_ranks(other.rank for other in same)
         clauses.append(f"{who} {doing}{_DURING[record.phase]}{at(record.stack)}")
         lines += [f"{clauses[-1]}:", format_stack(record.stack) or "  (no frames of the test)"]
-    if done := [r.rank for r in run.ranks if not r.stopped and not run.died_as_expected(r)]:
-        lines.append(f"{name_ranks(done)} had finished.")
+    others = (r for r in run.ranks if not r.stopped and not run.died_as_expected(r))
+    for same in grouped(others, _ending):
+        lines.append(f"{name_ranks(record.rank for record in same)} had {_ending(same[0])}.")
     summary = f"{run.timed_out}: {clauses[0] if clauses else 'all ranks had ended'}"
     phase = running[0].phase if running else "call"
     return Cause(tuple(r.rank for r in running), phase, summary, summary, "\n".join(lines))
+
+
+def _ending(record: RankRecord) -> str:
+    for done in record.phases.values():
+        if done.outcome == "skipped":
+            return f"skipped ({done.reason})"
+    return "failed" if record.failed or record.crashed else "finished"
+
+
+def _unfinished(run: Run) -> str:
+    """The ranks that never reached the end of the test, through no fault or wish of their own."""
+    cut = [
+        record
+        for record in run.ranks
+        if _stranded_in_test(record)
+        or (record.stopped and record.passed_so_far and record.phase in ("setup", "call"))
+    ]
+    if not cut:
+        return ""
+    errors = (done.error.frames for done in cut[0].phases.values() if done.error)
+    place = at(next(errors, cut[0].stack))
+    return f" ({name_ranks(record.rank for record in cut)} stopped unfinished{place})"
 
 
 def _notes(run: Run, faults: Sequence[_Fault], causes: Sequence[Cause]) -> tuple[str, ...]:
@@ -265,7 +311,9 @@ def _notes(run: Run, faults: Sequence[_Fault], causes: Sequence[Cause]) -> tuple
 
 def _skip(skips: Sequence[tuple[RankRecord, PhaseDone]], run: Run) -> Verdict:
     done = skips[0][1]
-    ranks = tuple(record.rank for record, other in skips if other.reason == done.reason)
+    said = without_addresses(done.reason)
+    ranks = tuple(r.rank for r, other in skips if without_addresses(other.reason) == said)
     reason = done.reason if len(ranks) == len(run.ranks) else f"{name_ranks(ranks)}: {done.reason}"
+    reason += _unfinished(run)
     phase: Phase = "setup" if done.phase == "setup" else "call"
     return Verdict("skipped", phase, (Cause(ranks, done.phase, reason, reason, "", done),))

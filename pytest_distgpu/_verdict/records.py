@@ -61,6 +61,7 @@ class Run:
     deadlock: dict[int, Unmatched] = field(default_factory=dict)
     policy: Policy = field(default_factory=Policy)
     expect_crash: frozenset[int] = frozenset()
+    failure_expected: bool = False  # an xfail mark covers a crash, a hang or a mismatch
 
     def crashed(self, record: RankRecord) -> bool:
         """Whether the rank died in a way that is a fault."""

@@ -43,7 +43,6 @@ _TORCHS_HARNESS = Policy(
     may_reuse_ranks=False,
     all_fixtures_per_rank=True,
     params_from_pytest=False,
-    run_on_after_skip=True,
 )
 
 

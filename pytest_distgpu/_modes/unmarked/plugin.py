@@ -35,7 +35,6 @@ _TORCHRUN = Policy(
     params_from_pytest=False,
     ranks_judge_skip_marks=True,
     check_world_size_name=False,
-    run_on_after_skip=True,
 )
 
 

@@ -1,5 +1,6 @@
 """The supervisor's timing rules, with scripted ranks and a clock that only the script moves."""
 
+import dataclasses
 import heapq
 import itertools
 import signal
@@ -15,6 +16,13 @@ from pytest_distgpu._verdict.judge import judge
 
 ERROR = m.Error("builtins", "AssertionError", "AssertionError: wrong", "a traceback")
 STACK = (m.Frame("test_it.py", 7, "test"),)
+CALLS = {
+    "passed": m.PhaseDone("call", "passed"),
+    "failed": m.PhaseDone("call", "failed", error=ERROR),
+    "skipped": m.PhaseDone("call", "skipped", reason="no"),
+    "xfailed": m.PhaseDone("call", "failed", error=ERROR, xfail="known"),
+    "stranded": m.PhaseDone("call", "failed", error=dataclasses.replace(ERROR, stranded=True)),
+}
 WORKING, WAITING, FROZEN = "working", "waiting", "frozen"
 
 
@@ -33,15 +41,13 @@ class Script(Host):
             self.at(start, rank, m.Started(), m.PhaseDone("setup", "passed"))
 
     def at(self, when, rank, *events):
-        """An event is a message, or what the rank does from then on."""
+        """An event is a message, a function to call, or what the rank does from then on."""
         for event in events:
             heapq.heappush(self._events, (when, next(self._order), rank, event))
         return self
 
     def ends(self, when, rank, outcome="passed", teardown=0.0, reusable=False):
-        self.at(
-            when, rank, m.PhaseDone("call", outcome, error=ERROR if outcome == "failed" else None)
-        )
+        self.at(when, rank, CALLS[outcome])
         done = m.PhaseDone("teardown", "passed")
         return self.at(when + teardown, rank, done, m.Finished(reusable=reusable))
 
@@ -63,7 +69,9 @@ class Script(Host):
         events = []
         while self._events and self._events[0][0] <= self.now:
             *_, rank, event = heapq.heappop(self._events)
-            if isinstance(event, str):
+            if callable(event):
+                event()
+            elif isinstance(event, str):
                 self._doing[rank] = event
             elif rank not in self._dead:
                 events.append((rank, event))
@@ -186,3 +194,58 @@ def test_a_lost_node_is_no_expected_death():
     script = Script().at(1, 1, m.Exited(0, "node 1 was lost")).ends(200, 0)
     verdict = script.watch(expect_crash=frozenset({1}))
     assert verdict.causes[0].summary.startswith("rank 1: node 1 was lost")
+
+
+@pytest.mark.parametrize("green", ["skipped", "xfailed"])
+def test_peers_run_on_while_the_outcome_would_be_green(green):
+    verdict = Script().ends(1, 0, green).ends(200, 1, "failed").watch()
+    assert (verdict.causes[0].ranks, verdict.causes[0].done.xfail) == ((1,), None)
+
+
+@pytest.mark.parametrize("expected, failing", [(True, [(1,), (0,)]), (False, [(0,)])])
+def test_peers_run_on_after_a_crash_only_if_it_is_expected(expected, failing):
+    script = Script().at(1, 0, m.Exited(3)).ends(200, 1, "failed")
+    assert [cause.ranks for cause in script.watch(failure_expected=expected).causes] == failing
+
+
+def test_a_stranded_rank_that_speaks_first_does_not_start_the_grace_period():
+    script = Script(3).ends(1, 1, "stranded").at(1.1, 0, m.Exited(3)).ends(200, 2, "failed")
+    assert script.watch(failure_expected=True).causes[0].ranks == (2,)
+
+
+def test_the_grace_period_runs_from_the_first_real_failure():
+    script = Script(3).ends(1, 0, "skipped").ends(50, 1, "failed").ends(200, 2)
+    script.watch()
+    assert 51.2 <= script.when(2, m.Kill) < 51.4
+
+
+def test_a_rank_that_skipped_keeps_its_sockets_for_its_peers_last_calls():
+    script = Script().ends(1, 0, "skipped").ends(20, 1)
+    assert script.watch().causes[0].summary == "rank 0: no"
+    assert script.when(0, m.Release) == 20
+
+
+def test_a_peer_that_waits_for_a_rank_that_skipped_is_stopped_and_the_reason_says_so():
+    script = Script().ends(1, 0, "skipped").at(5, 1, WAITING)
+    verdict = script.watch()
+    assert verdict.outcome == "skipped"
+    assert verdict.causes[0].summary == "rank 0: no (rank 1 stopped unfinished at test_it.py:7)"
+    assert script.when(1, m.Kill) < 6
+
+
+def test_a_peer_that_waits_for_one_that_works_is_not_stopped():
+    script = Script(3).ends(1, 0, "skipped").at(1, 1, WAITING).ends(50, 2).ends(50, 1, "failed")
+    assert script.watch().outcome == "failed"
+
+
+@pytest.mark.parametrize("green, ending", [("skipped", "skipped (no)"), ("xfailed", "failed")])
+def test_no_skip_or_xfail_hides_that_a_peer_timed_out(green, ending):
+    cause = Script().ends(1, 0, green).watch(timeout=5).causes[0]
+    assert cause.summary.startswith("timed out after 5 s: rank 1 still running")
+    assert cause.text.endswith(f"rank 0 had {ending}.")
+
+
+def test_time_spent_stopped_does_not_count_against_the_timeout():
+    script = Script().ends(602, 0).ends(602, 1)
+    script.at(1, 0, lambda: setattr(script, "now", 600))
+    assert script.watch(timeout=5).outcome == "passed"

@@ -36,7 +36,7 @@ def cases():
             yield from ((kind, rank, phase, "waits") for rank in (0, 1))
             yield kind, draw.randrange(2), phase, "leaves"
     # Each of the rest takes a grace period or a timeout.
-    for phase, kind in zip(PHASES, ("skip", "assert", "segv", "os_exit_3"), strict=True):
+    for phase, kind in zip(PHASES, ("fail", "assert", "segv", "os_exit_3"), strict=True):
         yield kind, draw.randrange(2), phase, "sleeps"
         yield "hang", draw.randrange(2), phase, "waits" if phase in PHASES[:2] else "leaves"
     yield "kill", 0, "call", "spins"

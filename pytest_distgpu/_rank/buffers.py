@@ -1,0 +1,60 @@
+"""Writes out what open files still hold, as an interpreter does when it ends. Ranks skip that."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import io
+import os
+import stat
+import weakref
+from typing import Any
+
+_ANY_FILE: Any = io.IOBase.__base__  # the C class, which is quick to test for
+_PLAIN = (io.TextIOBase, io.BufferedWriter, io.BufferedRandom, io.FileIO)
+
+# Opened before the test, and so shared. A template hides its objects from the collector.
+_inherited: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def before_fork() -> None:
+    """Empties the buffers, or each fork would write their text again."""
+    _inherited.update(_open_files())
+    for file in list(_inherited):
+        with contextlib.suppress(Exception):
+            file.flush()
+
+
+def flush(close_compressed: bool) -> None:
+    """Raises the first OSError, such as that of a full disk, once it has tried every file."""
+    own = [file for file in _open_files() if file not in _inherited]
+    files = [*own, *filter(_writes_to_disk, _inherited)]
+    # Outer layers first: text over gzip over a buffer. A compressor writes its end when closed.
+    actions = [file.flush for file in files if isinstance(file, io.TextIOBase)]
+    actions += [file.close for file in own if close_compressed and not isinstance(file, _PLAIN)]
+    actions += [file.flush for file in files if not isinstance(file, io.TextIOBase)]
+    errors = []
+    for action in actions:
+        try:
+            action()
+        except OSError as error:
+            errors.append(error)
+        except ValueError:
+            pass  # closed with the layer above it
+    if errors:
+        raise errors[0]
+
+
+def _open_files() -> list[Any]:
+    objects = gc.get_objects()
+    kinds = {id(kind) for kind in set(map(type, objects)) if issubclass(kind, _ANY_FILE)}
+    return [one for one in objects if id(type(one)) in kinds and _writes_to_disk(one)]
+
+
+def _writes_to_disk(file: Any) -> bool:
+    """A pipe or a socket may block, and its reader ends with the rank anyway."""
+    try:
+        hash(file)
+        return bool(file.writable()) and stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+    except Exception:  # closed, in memory, or half made
+        return False
