@@ -5,6 +5,7 @@ Each function starts the exchange and returns at once. Leave its tensors alone u
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -78,11 +79,32 @@ def reduce_scatter(whole: torch.Tensor, group: Group = None, *, overwrite: bool 
     return Pending([work], lambda: shard)
 
 
-def all_reduce(tensor: torch.Tensor, group: Group = None) -> Pending:
+def all_reduce(tensor: torch.Tensor, group: Group = None, op: Any = dist.ReduceOp.SUM) -> Pending:
     """Sums a contiguous tensor over the members, in place."""
     if _size(group) == 1 or not tensor.numel():
         return Pending((), lambda: tensor)
-    return Pending([dist.all_reduce(tensor, group=group, async_op=True)], lambda: tensor)
+    return Pending([dist.all_reduce(tensor, op, group, async_op=True)], lambda: tensor)
+
+
+def all_gather_objects(value: Any, group: dist.ProcessGroup) -> list[Any]:
+    """Waits for every member's value. torch's `all_gather_object` would need numpy."""
+    kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    device = torch.device("cpu" if "cpu" in kinds else kinds[0])
+
+    def gathered(tensor: torch.Tensor) -> list[torch.Tensor]:
+        parts = [torch.empty_like(tensor, device=device) for _ in range(group.size())]
+        dist.all_gather(parts, tensor.to(device), group)
+        return parts
+
+    message = pickle.dumps(value)
+    longest = max(int(length) for length in gathered(torch.tensor([len(message)])))
+    buffer = bytearray(message.ljust(longest))  # pickle ignores what follows its last opcode
+    view = torch.frombuffer(buffer, dtype=torch.uint8)
+    values = []
+    for part in gathered(view):
+        view.copy_(part)
+        values.append(pickle.loads(buffer))
+    return values
 
 
 def _sum_in_place(whole: torch.Tensor, group: Group) -> Pending:

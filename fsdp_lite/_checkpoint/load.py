@@ -7,6 +7,7 @@ from pathlib import Path
 from torch import nn
 from torch.optim import Optimizer
 
+from .._training.rollback import restored_on_error
 from . import optimizer_state
 from .model_state import ModelState
 from .ranks import Ranks
@@ -29,10 +30,8 @@ def load(ranks: Ranks, path: Path, model: nn.Module, optimizer: Optimizer | None
         lambda: optimizer_state.read(reader, state, optimizer) if optimizer else {}
     )
     staged = ranks.together(lambda: state.read(reader))
-
-    def apply() -> None:
-        if optimizer is not None:
-            optimizer.load_state_dict(packed)
-        state.apply(staged)
-
-    ranks.together(apply)
+    # The model's own code goes first, since it may still refuse.
+    with restored_on_error(state.with_extra_state):
+        ranks.together(lambda: state.apply_extra_state(staged))
+        ranks.together(lambda: optimizer.load_state_dict(packed) if optimizer else None)
+    ranks.together(lambda: state.apply_tensors(staged))

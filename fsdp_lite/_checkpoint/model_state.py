@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._training import buffers
+from .._training.guards import plain as unmarked
+from .._training.rollback import has_extra_state
 from .._training.shards import LocalShard, local_shards, plain_buffers, plain_modules
 from .pieces import Key, Piece, Shape
 from .reader import Reader
@@ -39,11 +42,12 @@ class ModelState:
 
         _require_own_sharding(model)
         self.shards = {plain(name): shard for name, shard in _checked_shards(model).items()}
-        self._buffers = {plain(name): buffer for name, buffer in plain_buffers(model).items()}
+        self._holders = {plain(name): holder for name, holder in plain_buffers(model).items()}
+        self._buffers = {key: m.get_buffer(name) for key, (m, name) in self._holders.items()}
         self._with_extra_state = {
             plain(f"{prefix}_extra_state"): module
             for prefix, module in modules.items()
-            if type(module).get_extra_state is not nn.Module.get_extra_state
+            if has_extra_state(module)
         }
         self.names: dict[nn.Parameter, str] = {}  # the first name of each
         self.tied: dict[str, str] = {}  # from each later name to the first
@@ -56,11 +60,12 @@ class ModelState:
 
     def contents(self) -> dict[Key, Any]:
         found: dict[str, Any] = {
-            name: Piece(shard.parameter.detach(), tuple(shard.shape), shard.start)
+            name: Piece(unmarked(shard.parameter), tuple(shard.shape), shard.start)
             for name, shard in self.shards.items()
             if name not in self.tied
         }
-        found.update({name: Piece.whole(buffer) for name, buffer in self._buffers.items()})
+        for name, holder in self._holders.items():
+            found[name] = Piece.whole(buffers.exact(*holder))
         for name, module in self._with_extra_state.items():
             found[name] = Piece.if_tensor(module.get_extra_state())
         return {("model", name): content for name, content in found.items()}
@@ -110,14 +115,22 @@ class ModelState:
                 raise reader.mismatch("model", [problem], "Build the model as it was saved.")
         return staged
 
+    @property
+    def with_extra_state(self) -> list[nn.Module]:
+        return list(self._with_extra_state.values())
+
     @torch.no_grad()
-    def apply(self, staged: dict[str, Any]) -> None:
-        for name, module in self._with_extra_state.items():  # first, since it may raise
+    def apply_extra_state(self, staged: dict[str, Any]) -> None:
+        for name, module in self._with_extra_state.items():
             module.set_extra_state(staged[name])
+
+    @torch.no_grad()
+    def apply_tensors(self, staged: dict[str, Any]) -> None:
         for parameter, name in self.names.items():
             parameter.copy_(staged[name].view(parameter.shape))
-        for name, buffer in self._buffers.items():
-            value = staged[name]
+        for name, (module, key) in self._holders.items():
+            buffer, value = module.get_buffer(key), staged[name]
+            buffers.remember(module, key, value)
             buffer.copy_(value.to_sparse(buffer.sparse_dim()) if buffer.is_sparse else value)
 
 

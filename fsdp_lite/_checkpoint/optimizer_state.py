@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from .._training.guards import plain, unguarded
+from .._training.optimizers import SCALARS, STAMP, adopt_state
 from .model_state import ModelState
 from .pieces import Key, Piece
 from .reader import Reader
 
 # They suit the machine and the wrapping, not the training, so a load keeps the optimizer's own.
 _LOCAL_OPTIONS = ("foreach", "fused", "capturable", "param_names")
-# State of torch's optimizers that is one number per parameter, not per element.
-_SCALARS = ("step", "mu_product", "eta", "mu")
 
 
 def kind(optimizer: Optimizer) -> str:
@@ -43,6 +43,8 @@ def _group_names(model: ModelState, optimizer: Optimizer) -> list[list[str]]:
 def contents(model: ModelState, optimizer: Optimizer) -> tuple[dict[Key, Any], dict[Key, str]]:
     """What this rank holds, and the text of those values that no rank may disagree on."""
     groups = _group_names(model, optimizer)
+    with unguarded():
+        adopt_state(optimizer)
     packed = optimizer.state_dict()
     found: dict[Key, Any] = {}
     common: dict[Key, str] = {}
@@ -50,7 +52,7 @@ def contents(model: ModelState, optimizer: Optimizer) -> tuple[dict[Key, Any], d
     for number, (group, members) in enumerate(zip(packed["param_groups"], groups, strict=True)):
         names.update(zip(group["params"], members, strict=True))
         for option, value in {**group, "params": members}.items():
-            if option != "param_names":
+            if option not in ("param_names", STAMP):
                 key: Key = ("optimizer", "param_groups", number, option)
                 found[key] = Piece.if_tensor(value)
                 if option == "params":
@@ -65,7 +67,7 @@ def contents(model: ModelState, optimizer: Optimizer) -> tuple[dict[Key, Any], d
         for field, value in state.items():
             key = ("optimizer", "state", names[index], field)
             if isinstance(value, torch.Tensor) and value.shape == shard.parameter.shape:
-                found[key] = Piece(value.detach(), tuple(shard.shape), shard.start)
+                found[key] = Piece(plain(value), tuple(shard.shape), shard.start)
             elif not shard.sharded:
                 found[key] = Piece.if_tensor(value)
             elif not _is_scalar(value):
@@ -94,6 +96,7 @@ def read(reader: Reader, model: ModelState, optimizer: Optimizer) -> dict[str, A
     packed_groups = []
     for own, options, members in zip(optimizer.param_groups, saved, groups, strict=True):
         group = {**own, "params": [indices[name] for name in members]}
+        group.pop(STAMP, None)
         for option, value in options.items():
             if option != "params" and option not in _LOCAL_OPTIONS:
                 both = isinstance(value, torch.Tensor) and isinstance(own.get(option), torch.Tensor)
@@ -103,7 +106,7 @@ def read(reader: Reader, model: ModelState, optimizer: Optimizer) -> dict[str, A
     keys = [key for key in reader.keys if key[:2] == ("optimizer", "state")]
     # For a parameter with no dimensions, only the name tells a count of steps from a moment.
     scalars = {
-        *_SCALARS,
+        *SCALARS,
         *(k[3] for k in keys if reader.shape(k) == () and reader.shape(("model", k[2])) != ()),
     }
     state: dict[int, dict[Any, Any]] = {}
@@ -113,7 +116,7 @@ def read(reader: Reader, model: ModelState, optimizer: Optimizer) -> dict[str, A
         if shape == tuple(shard.shape) and (shape or field not in scalars):
             flat = reader.run(key, shard.start, shard.parameter.numel())
             # With the parameter's strides, which fused optimizers take for granted.
-            value = torch.empty_like(shard.parameter, dtype=flat.dtype, device="cpu")
+            value = torch.empty_like(plain(shard.parameter), dtype=flat.dtype, device="cpu")
             value.copy_(flat.view(value.shape))
         else:
             value = reader.value(key)

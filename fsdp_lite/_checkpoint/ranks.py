@@ -6,10 +6,10 @@ import pickle
 from collections.abc import Callable
 from typing import TypeVar
 
-import torch
 import torch.distributed as dist
 from torch import nn
 
+from .._collectives import all_gather_objects
 from .._training import DDP
 from .._training.slots import flats_of
 
@@ -43,7 +43,7 @@ class Ranks:
             own_error, message = error, pickle.dumps((_portable(error), None))
         messages = [message]
         for group in self._groups:
-            messages = [m for of_rank in _all_gather(messages, group) for m in of_rank]
+            messages = [m for of_rank in all_gather_objects(messages, group) for m in of_rank]
         outcomes = [pickle.loads(m) for m in messages]
         failed = [rank for rank, (problem, _) in enumerate(outcomes) if problem]
         if not failed:
@@ -66,27 +66,6 @@ def _groups_of(model: object) -> list[dist.ProcessGroup]:
         return widest.both
     assert dist.group.WORLD is not None
     return [dist.group.WORLD]
-
-
-def _all_gather(value: list[bytes], group: dist.ProcessGroup) -> list[list[bytes]]:
-    # torch's all_gather_object needs numpy.
-    kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
-    device = torch.device("cpu" if "cpu" in kinds else kinds[0])
-
-    def gathered(tensor: torch.Tensor) -> list[torch.Tensor]:
-        parts = [torch.empty_like(tensor, device=device) for _ in range(group.size())]
-        dist.all_gather(parts, tensor.to(device), group)
-        return parts
-
-    message = pickle.dumps(value)
-    longest = max(int(length) for length in gathered(torch.tensor([len(message)])))
-    buffer = bytearray(message.ljust(longest))  # pickle ignores what follows its last opcode
-    view = torch.frombuffer(buffer, dtype=torch.uint8)
-    values = []
-    for part in gathered(view):
-        view.copy_(part)
-        values.append(pickle.loads(buffer))
-    return values
 
 
 def _portable(error: Exception) -> tuple[type[Exception], str, int | None]:

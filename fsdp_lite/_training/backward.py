@@ -12,7 +12,8 @@ import torch
 from . import engine
 from .flat import Flat
 from .gradients import Grads, Reducer
-from .guards import guard_shards
+from .guards import guard_shards, unguarded
+from .shard_tensor import attributes
 from .tape import Call, Region, Tape, Visit, live_tapes
 
 
@@ -94,14 +95,15 @@ class Backward:
                 if event.is_exit:
                     for visit in event.call.visits:
                         visit.release()  # fetched out of turn
-        self.reducer.finish()
+        with unguarded():
+            self.reducer.finish()
 
     def _latest_first(self) -> list[Tape]:
         return sorted(self._cursors, key=lambda tape: -tape.serial)
 
     def _play(self, tape: Tape, position: int) -> None:
         cursor = self._cursors[tape]
-        with torch.no_grad():
+        with torch.no_grad(), unguarded():
             while cursor.position > position:
                 cursor.position -= 1
                 event = tape.events[cursor.position]
@@ -165,13 +167,13 @@ def attach(origin: Origin) -> list[torch.Tensor]:
             "by the input, use torch.autograd.grad()."
         )
     parameters = origin.visit.flat.parameters
-    guard_shards(origin.visit.flat)
     # A call under no_grad may turn gradients on further in.
-    with torch.enable_grad():
+    with torch.enable_grad(), unguarded():
+        guard_shards(origin.visit.flat)
         weights = list(_Weights.apply(origin, *parameters))  # type: ignore[no-untyped-call]
     for weight, parameter in zip(weights, parameters, strict=True):
         # `_is_param` is how a plain tensor passes isinstance(..., nn.Parameter).
-        vars(weight).update(vars(parameter), _is_param=True)
+        vars(weight).update(attributes(parameter), _is_param=True)
     return weights
 
 
@@ -192,7 +194,8 @@ class _Weights(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *arrived: torch.Tensor | None) -> tuple[None, ...]:
         origin: Origin = ctx.origin
-        wanted = _wanted(ctx)
+        with unguarded():
+            wanted = _wanted(ctx)
         grads: Grads = [None] * len(arrived)
         for index, grad in enumerate(arrived):
             if grad is not None and wanted[index]:

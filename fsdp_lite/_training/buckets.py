@@ -2,41 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import compress
 
 import torch
 from torch import nn
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from .. import _collectives
 from . import engine
-from .groups import Groups, batches
+from .groups import Groups, batches, is_free_to_read
+
+_LATE = (
+    "a gradient grew after DDP had sent it, under a reentrant checkpoint that earlier steps did "
+    "not have. Pass use_reentrant=False to the checkpoint."
+)
 
 
 class Bucket:
-    """Parameters whose gradients travel together, with `spare` elements after them."""
+    """Parameters whose gradients travel together."""
 
-    def __init__(self, parameters: list[nn.Parameter], spare: int) -> None:
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
         self.parameters = parameters
-        sizes = [parameter.numel() for parameter in parameters]
-        self.data = parameters[0].new_zeros(sum(sizes) + spare)
-        *parts, self.spare = self.data.split([*sizes, spare])
-        self.views = [part.view(p.shape) for part, p in zip(parts, parameters, strict=True)]
-        self._pending: _collectives.Pending | None = None
+        self._size = sum(parameter.numel() for parameter in parameters)
 
-    def send(self, groups: Groups) -> None:
-        self.wait()  # a backward that raised may have left it under way
-        for parameter, view in zip(self.parameters, self.views, strict=True):
-            if parameter.grad is None:
-                view.zero_()
-            else:
-                torch.div(parameter.grad.to_dense(), groups.size, out=view)
-        if groups.replicate is not None:
-            self._pending = _collectives.all_reduce(self.data, groups.replicate)
+    def send(self, groups: Groups, votes: torch.Tensor | None = None) -> _collectives.Pending:
+        """Starts to average the gradients, with the votes after them, in a new tensor."""
+        grads = [
+            p.new_zeros(p.numel())
+            if (grad := p.grad) is None
+            else grad.to_dense()
+            if grad.is_sparse
+            else grad
+            for p in self.parameters
+        ]
+        # With the votes or without, a copy: flattening a lone tensor would return a view of it.
+        data = _flatten_dense_tensors([*grads, grads[0].new_empty(0) if votes is None else votes])
+        data[: self._size].div_(groups.size)
+        if groups.replicate is None:
+            return _collectives.Pending((), lambda: data)
+        return _collectives.all_reduce(data, groups.replicate)
 
-    def wait(self) -> None:
-        pending, self._pending = self._pending, None
-        if pending is not None:
-            pending.wait()
+    def means(self, data: torch.Tensor) -> Iterator[tuple[nn.Parameter, torch.Tensor]]:
+        return zip(self.parameters, _unflatten_dense_tensors(data, self.parameters), strict=True)
 
 
 class Buckets:
@@ -44,10 +52,12 @@ class Buckets:
 
     def __init__(self, parameters: Sequence[nn.Parameter], limit: float) -> None:
         runs = batches(reversed(parameters), limit)
-        # The last bucket carries three votes on each parameter, which saves a collective.
-        self.all = [Bucket(run, 3 * len(parameters) * (run is runs[-1])) for run in runs]
+        self.all = [Bucket(run) for run in runs]
         self.parameters = [parameter for run in runs for parameter in run]
         self.number_of = {p: number for number, run in enumerate(runs) for p in run}
+        # Those whose gradient has come twice, or unforeseen, as under a reentrant checkpoint.
+        self.irregular: set[nn.Parameter] = set()
+        self.known_graphs = {0}  # digests of those that a round has shown the irregular ones of
         # Held, so that each forward uses these same nodes.
         with torch.enable_grad():
             self.nodes = [torch.autograd.graph.get_gradient_edge(p).node for p in self.parameters]
@@ -56,55 +66,89 @@ class Buckets:
 class Round:
     """One backward. Every rank sends every bucket, in order, whatever its graph holds.
 
-    Each `.grad` keeps this rank's own sum until the end. So a gradient that grows after its
-    bucket has left, as under a reentrant checkpoint, only costs sending the bucket again.
+    When to send one is each rank's own choice. It keeps all until the end while it meets a graph
+    for the first time, and after that only those whose gradients may still grow.
     """
 
-    def __init__(self, buckets: Buckets, groups: Groups, find_unused: bool) -> None:
+    def __init__(self, buckets: Buckets, groups: Groups, find_unused: bool, graph: int) -> None:
         self._buckets = buckets
         self._groups = groups
+        self._graph = graph
+        self._tracks = len(buckets.all) > 1  # else nothing leaves before the end
         self._awaited = [set(bucket.parameters) for bucket in buckets.all]
-        self._sent = 0
+        self._sent: list[_collectives.Pending] = []
         self._late: set[nn.Parameter] = set()
+        # A `.grad` from before this backward keeps its memory, which others may share.
+        self._kept = {p for p in buckets.parameters if p.grad is not None}
+        last = len(buckets.all) - 1  # it carries the votes
+        held = [buckets.number_of[parameter] for parameter in buckets.irregular]
+        self._first_held = min([last, *held]) if graph in buckets.known_graphs else 0
         if find_unused and engine.is_plain_backward():
             for parameter, node in zip(buckets.parameters, buckets.nodes, strict=True):
                 if not engine.will_run(node):
                     self._awaited[buckets.number_of[parameter]].discard(parameter)
 
     def arrived(self, parameter: nn.Parameter) -> None:
-        number = self._buckets.number_of[parameter]
-        if number < self._sent:
-            self._late.add(parameter)
-        self._awaited[number].discard(parameter)
-        buckets = self._buckets.all
-        while self._sent < len(buckets) - 1 and not self._awaited[self._sent]:
+        if not self._tracks:
+            return
+        number, sent = self._buckets.number_of[parameter], self._sent
+        try:
+            self._awaited[number].remove(parameter)
+        except KeyError:
+            self._buckets.irregular.add(parameter)
+            if number < len(sent):
+                self._late.add(parameter)
+        while len(sent) < self._first_held and not self._awaited[len(sent)]:
             with torch.no_grad():
-                buckets[self._sent].send(self._groups)
-            self._sent += 1
+                sent.append(self._buckets.all[len(sent)].send(self._groups))
 
     def finish(self, sparse: set[torch.Tensor]) -> list[nn.Parameter]:
-        """Sets the gradients. Returns the parameters for which some rank had none."""
+        """Sets the gradients. Returns the parameters for which some rank is known to have none."""
         buckets, parameters = self._buckets.all, self._buckets.parameters
-        votes = [(p.grad is not None, p.grad is None, p in self._late) for p in parameters]
-        buckets[-1].spare.copy_(torch.tensor(votes).view(-1))
-        for bucket in buckets[self._sent :]:
-            bucket.send(self._groups)
-        for bucket in buckets:
-            bucket.wait()
-        used, missed, late = (
-            [parameter for parameter, vote in zip(parameters, column, strict=True) if vote]
-            for column in buckets[-1].spare.view(-1, 3).t().tolist()
-        )
+        self._buckets.known_graphs.add(self._graph)
+        has_grad = [parameter.grad is not None for parameter in parameters]
+        ordinary = all(has_grad) and not self._late
+        self._sent += [bucket.send(self._groups) for bucket in buckets[len(self._sent) : -1]]
+        self._sent.append(buckets[-1].send(self._groups, self._votes(has_grad, ordinary)))
+        results = [pending.wait() for pending in self._sent]
+        votes = results[-1][-3 * len(parameters) :].view(3, -1)
+        if is_free_to_read(votes) or not ordinary:
+            used, missed, late = (list(compress(parameters, row)) for row in votes.tolist())
+        else:
+            used, missed, late = parameters, [], []
+            torch._assert_async((votes[2] == 0).all(), _LATE)
+        if late and not is_free_to_read(votes):
+            raise RuntimeError(_LATE)  # the ranks that did not read the votes will send no more
+        # Each `.grad` still has this rank's own sum, so a bucket can be sent again.
         for number in sorted({self._buckets.number_of[parameter] for parameter in late}):
-            buckets[number].send(self._groups)
-            buckets[number].wait()
-        means = {p: v for b in buckets for p, v in zip(b.parameters, b.views, strict=True)}
-        for parameter in used:
-            mean = means[parameter]
-            if parameter in sparse:
-                parameter.grad = mean.to_sparse(1)
-            elif parameter.grad is None or parameter.grad.is_sparse:
-                parameter.grad = torch.empty_like(parameter).copy_(mean)
-            else:
-                parameter.grad.copy_(mean)
+            results[number] = buckets[number].send(self._groups).wait()
+        unused = set(parameters).difference(used) if len(used) < len(parameters) else ()
+        for bucket, data in zip(buckets, results, strict=True):
+            for parameter, mean in bucket.means(data):
+                if parameter not in unused:
+                    self._set_grad(parameter, mean, bool(sparse) and parameter in sparse)
         return missed
+
+    def _set_grad(self, parameter: nn.Parameter, mean: torch.Tensor, sparse: bool) -> None:
+        grad = parameter.grad
+        if not mean.numel():
+            mean = mean.view(parameter.shape)  # unflattening loses an empty tensor's shape
+        if sparse:
+            parameter.grad = mean.to_sparse(1)
+        elif grad is None or grad.is_sparse:
+            parameter.grad = torch.empty_like(parameter).copy_(mean)
+        elif (self._kept and parameter in self._kept) or not grad.is_contiguous():
+            grad.copy_(mean)
+        else:
+            grad.data = mean
+
+    def _votes(self, has_grad: list[bool], ordinary: bool) -> torch.Tensor:
+        """For each parameter, whether this rank used it, missed it, and got it too late."""
+        parameters = self._buckets.parameters
+        votes: torch.Tensor = parameters[-1].new_zeros(3, len(parameters))
+        if ordinary:
+            votes[0].fill_(1)
+        else:
+            rows = has_grad, [not has for has in has_grad], [p in self._late for p in parameters]
+            votes.copy_(torch.tensor(rows, device="cpu"), non_blocking=True)
+        return votes

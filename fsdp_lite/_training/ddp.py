@@ -20,7 +20,7 @@ from .groups import choose_groups
 from .guards import NOT_REDUCED
 from .options import ShardingStrategy
 from .slots import flats_of
-from .structures import on_backward
+from .structures import modules_in, on_backward
 
 _accumulating: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
@@ -73,6 +73,7 @@ class DistributedDataParallel(nn.Module):
         self._unreduced: set[torch.Tensor] = set()  # got a gradient under no_sync()
         self._names = {parameter: name for name, parameter in module.named_parameters()}
         self._round: engine.PerBackward[Round] = engine.PerBackward()
+        self._graph = 0  # a digest of the sizes of the graphs made since the last backward
         self._hooks: list[RemovableHandle] = []
         self._trainable: list[object] | None = None
         self._follow_parameters()
@@ -86,6 +87,8 @@ class DistributedDataParallel(nn.Module):
             self._follow_parameters()
         first_node = engine.next_node_number()
         output = self.module(*args, **kwargs)
+        if not engine.in_backward():
+            self._graph = hash((self._graph, engine.next_node_number() - first_node))
         if not self._trainable:
             return output
         return on_backward(output, self._output_reached, first_node, self.module.training)
@@ -109,8 +112,12 @@ class DistributedDataParallel(nn.Module):
 
     def _follow_parameters(self) -> None:
         """Makes the buckets, again if parameters have been frozen, thawed, cast or moved."""
-        parameters = [p for p in self.module.parameters() if p.requires_grad]
-        trainable: list[object] = [(id(p), p.dtype, p.device) for p in parameters]
+        trainable: list[object] = [
+            (id(p), p.dtype, p.device)
+            for module in modules_in(self.module)
+            for p in module._parameters.values()
+            if p is not None and p.requires_grad
+        ]
         if trainable == self._trainable:
             return
         for name, parameter in self.module.named_parameters():
@@ -120,15 +127,16 @@ class DistributedDataParallel(nn.Module):
                     "may have different values for it. Wrap `model.module` again."
                 )
         self._trainable = trainable
+        parameters = [p for p in self.module.parameters() if p.requires_grad]
         self._buckets = Buckets(parameters, self._bucket_bytes)
         tables = (m for m in self.module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
         self._sparse = {table.weight for table in tables if table.sparse}
         # Weakly: a wrapper that has been dropped must stop reducing its module's gradients.
-        arrived = weakref.WeakMethod(self._gradient_arrived)
+        reference = weakref.ref(self)
 
         def hook(parameter: Any) -> None:
-            if method := arrived():
-                method(parameter)
+            if (wrapper := reference()) is not None:
+                wrapper._gradient_arrived(parameter)
 
         _remove(self._hooks)
         self._hooks += [p.register_post_accumulate_grad_hook(hook) for p in parameters]
@@ -139,19 +147,23 @@ class DistributedDataParallel(nn.Module):
 
     def _gradient_arrived(self, parameter: nn.Parameter) -> None:
         if self._syncs:
-            self._current_round().arrived(parameter)
+            (self._round.get() or self._current_round()).arrived(parameter)
         else:
             self._unreduced.add(parameter)
+            self._graph = 0
 
     def _current_round(self) -> Round:
-        return self._round.get() or self._round.begin(
-            Round(self._buckets, self._groups, self._find_unused), self._finish
-        )
+        round_ = self._round.get()
+        if round_ is None:
+            graph, self._graph = self._graph, 0
+            round_ = Round(self._buckets, self._groups, self._find_unused, graph)
+            self._round.begin(round_, self._finish)
+        return round_
 
     def _finish(self, round_: Round) -> None:
         missed = round_.finish(self._sparse)
         self._unreduced.clear()
-        if self._broadcast_buffers:
+        if self._broadcast_buffers and any(m._buffers for m in modules_in(self.module)):
             self._groups.broadcast(self.module.buffers())
         missed = [parameter for parameter in reversed(missed) if parameter.requires_grad]
         if missed and not self._find_unused and engine.is_plain_backward():

@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import bisect
 import functools
-import itertools
 import math
 import weakref
 from collections.abc import Sequence
@@ -24,13 +23,13 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _collectives
-from .groups import Groups
+from . import order
+from .groups import Groups, is_free_to_read
+from .guards import unguarded
 from .options import MixedPrecision
-
-SAME_UNITS = (
-    "Every rank must run the same FSDP units in the same order. Put a branch that differs "
-    "between ranks inside one unit."
-)
+from .order import SAME_UNITS, Step
+from .shard_tensor import mark, marked_alias
+from .tags import Cut, Role, Tag
 
 _TAGS = 127  # every dtype but bool holds 1..127 exactly
 _homes: Any = WeakIdKeyDictionary()
@@ -44,8 +43,9 @@ class Place:
     shape: torch.Size
     strides: tuple[int, ...]
     offset: int  # in the flat
-    local: tuple[int, int]  # where its shard starts and ends in the chunk
+    local: int  # where its shard starts in the chunk
     start: int  # of the shard, in the flattened parameter
+    shard_shape: tuple[int, ...]  # its elements along the first of the parameter's dimensions
 
     def within(self, buffer: torch.Tensor) -> torch.Tensor:
         return buffer.as_strided(self.shape, self.strides, self.offset)
@@ -69,7 +69,7 @@ class Flat:
         self.serial = serial  # the same on every rank
         self.sharded = groups.shard is not None
         self.reshards = reshards and self.sharded  # frees its buffer after forward
-        self.unit_name = ""
+        self.unit_name = "a unit"
         self.names = [""] * len(parameters)
         self.syncs = True  # False under no_sync()
         self.summoned: list[nn.Parameter] | None = None
@@ -80,8 +80,8 @@ class Flat:
         self.compute_dtype = low.param_dtype or dtype
         self.reduce_dtype = low.reduce_dtype or self.compute_dtype
         self.chunk_size, self.places = _lay_out(parameters, groups, device)
-        edges = [0, *(edge for place in self.places for edge in place.local), self.chunk_size]
-        self._local_sizes = [end - start for start, end in itertools.pairwise(edges)]
+        self.cuts = [_cut_of(place, self.chunk_size, groups) for place in self.places]
+        self._gradient_tags = [Tag(cut, Role.GRADIENT) for cut in self.cuts]
         self._offsets = [place.offset for place in self.places]
 
         whole = torch.zeros(self.chunk_size * groups.shard_count, dtype=dtype, device=device)
@@ -97,6 +97,8 @@ class Flat:
         for index, parameter in enumerate(parameters):
             parameter.grad = None
             parameter.data = self._shards[index]
+            if self.sharded:
+                mark(parameter, Tag(self.cuts[index], Role.PARAMETER))
             _homes[parameter] = weakref.ref(self), index
         _flats.add(self)
 
@@ -106,8 +108,16 @@ class Flat:
     def split(self, chunk: torch.Tensor) -> Sequence[torch.Tensor]:
         """The shards in a chunk, as views."""
         if self.sharded:
-            return chunk.split_with_sizes(self._local_sizes)[1::2]
+            base = int(chunk.storage_offset())
+            return [
+                chunk.as_strided(p.shard_shape, (1,) * len(p.shard_shape), base + p.local)
+                for p in self.places
+            ]
         return [place.within(chunk) for place in self.places]
+
+    def set_grad(self, index: int, shard: torch.Tensor) -> None:
+        grad = marked_alias(shard, self._gradient_tags[index]) if self.sharded else shard
+        self.parameters[index].grad = grad
 
     def join(self, fulls: Sequence[torch.Tensor | None]) -> torch.Tensor:
         """A new buffer from full-shaped tensors, with zeros for None and between them."""
@@ -126,26 +136,34 @@ class Flat:
         """This rank's part of a tensor that has the full shape of a parameter."""
         if not self.sharded:
             return full
-        start = self.places[index].start
-        return full.reshape(-1)[start : start + self._shards[index].numel()]
+        place = self.places[index]
+        return full.reshape(-1).narrow(0, place.start, place.shard_shape[0]).view(place.shard_shape)
 
     def index_at(self, offset: int) -> int:
         return max(bisect.bisect_right(self._offsets, offset) - 1, 0)
 
-    def start_gather(self, dtype: torch.dtype) -> _collectives.Pending:
-        self._reclaim_shards()
-        return self.start_gather_of(self.chunk.to(dtype))
+    def start_gather(self, dtype: torch.dtype, call: str = "") -> _collectives.Pending:
+        """`call` names the method that asks for it, if that is not forward or backward."""
+        with unguarded():
+            self._reclaim_shards()
+        return self.start_gather_of(self.chunk.to(dtype), call)
 
-    def start_gather_of(self, chunk: torch.Tensor) -> _collectives.Pending:
-        if self.sharded:
-            return _collectives.all_gather(chunk, self.groups.shard)
-        return _collectives.Pending((), lambda: chunk)
+    def start_gather_of(self, chunk: torch.Tensor, call: str) -> _collectives.Pending:
+        group = self.groups.shard
+        if group is None:
+            return _collectives.Pending((), lambda: chunk)
+        if call:
+            doing = f"gathers {self.unit_name} for {call}"
+            step = Step(f"summon {self.serial}", doing, call, routine=False)
+        else:
+            step = Step(f"gather {self.serial}", f"needs {self.unit_name}")
+        return order.start(group, step, lambda: _collectives.all_gather(chunk, group))
 
     def finish_gather(self, pending: _collectives.Pending) -> torch.Tensor:
         buffer = pending.wait().view(-1)
         if not self.sharded:
             return buffer
-        if not buffer.is_cpu:  # reading the tags would stall the host
+        if not is_free_to_read(buffer):
             torch._assert_async((buffer[0] == self._tag) & (buffer[-1] == self._tag), SAME_UNITS)
             return buffer
         for tag in buffer[:: len(buffer) - 1].tolist():
@@ -214,5 +232,15 @@ def _lay_out(
         first, last = (min(max(edge - low, 0), size) for edge in (offset, offset + numel))
         strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
         start = min(max(low - offset, 0), numel)
-        places.append(Place(shape, strides, offset, (first, last), start))
+        shard_shape = (last - first, *[1] * (len(shape) - 1))
+        places.append(Place(shape, strides, offset, first, start, shard_shape))
     return size, places
+
+
+def _cut_of(place: Place, chunk_size: int, groups: Groups) -> Cut:
+    """The key fixes every rank's shard, so that all ranks agree on whether two cuts are equal."""
+    numel = place.shape.numel()
+    first_rank = place.offset // chunk_size if numel else 0
+    head = min(numel, (first_rank + 1) * chunk_size - place.offset) if numel else 0
+    edges = first_rank, head, min(chunk_size, numel - head)
+    return Cut(tuple(place.shape), (tuple(place.shape), groups.shard_index, *edges), groups)

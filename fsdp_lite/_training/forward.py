@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from . import backward, engine
+from . import backward, engine, optimizers
 from .flat import Flat
 from .saving import Saver
 from .structures import on_backward
@@ -133,6 +133,7 @@ def run(unit: Unit, function: Callable[[], Any], *, training: bool = False) -> A
         backward.current().catch_up()
     else:
         backward.running.clear()
+        optimizers.recover()
     first_node = engine.next_node_number()
     forward = _thread.forward = _Forward(unit.order)
     try:

@@ -14,7 +14,7 @@ from .groups import GroupArgument, choose_groups
 from .meta import InitFunction
 from .options import MixedPrecision, ShardingStrategy, WrapPolicy
 from .slots import CANNOT_COPY, flats_of, slots_of, stored_parameters
-from .structures import map_floats
+from .structures import map_floats, modules_in
 from .summon import summoned
 from .wrapping import Options, Plan
 
@@ -25,7 +25,7 @@ class FullyShardedDataParallel(nn.Module):
     """Splits a module's parameters, gradients and optimizer state among the ranks.
 
     Every rank starts from the first rank's parameters and buffers. Each parameter keeps its name
-    and its identity, and outside forward holds this rank's part of its elements, in one dimension.
+    and its identity, and outside forward holds this rank's part of its elements.
 
     Args:
         process_group: The ranks; by default all. For HYBRID_SHARD, the pair
@@ -78,14 +78,15 @@ class FullyShardedDataParallel(nn.Module):
 
     def _adopt(self, module: nn.Module, unit: forward.Unit, precision: MixedPrecision) -> None:
         nn.Module.__init__(self)
-        vars(self).update(_unit=unit, _input_dtype=precision.param_dtype, training=module.training)
+        input_dtype = precision.param_dtype if precision.cast_forward_inputs else None
+        vars(self).update(_unit=unit, _input_dtype=input_dtype, training=module.training)
         self._modules[CHILD] = module
         self.register_load_state_dict_post_hook(_unwrap_reported_keys)  # type: ignore[no-untyped-call]
 
     def _name_flats(self) -> None:
         for name, module in reversed(list(self.named_modules())):
             for key, (flat, index) in getattr(slots_of(module), "homes", {}).items():
-                flat.names[index] = f"{name}.{key}".lstrip(".")
+                flat.names[index] = flat.cuts[index].name = f"{name}.{key}".lstrip(".")
             if isinstance(module, FullyShardedDataParallel):
                 for flat in module._unit.flats:
                     flat.unit_name = f"unit {name!r}" if name else "the outermost unit"
@@ -147,18 +148,15 @@ class FullyShardedDataParallel(nn.Module):
 
         On leaving, each rank keeps what it has written to its own part of them.
         """
-        return summoned(flats_of(module.modules()), with_grads=with_grads, writeback=True)
+        flats = flats_of(module.modules())
+        return summoned(flats, "summon_full_params()", with_grads=with_grads, writeback=True)
 
     def _is_summoned(self) -> bool:
         flats = self._unit.flats or flats_of(self.modules())
         return any(flat.summoned for flat in flats)
 
     def _require_all_sharded(self) -> None:
-        modules: list[nn.Module | None] = [self]
-        for module in modules:  # several times quicker than modules(), and each step pays for it
-            if module is None:
-                continue
-            modules += module._modules.values()
+        for module in modules_in(self):
             if module._parameters and slots_of(module) is None and stored_parameters(module):
                 name = next(name for name, found in self.named_modules() if found is module)
                 raise RuntimeError(
@@ -180,7 +178,7 @@ class FullyShardedDataParallel(nn.Module):
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """Has whole parameters, so every rank calls it."""
-        with summoned(self._unit.flats, with_grads=False, writeback=False):
+        with summoned(self._unit.flats, "state_dict()", with_grads=False, writeback=False):
             return self.module.state_dict(*args, **kwargs)
 
     def _load_from_state_dict(
@@ -191,7 +189,7 @@ class FullyShardedDataParallel(nn.Module):
 
     def apply(self, fn: Callable[[nn.Module], None]) -> Any:
         """Shows `fn` whole parameters, one unit at a time, so every rank calls it."""
-        with summoned(self._unit.flats, with_grads=False, writeback=True):
+        with summoned(self._unit.flats, "apply()", with_grads=False, writeback=True):
             self.module.apply(fn)
         return self
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import zlib
 from collections import defaultdict
@@ -12,11 +13,15 @@ import torch
 import torch.distributed as dist
 
 from .. import _collectives
-from .flat import SAME_UNITS, Flat, home_of
-from .groups import Groups
-from .guards import GradShard, PendingGrad, plain, require_reduced
+from . import order
+from .flat import Flat, home_of
+from .groups import Groups, is_free_to_read
+from .guards import PendingGrad, plain, require_reduced, unguarded
+from .order import SAME_UNITS, Step
 
 Grads = list[torch.Tensor | None]
+
+_CLIPPING = Step("clip", "calls clip_grad_norm_()", "clip_grad_norm_()")
 
 # Flats with sums left by no_sync(). Not weak: ranks collect garbage at different times.
 _deferred: dict[Flat, None] = {}
@@ -30,11 +35,15 @@ class _Reduction:
 
 
 class Reducer:
-    """The gradients of one backward. One reduction at a time runs beside the compute."""
+    """The gradients of one backward. One reduction at a time runs beside the compute.
+
+    With HYBRID_SHARD, so does one sum between replicas: that of the reduction before.
+    """
 
     def __init__(self) -> None:
         self._sums: dict[Flat, Grads] = {}
         self._running: _Reduction | None = None
+        self._between_replicas: _Reduction | None = None
         self._used: dict[Flat, list[bool]] = {}
         # Shards of parameters that this rank did not use: gradients only if another rank did.
         self._unclaimed: dict[tuple[Flat, int], torch.Tensor] = {}
@@ -74,18 +83,28 @@ class Reducer:
         # Before the last reduction is collected, so that the two overlap.
         votes = [(flats, self._vote(groups, flats)) for groups, flats in by_groups.items()]
         self._collect()
+        self._collect()  # what that passed on to the replicas
         for flats, result in votes:
             self._settle_unclaimed(flats, result)
 
     def _collect(self) -> None:
-        if self._running is None:
+        """Moves each reduction under way one stage on."""
+        running, self._running = self._running, None
+        replicated, self._between_replicas = self._between_replicas, None
+        if replicated is not None:
+            self._deliver(replicated)
+        if running is None:
             return
-        reduction, self._running = self._running, None
-        flat = reduction.flat
-        chunk = reduction.pending.wait()
+        flat = running.flat
         if flat.sharded and flat.groups.replicate is not None:
-            _collectives.all_reduce(chunk, flat.groups.replicate).wait()
-        chunk = chunk.to(flat.chunk.dtype)
+            pending = _sum_replicas(flat, running.pending.wait())
+            self._between_replicas = _Reduction(flat, running.used, pending)
+        else:
+            self._deliver(running)
+
+    def _deliver(self, reduction: _Reduction) -> None:
+        flat = reduction.flat
+        chunk = reduction.pending.wait().to(flat.chunk.dtype)
         if not _divides_first(flat):
             chunk /= flat.groups.size
         for index, shard in enumerate(flat.split(chunk)):
@@ -95,20 +114,27 @@ class Reducer:
             if parameter.grad is not None:
                 plain(parameter.grad).add_(shard)
             elif reduction.used[index]:
-                install(flat, index, shard)
+                flat.set_grad(index, shard)
             else:
                 self._unclaimed[flat, index] = shard
 
     def _vote(self, groups: Groups, flats: list[Flat]) -> torch.Tensor:
         """Whether any rank used each parameter; then the bounds of a digest of the order."""
-        order = zlib.crc32(repr([flat.serial for flat in flats]).encode())
+        digest = zlib.crc32(repr([flat.serial for flat in flats]).encode())
         flags = [used for flat in flats for used in self._used[flat]]
-        votes = torch.tensor([*flags, order, -order]).to(flats[0].chunk.device, non_blocking=True)
-        groups.all_reduce(votes, dist.ReduceOp.MAX)
+        votes = flats[0].chunk.new_ones(len(flags) + 2, dtype=torch.int64)
+        if not all(flags):
+            votes[:-2].copy_(torch.tensor(flags, device="cpu"), non_blocking=True)
+        votes[-2].fill_(digest)
+        votes[-1].fill_(-digest)
+        step = Step(f"vote {digest}", "ends its backward")
+        for group in groups.both:
+            vote = functools.partial(_collectives.all_reduce, votes, group, dist.ReduceOp.MAX)
+            order.start(group, step, vote).wait()
         return votes
 
     def _settle_unclaimed(self, flats: list[Flat], votes: torch.Tensor) -> None:
-        if not (self._unclaimed or votes.is_cpu):  # reading the votes would stall the host
+        if not (self._unclaimed or is_free_to_read(votes)):
             torch._assert_async(votes[-1] == -votes[-2], SAME_UNITS)
             return
         *anywhere, highest, lowest = votes.tolist()
@@ -118,11 +144,7 @@ class Reducer:
         keys = [(flat, index) for flat in flats for index in range(len(flat.parameters))]
         for key, used in zip(keys, anywhere, strict=True):
             if used and key in self._unclaimed:
-                install(*key, self._unclaimed[key])
-
-
-def install(flat: Flat, index: int, shard: torch.Tensor) -> None:
-    flat.parameters[index].grad = GradShard.of(shard, flat.groups) if flat.sharded else shard
+                key[0].set_grad(key[1], self._unclaimed[key])
 
 
 def _sum(one: torch.Tensor | None, other: torch.Tensor | None) -> torch.Tensor | None:
@@ -138,12 +160,24 @@ def _start(flat: Flat, grads: Grads) -> _collectives.Pending:
     whole = flat.join(grads).to(flat.reduce_dtype)
     if _divides_first(flat):
         whole /= groups.size
-    if flat.sharded:
-        rows = whole.view(groups.shard_count, -1)
-        return _collectives.reduce_scatter(rows, groups.shard, overwrite=True)
-    if groups.replicate is None:
-        return _collectives.Pending((), lambda: whole)
-    return _collectives.all_reduce(whole, groups.replicate)
+    if groups.shard is None:
+        return _sum_replicas(flat, whole)
+    rows = whole.view(groups.shard_count, -1)
+    scatter = functools.partial(_collectives.reduce_scatter, rows, groups.shard, overwrite=True)
+    return order.start(groups.shard, _reducing(flat), scatter)
+
+
+def _sum_replicas(flat: Flat, grads: torch.Tensor) -> _collectives.Pending:
+    group = flat.groups.replicate
+    if group is None:
+        return _collectives.Pending((), lambda: grads)
+    return order.start(group, _reducing(flat), lambda: _collectives.all_reduce(grads, group))
+
+
+def _reducing(flat: Flat) -> Step:
+    contrast = f"this rank's backward ran {flat.unit_name}; another's did not, and that rank"
+    doing = f"reduces the gradients of {flat.unit_name}"
+    return Step(f"reduce {flat.serial}", doing, contrast=contrast)
 
 
 def _defer(flat: Flat, grads: Grads) -> None:
@@ -168,7 +202,7 @@ def _resume(parameter: torch.Tensor) -> torch.Tensor | None:
         return None
     parameter.grad = None
     if pending.earlier is not None and (home := home_of(parameter)):
-        install(*home, plain(pending.earlier))
+        home[0].set_grad(home[1], plain(pending.earlier))
     return pending.unreduced
 
 
@@ -187,16 +221,21 @@ def clip(flats: Sequence[Flat], max_norm: float, norm_type: float) -> torch.Tens
     norms: dict[dist.ProcessGroup | None, list[torch.Tensor]] = {}
     for flat in flats:
         found = norms.setdefault(flat.groups.shard, [zero])
-        for parameter in flat.parameters:
-            require_reduced(parameter.grad)
-            if parameter.grad is not None and (grad := plain(parameter.grad)).numel():
+        with unguarded():
+            held = [parameter.grad for parameter in flat.parameters]
+        for marked in held:
+            require_reduced(marked)
+            if marked is not None and (grad := plain(marked)).numel():
                 grads.append(grad)
                 dtype = torch.promote_types(grad.dtype, torch.float32)
                 found.append(torch.linalg.vector_norm(grad, norm_type, dtype=dtype).to(zero))
     parts = []
     for group, found in norms.items():
         part = torch.linalg.vector_norm(torch.stack(found), norm_type).reshape(1)
-        parts.append(part if group is None else _collectives.all_gather(part, group).wait()[:, 0])
+        if group is not None:
+            gather = functools.partial(_collectives.all_gather, part, group)
+            part = order.start(group, _CLIPPING, gather).wait()[:, 0]
+        parts.append(part)
     total: torch.Tensor = torch.linalg.vector_norm(torch.cat(parts), norm_type)
     if max_norm != math.inf:
         scale = (max_norm / (total + 1e-6)).clamp(max=1.0)

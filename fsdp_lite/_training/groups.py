@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .._collectives import all_gather_objects
 from .options import ShardingStrategy
 
 GroupArgument = dist.ProcessGroup | tuple[dist.ProcessGroup, dist.ProcessGroup] | None
@@ -71,8 +72,7 @@ class Groups:
             dist.all_reduce(bounds, dist.ReduceOp.MAX, group)
             if bounds.sum() == 0:
                 continue
-            everyone: list[Any] = [None] * group.size()
-            dist.all_gather_object(everyone, (dist.get_rank(), facts), group)
+            everyone = all_gather_objects((dist.get_rank(), facts), group)
             first, expected = everyone[0]
             for rank, found in everyone[1:]:
                 for one, other in itertools.zip_longest(expected, found, fillvalue="nothing more"):
@@ -81,6 +81,20 @@ class Groups:
                             "every rank must wrap the same model with the same options, but "
                             f"rank {first} has {one} where rank {rank} has {other}"
                         )
+
+
+def collective_count() -> object:
+    """Changes whenever this rank makes a collective, on any group."""
+    try:
+        groups: Any = dist.distributed_c10d._world.pg_map
+        return sum(group._get_sequence_number_for_group() for group in groups)
+    except RuntimeError:  # a backend that does not count may have made one at any time
+        return object()
+
+
+def is_free_to_read(tensor: torch.Tensor) -> bool:
+    """Reading a GPU's tensor makes the host wait, which an ordinary step must not do."""
+    return tensor.is_cpu
 
 
 def batches(tensors: Iterable[Any], limit: float) -> list[list[Any]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import torch
 from torch import nn
@@ -31,18 +31,24 @@ class MixedPrecision:
     """Lower precision for compute and traffic. The optimizer's parameters keep their dtype."""
 
     param_dtype: torch.dtype | None = None
-    """Of gathered parameters and of a unit's floating-point inputs. None casts neither."""
+    """Of gathered parameters. None leaves them, and the inputs."""
     reduce_dtype: torch.dtype | None = None
     """In which the ranks' gradients are summed. None means `param_dtype`."""
     buffer_dtype: torch.dtype | None = None
-    """To which floating-point buffers are cast, once. None leaves them."""
+    """To which floating-point buffers are cast, once. State dicts keep their own dtype."""
+    cast_forward_inputs: bool = True
+    """Casts each unit's floating-point arguments to `param_dtype`, which rounds them."""
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            dtype = getattr(self, field.name)
+        if not isinstance(self.cast_forward_inputs, bool):
+            raise TypeError(
+                f"cast_forward_inputs must be True or False, not {self.cast_forward_inputs!r}"
+            )
+        for name in ("param_dtype", "reduce_dtype", "buffer_dtype"):
+            dtype = getattr(self, name)
             if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):
                 raise TypeError(
-                    f"{field.name} must be a floating-point dtype such as torch.bfloat16, "
+                    f"{name} must be a floating-point dtype such as torch.bfloat16, "
                     f"or None, not {dtype!r}"
                 )
 

@@ -41,10 +41,10 @@ def local_shards(model: nn.Module) -> dict[str, LocalShard]:
     }
 
 
-def plain_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
-    """The buffers that a state dict has: not those registered with `persistent=False`."""
+def plain_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
+    """Where each buffer of a state dict is: not those registered with `persistent=False`."""
     return {
-        prefix + name: buffer
+        prefix + name: (module, name)
         for prefix, module in plain_modules(model)
         for name, buffer in module._buffers.items()
         if buffer is not None and name not in module._non_persistent_buffers_set

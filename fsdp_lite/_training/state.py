@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from . import buffers
 from .ddp import DDP
+from .rollback import restored_on_error
 from .shards import local_shards, plain_buffers, plain_modules
 
 
@@ -31,12 +33,12 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 def load_full_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
     """Loads what `full_state_dict()` or the unwrapped model gave. Every rank passes the same.
 
-    If a key or a shape does not match, raises ValueError and changes nothing.
+    If a key or a shape does not match, raises ValueError. No error leaves the model changed.
     """
     if not isinstance(state, Mapping):
         raise TypeError(f"expected a state dict, not {type(state).__name__}")
     shapes = {name: shard.shape for name, shard in local_shards(model).items()}
-    shapes |= {name: buffer.shape for name, buffer in plain_buffers(model).items()}
+    shapes |= {k: m.get_buffer(name).shape for k, (m, name) in plain_buffers(model).items()}
     # A module that writes or reads its own keys is left to judge them.
     custom = tuple(prefix for prefix, module in plain_modules(model) if _has_own_keys(module))
     problems = [f"{k!r} is missing" for k in shapes if k not in state and not k.startswith(custom)]
@@ -48,19 +50,31 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
             problems.append(f"{key!r} is not a tensor with values")
         elif value.shape != shapes[key]:
             problems.append(f"{key!r} has shape {tuple(value.shape)}, not {tuple(shapes[key])}")
+    _refuse(problems)
+    with _without_ddp(model) as inner, restored_on_error([m for _, m in plain_modules(inner)]):
+        try:
+            missing, unexpected = inner.load_state_dict(state, strict=False)
+        except RuntimeError as error:
+            if not str(error).startswith("Error(s) in loading state_dict"):
+                raise  # from the model's own code
+            _refuse([line.strip().rstrip(".") for line in str(error).splitlines()[1:]])
+            raise
+        problems = [f"{key!r} is missing" for key in missing]
+        _refuse(problems + [f"{key!r} is not in the model" for key in unexpected])
+
+
+def _refuse(problems: list[str]) -> None:
     if problems:
         more = f"; and {len(problems) - 10} more" if len(problems) > 10 else ""
         raise ValueError(
             f"the state does not fit the model, and nothing was loaded: {'; '.join(problems[:10])}"
             f"{more}. It must have the keys and shapes of the unwrapped model."
         )
-    with _without_ddp(model) as inner:
-        inner.load_state_dict(state)
 
 
 def _has_own_keys(module: nn.Module) -> bool:
     cls = type(module)
-    return bool(module._state_dict_hooks) or any(
+    return any(hook is not buffers.save_exact for hook in module._state_dict_hooks.values()) or any(
         getattr(cls, name) is not getattr(nn.Module, name)
         for name in ("get_extra_state", "_save_to_state_dict", "state_dict")
     )

@@ -1,4 +1,4 @@
-"""Tensors inside a module's inputs and outputs."""
+"""What lies inside a module, and inside its inputs and outputs."""
 
 from __future__ import annotations
 
@@ -15,6 +15,17 @@ from torch import nn
 from . import engine
 
 _OPAQUE = (str, bytes, int, float, type, types.NoneType, types.ModuleType, nn.Module)
+
+
+def modules_in(root: nn.Module) -> list[nn.Module]:
+    """Several times quicker than `modules()`, for what each step pays for."""
+    modules, seen = [root], {root}
+    for module in modules:
+        for child in module._modules.values():
+            if child is not None and child not in seen:
+                seen.add(child)
+                modules.append(child)
+    return modules
 
 
 def tensors_in(value: object) -> Iterator[torch.Tensor]:

@@ -12,34 +12,38 @@ from torch.utils.hooks import unserializable_hook
 
 from .flat import Flat
 from .forward import in_forward
-from .gradients import install
-from .guards import plain, require_reduced
+from .guards import plain, require_reduced, unguarded
+from .shard_tensor import attributes
 
 
 @contextlib.contextmanager
-def summoned(flats: Sequence[Flat], *, with_grads: bool, writeback: bool) -> Iterator[None]:
+def summoned(
+    flats: Sequence[Flat], call: str, *, with_grads: bool, writeback: bool
+) -> Iterator[None]:
     """Flats that are whole already, by an outer summons or a running forward, are left so."""
     flats = [] if in_forward() else [flat for flat in flats if flat.summoned is None]
     try:
         for flat in flats:
-            flat.summoned = _gather(flat, with_grads)
+            with unguarded():
+                flat.summoned = _gather(flat, call, with_grads)
         try:
             yield
         finally:
             for flat in flats if writeback else ():
-                _write_back(flat, with_grads)
+                with unguarded():
+                    _write_back(flat, with_grads)
     finally:
         for flat in flats:
             flat.summoned = None
 
 
-def _gather(flat: Flat, with_grads: bool) -> list[nn.Parameter]:
-    buffer = flat.finish_gather(flat.start_gather(flat.chunk.dtype))
+def _gather(flat: Flat, call: str, with_grads: bool) -> list[nn.Parameter]:
+    buffer = flat.finish_gather(flat.start_gather(flat.chunk.dtype, call))
     wholes = []
     for shard, place in zip(flat.parameters, flat.places, strict=True):
         # Each in its own storage, as savers of state dicts expect.
         whole = nn.Parameter(place.within(buffer).clone(), shard.requires_grad)
-        vars(whole).update(vars(shard))
+        vars(whole).update(attributes(shard))
         if whole.requires_grad:
             whole.register_hook(_refuse_backward)
         wholes.append(whole)
@@ -49,7 +53,7 @@ def _gather(flat: Flat, with_grads: bool) -> list[nn.Parameter]:
             if shard.grad is not None:
                 require_reduced(shard.grad)
                 part.copy_(plain(shard.grad))
-        buffer = flat.start_gather_of(chunk).wait().view(-1)
+        buffer = flat.start_gather_of(chunk, call).wait().view(-1)
         for whole, shard, place in zip(wholes, flat.parameters, flat.places, strict=True):
             if shard.grad is not None:
                 whole.grad = place.within(buffer).clone()
@@ -67,7 +71,7 @@ def _write_back(flat: Flat, with_grads: bool) -> None:
         if whole.grad is None:
             shard.grad = None
         elif shard.grad is None:
-            install(flat, index, flat.cut(whole.grad, index).clone())
+            flat.set_grad(index, flat.cut(whole.grad, index).clone())
         else:
             plain(shard.grad).copy_(flat.cut(whole.grad, index))
 

@@ -17,6 +17,7 @@ import torch
 from .._collectives import Pending
 from . import engine
 from .flat import Flat
+from .guards import unguarded
 
 live_tapes: weakref.WeakSet[Tape] = weakref.WeakSet()
 _serials = itertools.count()
@@ -30,7 +31,9 @@ class Visit:
         self.buffer: torch.Tensor | None = None
         self.reduces = False  # no earlier visit on the tape adds to this flat's gradients
         self._pending: Pending | None = None
-        self._versions = [parameter._version for parameter in flat.parameters]
+        with unguarded():
+            self._versions = [parameter._version for parameter in flat.parameters]
+            self.trains = any(parameter.requires_grad for parameter in flat.parameters)
 
     @property
     def fetched(self) -> bool:
@@ -53,7 +56,9 @@ class Visit:
         self.buffer = self._pending = None
 
     def require_unchanged(self, index: int) -> None:
-        if self.flat.parameters[index]._version != self._versions[index]:
+        with unguarded():
+            version = self.flat.parameters[index]._version
+        if version != self._versions[index]:
             raise RuntimeError(
                 f"{self.flat.names[index]!r} has been modified by an inplace operation between "
                 "a forward and its backward. Step the optimizer after the backward."
@@ -124,7 +129,7 @@ class Tape:
     def add(self, call: Call, visit: Visit) -> None:
         assert call.entered is not None
         visits = self.visits.setdefault(visit.flat, [])
-        if any(parameter.requires_grad for parameter in visit.flat.parameters):
+        if visit.trains:
             # A call that began earlier can still come to a flat later, by borrowing it.
             visit.reduces = all((c.entered or 0) > call.entered for c, v in visits if v.reduces)
             if visit.reduces:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,10 +14,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from . import checks, forward, meta, slots
+from . import buffers, checks, forward, meta, order, slots
 from .flat import Flat, home_of
 from .groups import Groups
-from .guards import guard_optimizers
+from .optimizers import guard_optimizers
 from .options import MixedPrecision, ShardingStrategy, WrapPolicy
 
 _next_serial = 0
@@ -169,9 +170,11 @@ class Plan:
 
     def _agree_on_serials(self) -> None:
         global _next_serial
-        highest = torch.tensor([_next_serial], device=self._device)
+        highest = torch.tensor([_next_serial, secrets.randbits(62)], device=self._device)
         self._options.groups.all_reduce(highest, dist.ReduceOp.MAX)
-        _next_serial = int(highest)
+        _next_serial, nonce = highest.tolist()
+        for group in self._options.groups.both:
+            order.join(group, nonce)
 
     def _shard_unit(self, unit: nn.Module) -> None:
         global _next_serial
@@ -204,11 +207,9 @@ class Plan:
 
     def _prepare_buffers(self) -> None:
         options = self._options
-        buffers: dict[torch.Tensor, None] = {}
-        for module in self._names:
-            for buffer in module.buffers(recurse=False):
-                casts = buffer.is_floating_point() and not isinstance(module, _NormBase)
-                dtype = options.precision.buffer_dtype if casts else None
-                buffer.data = buffer.data.to(device=options.device, dtype=dtype)
-                buffers[buffer] = None
-        options.groups.broadcast(buffers)
+        found = dict.fromkeys(b for module in self._names for b in module.buffers(recurse=False))
+        for buffer in found:
+            buffer.data = buffer.data.to(device=options.device)
+        options.groups.broadcast(found)
+        if dtype := options.precision.buffer_dtype:
+            buffers.cast((m for m in self._names if not isinstance(m, _NormBase)), dtype)

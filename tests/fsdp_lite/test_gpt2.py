@@ -10,10 +10,18 @@ from pathlib import Path
 import pytest
 import torch
 
-from fsdp_lite import DDP, FSDP, ModuleWrapPolicy, ShardingStrategy, load_checkpoint
+from fsdp_lite import (
+    DDP,
+    FSDP,
+    ModuleWrapPolicy,
+    ShardingStrategy,
+    full_state_dict,
+    load_checkpoint,
+)
 from pytest_distgpu import assert_parity
 
 gpt2 = pytest.importorskip("transformers.models.gpt2.modeling_gpt2")
+peft = pytest.importorskip("peft")
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "finetune_gpt2.py"
 
@@ -73,6 +81,21 @@ def test_generate_runs_on_summoned_weights(with_comms):
         model.generate(prompt, **options)
     with FSDP.summon_full_params(model), torch.no_grad():
         assert torch.equal(model.generate(prompt, **options), plain.generate(prompt, **options))
+
+
+def test_lora_merges_on_summoned_weights_and_never_on_shards(with_comms):
+    def adapted():
+        options = {"target_modules": ["c_attn"], "fan_in_fan_out": True, "init_lora_weights": False}
+        return peft.get_peft_model(tiny_gpt2(), peft.LoraConfig(r=2, **options))
+
+    plain, model = adapted(), by_block(adapted())
+    with pytest.raises(RuntimeError, match=r"lora_[AB].*summon_full_params"):
+        model.merge_adapter()
+    torch.testing.assert_close(full_state_dict(model), plain.state_dict(), rtol=0, atol=0)
+    plain.merge_adapter()
+    with FSDP.summon_full_params(model):
+        model.merge_adapter()
+    torch.testing.assert_close(full_state_dict(model), plain.state_dict())
 
 
 def test_the_example_runs_under_torchrun(tmp_path):

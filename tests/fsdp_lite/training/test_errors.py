@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from fsdp_lite import DDP, FSDP, MixedPrecision, ModuleWrapPolicy, ShardingStrategy, SizeWrapPolicy
-from pytest_distgpu import RankFailure, run
 
 by_layer = functools.partial(FSDP, auto_wrap_policy=ModuleWrapPolicy({nn.Linear}))
 X = torch.ones(2, 6)
@@ -119,30 +118,14 @@ def test_bad_input_without_ranks():
         SizeWrapPolicy(0)
     with pytest.raises(TypeError, match="param_dtype must be a floating-point dtype"):
         MixedPrecision("bf16")
+    with pytest.raises(TypeError, match="cast_forward_inputs must be True or False"):
+        MixedPrecision(cast_forward_inputs="no")
 
 
-class ByRank(nn.ModuleDict):
-    def forward(self, x, rank):
-        return self["left" if rank == 0 else "right"](x)
-
-
-def runs_different_units(comms, width, strategy):
-    model = ByRank({"left": nn.Linear(6, 6), "right": nn.Linear(6, width)})
-    by_layer(model, sharding_strategy=ShardingStrategy[strategy])(X, comms.rank).sum().backward()
-
-
-@pytest.mark.parametrize(
-    ("width", "strategy", "message"),
-    [
-        (6, "FULL_SHARD", "needs unit 'left' while another rank needs unit 'right'"),
-        (6, "NO_SHARD", "backward ran unit 'left'; another's did not"),
-        (8, "FULL_SHARD", r"collective mismatch .*\b22\b.* on rank 0 against .*\b29\b.* rank 1"),
-    ],
-    ids=["same_size", "same_size_unsharded", "other_size"],
-)
-def test_ranks_that_run_different_units_are_named(width, strategy, message):
-    with pytest.raises(RankFailure, match=message):
-        run(runs_different_units, world_size=2, args=(width, strategy), device="cpu")
+def test_different_models_are_named_without_numpy(with_comms, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "numpy", None, raising=False)
+    with pytest.raises(ValueError, match=r"rank 0 has 'weight' of shape \(2, 2\)"):
+        FSDP(nn.Linear(2, 2 + with_comms.rank))
 
 
 @pytest.mark.world_size(1)

@@ -224,7 +224,7 @@ def test_summon_keeps_what_is_written(twins):
             model[0].weight.data[:, 1] = 3
             model[0].weight.grad[2] = 0
             model[3].bias.grad = None
-    assert pair.wrapped[0].weight.dim() == 1
+    assert pair.wrapped[0].weight.numel() < 42
     pair.step()
 
 
@@ -302,6 +302,20 @@ def test_mixed_precision_with_buffers_and_batch_norm(with_comms):
     assert dtypes == [torch.bfloat16, torch.float32, torch.float32, torch.int64]
     assert model[1].running_mean.any()
     assert all(parameter.grad.dtype == torch.float32 for parameter in model.parameters())
+
+
+class TimeEmbedding(nn.Linear):
+    def forward(self, t):
+        return super().forward(torch.stack([t.sin(), t.cos()], -1).to(self.weight.dtype))
+
+
+@pytest.mark.parametrize("casts", [True, False])
+def test_cast_forward_inputs(with_comms, casts):
+    torch.manual_seed(0)
+    plain, steps = nn.Sequential(TimeEmbedding(2, 2)), torch.tensor([997.0, 999.0, 1001.0])
+    precision = MixedPrecision(torch.bfloat16, cast_forward_inputs=casts)
+    model = by_layer(copy.deepcopy(plain), mixed_precision=precision)
+    assert torch.equal(model(steps), plain.bfloat16()(steps.bfloat16() if casts else steps))
 
 
 def test_autocast(with_comms):

@@ -5,7 +5,16 @@ import pytest
 import torch
 from torch import nn
 
-from fsdp_lite import DDP, FSDP, ModuleWrapPolicy, full_state_dict, load_full_state_dict
+from fsdp_lite import (
+    DDP,
+    FSDP,
+    MixedPrecision,
+    ModuleWrapPolicy,
+    full_state_dict,
+    load_checkpoint,
+    load_full_state_dict,
+    save_checkpoint,
+)
 from fsdp_lite._training.shards import local_shards, plain_buffers
 
 by_layer = functools.partial(FSDP, auto_wrap_policy=ModuleWrapPolicy({nn.Linear}))
@@ -26,6 +35,8 @@ class Counter(nn.Module):
 
     def set_extra_state(self, state):
         self.count = state
+        if state < 0:
+            raise OverflowError
 
 
 def build(seed):
@@ -64,6 +75,72 @@ def test_a_state_that_does_not_fit_changes_nothing(with_comms, wrap):
     with pytest.raises(ValueError, match=message):
         load_full_state_dict(model, state)
     assert_same(full_state_dict(model), build(0).state_dict())
+
+
+def adds_a_key(module, state, prefix, metadata):
+    state[f"{prefix}note"] = module.notes[0]
+
+
+def reads_that_key(module, state, prefix, *rest):
+    module.notes[0] = state.pop(f"{prefix}note")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "error", "message"),
+    [
+        (lambda state: state.pop("3._extra_state"), ValueError, "'3._extra_state' is missing"),
+        (lambda state: state.pop("2.bias"), ValueError, "'2.bias' is missing"),
+        (lambda state: state.update({"3.odd": 1}), ValueError, "'3.odd' is not in the model"),
+        (lambda state: state.update({"3._extra_state": -1}), OverflowError, None),
+        (lambda state: state.update({"2.bias": torch.ones(5).to_sparse()}), Exception, None),
+    ],
+    ids=["no_extra_state", "missing", "unexpected", "setter_raises", "cannot_be_copied"],
+)
+def test_a_late_refusal_changes_nothing(with_comms, spoil, error, message):
+    def with_hooks(seed):
+        model = build(seed)
+        model.notes = [seed]
+        model.register_state_dict_post_hook(adds_a_key)
+        model.register_load_state_dict_pre_hook(reads_that_key)
+        return model
+
+    for wrap in (by_layer, DDP):
+        model, state = wrap(with_hooks(0)), with_hooks(1).state_dict()
+        spoil(state)
+        with pytest.raises(error, match=message):
+            load_full_state_dict(model, state)
+        assert_same(full_state_dict(model), with_hooks(0).state_dict())
+
+
+def test_a_checkpoint_that_one_ranks_extra_state_refuses_changes_nothing(with_comms, tmp_path):
+    save_checkpoint(tmp_path, build(1))
+    model = by_layer(build(0))
+    if with_comms.rank == 1:
+        model[3].set_extra_state = lambda state: Counter.set_extra_state(model[3], -state)
+    with pytest.raises(RuntimeError, match="OverflowError"):
+        load_checkpoint(tmp_path, model)
+    assert_same(full_state_dict(model), build(0).state_dict())
+
+
+def scaled(values):
+    model = nn.Linear(2, 2)
+    model.register_buffer("scale", torch.tensor(values))
+    return FSDP(model, mixed_precision=MixedPrecision(buffer_dtype=torch.bfloat16))
+
+
+def test_a_state_dict_has_buffers_unrounded(with_comms):
+    model = scaled([1001.0 + with_comms.rank, 1003.0])
+    model.scale[1] = 7
+    assert model.scale.dtype == torch.bfloat16
+    torch.testing.assert_close(model.state_dict()["scale"], torch.tensor([1001.0, 7.0]))
+
+
+def test_loaded_buffers_stay_unrounded(with_comms, tmp_path):
+    saved, loaded, resumed = scaled([1001.0]), scaled([0.0]), scaled([0.0])
+    load_full_state_dict(loaded, full_state_dict(saved))
+    save_checkpoint(tmp_path, loaded)
+    load_checkpoint(tmp_path, resumed)
+    assert (resumed.scale.item(), full_state_dict(resumed)["scale"].item()) == (1000, 1001)
 
 
 def test_the_modules_own_methods(with_comms):

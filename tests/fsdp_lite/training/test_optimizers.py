@@ -1,0 +1,152 @@
+"""Optimizers step on shards only where that gives the plain result, and with their own state."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from fsdp_lite import FSDP, save_checkpoint
+from fsdp_lite._training.optimizers import needs_whole_tensors
+
+
+def layer():
+    return nn.Linear(6, 6, bias=False)  # shards of equal size, which no size check tells apart
+
+
+@pytest.mark.parametrize(
+    "name", ["FusedLAMB", "Lamb8bit", "AdaFactor", "MuonWithAuxAdam", "DistributedShampoo"]
+)
+def test_names_of_optimizers_that_need_whole_tensors(name):
+    assert needs_whole_tensors(type("Mine", (type(name, (), {}),), {}))
+
+
+@pytest.mark.parametrize("name", ["LambdaSGD", "ScalarSGD", "FusedAdam"])
+def test_names_that_only_resemble_them(name):
+    assert not needs_whole_tensors(type(name, (), {}))
+
+
+class Scaled(torch.optim.Optimizer):
+    """Steps by a factor that it computes from each parameter."""
+
+    def __init__(self, parameters, factor):
+        super().__init__(parameters, {})
+        self.factor = factor
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.sub_(parameter.grad * self.factor(parameter))
+
+
+class FusedLAMB(Scaled):
+    pass
+
+
+def summed(value):
+    dist.all_reduce(value)
+    return value
+
+
+@pytest.mark.parametrize(
+    ("kind", "factor", "message"),
+    [
+        (FusedLAMB, lambda p: 1, "FusedLAMB needs whole parameters"),
+        (Scaled, lambda p: p.norm(), "reduction of this rank's shard of 'weight'"),
+        (Scaled, lambda p: min(p.norm().item(), 10), "reduction of this rank's shard of 'weight'"),
+    ],
+    ids=["by_name", "by_its_norm", "by_its_norm_as_a_number"],
+)
+def test_an_optimizer_that_needs_whole_tensors_is_refused(twins, kind, factor, message):
+    pair = twins(layer, FSDP)
+    pair.both()
+    with pytest.raises(RuntimeError, match=f"{message}.*NO_SHARD"):
+        kind(pair.wrapped.parameters(), factor).step()
+    pair.assert_same_state()
+
+
+def test_an_optimizer_that_all_reduces_its_sums(twins):
+    pair = twins(layer, FSDP)
+    for kind, factor in [
+        (Scaled, lambda p: summed(p.square().sum())),
+        (Scaled, lambda p: summed(torch.tensor(p.square().sum().item(), dtype=p.dtype)).item()),
+        (
+            type("ShardedLAMB", (Scaled,), {"supports_flat_params": True}),
+            lambda p: summed(p.square().sum()),
+        ),
+    ]:
+        whole = Scaled(pair.plain.parameters(), lambda p: p.square().sum())
+        pair.optimizers = [whole, kind(pair.wrapped.parameters(), factor)]
+        pair.train()
+
+
+def test_torchs_elementwise_optimizers_pass_the_checks_in_a_subclass(twins):
+    pair = twins(lambda: nn.Linear(6, 3), FSDP)
+    names = ["SGD", "AdamW", "Adagrad", "Adadelta", "Adamax", "ASGD", "NAdam", "RMSprop", "Rprop"]
+    for name, options in [
+        *((name, {"foreach": foreach}) for name in names for foreach in (False, True)),
+        ("Adam", {"fused": True, "amsgrad": True}),
+    ]:
+        print(name, options)
+        kind = type("Mine", (getattr(torch.optim, name),), {})
+        pair.optimizers = [kind(model.parameters(), **options) for model in pair.models]
+        pair.both()
+        pair.step()
+
+
+def test_shards_are_guarded_again_after_a_step_that_raised(twins):
+    pair = twins(layer, FSDP)
+    pair.both()
+    pair.optimizers[1].param_groups[0]["lr"] = "fast"
+    with pytest.raises(TypeError):
+        pair.optimizers[1].step()
+    pair.both()
+    with pytest.raises(RuntimeError, match="summon_full_params"):
+        pair.wrapped.weight.t()
+
+
+@pytest.fixture
+def trained(twins):
+    pair = twins(layer, FSDP)
+    pair.optimizers = [torch.optim.Adam(model.parameters(), 0.05) for model in pair.models]
+    pair.train()
+    return pair
+
+
+def resume(pair, state):
+    pair.optimizers[1] = torch.optim.Adam(pair.wrapped.parameters(), 0.05)
+    pair.optimizers[1].load_state_dict(state)
+
+
+def test_the_state_of_one_rank_is_refused_on_all(with_comms, trained, tmp_path):
+    if with_comms.rank == 0:
+        torch.save(trained.optimizers[1].state_dict(), tmp_path / "state")
+    dist.barrier()
+    resume(trained, torch.load(tmp_path / "state"))
+    trained.both()
+    with pytest.raises(RuntimeError, match=r"optimizer state that was loaded.*save_checkpoint"):
+        trained.optimizers[1].step()
+    with pytest.raises(RuntimeError, match=r"is for shard 0 of 2.*holds shard 1 of 2"):
+        save_checkpoint(tmp_path / "checkpoint", trained.wrapped, trained.optimizers[1])
+    trained.assert_same_state()
+
+
+def test_each_rank_resumes_from_its_own_state(with_comms, trained, tmp_path):
+    torch.save(trained.optimizers[1].state_dict(), tmp_path / str(with_comms.rank))
+    resume(trained, torch.load(tmp_path / str(with_comms.rank)))
+    trained.train()
+
+
+def test_own_state_in_one_dimension_as_earlier_releases_saved_it(trained):
+    state = copy.deepcopy(trained.optimizers[1].state_dict())
+    del state["param_groups"][0]["fsdp_lite_shards"]
+    for field in ("exp_avg", "exp_avg_sq"):
+        state["state"][0][field] = state["state"][0][field].flatten()
+    resume(trained, state)
+    trained.train()
+
+
+def test_the_state_of_whole_parameters_is_cut_to_shards(trained):
+    resume(trained, copy.deepcopy(trained.optimizers[0].state_dict()))
+    trained.train()
