@@ -37,8 +37,6 @@ T = TypeVar("T")
 class DistributedTestCase(unittest.TestCase):
     """Each test, with its setUp and setUpClass, runs in `world_size` fresh processes."""
 
-    _distgpu_distributed = True
-
     @property
     def world_size(self) -> int:
         """Override this with a number or a property."""
@@ -132,6 +130,9 @@ class DistributedTestCase(unittest.TestCase):
         finally:
             for name in replaced:
                 del vars(self)[name]
+
+
+setattr(DistributedTestCase, attributes.DISTRIBUTED, True)
 
 
 def _active() -> _settings.Settings:

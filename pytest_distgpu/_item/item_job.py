@@ -18,7 +18,7 @@ from .._core.policy import Policy
 from .._core.settings import Settings
 from .._rank import errors
 from .._rank.context import Rank
-from . import pytest_private
+from . import LABEL, pytest_private
 from .fixture_rules import FixtureRules, Key
 from .locator import Locator
 from .locator import locate as locate
@@ -74,8 +74,8 @@ class ItemJob:
         pickling.modules_by_path.update({m.__file__ or "": m for m in own_modules(item)})
         names = [name for name in item.fixturenames if name in self.fixtures]
         item.fixturenames = sorted(names, key=lambda name: name != "with_comms")
-        if not item.get_closest_marker("distgpu"):  # it was collected again, in this process
-            item.add_marker(pytest.mark.distgpu(world_size=rank.start.world_size))
+        if not item.get_closest_marker(LABEL):  # it was collected again, in this process
+            item.add_marker(getattr(pytest.mark, LABEL)(world_size=rank.start.world_size))
         pytest_private.renew_request(item)
         if self.base_temp:
             path = f"{self.base_temp}-rank{rank.start.rank}"

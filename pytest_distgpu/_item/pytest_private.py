@@ -7,9 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import operator
 import os
-import pkgutil
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,66 +20,6 @@ import pytest
 Definition = pytest.FixtureDef[Any]
 Node = pytest.Item | pytest.Collector
 _abandoned: list[object] = []  # closing these would close descriptors that ranks still use
-
-
-# Each with the parameters that we pass by position or by name.
-_IN_MODULES = {
-    "_pytest._code.code:ExceptionChainRepr": ["chain"],
-    "_pytest._code.code:ReprEntryNative": ["lines"],
-    "_pytest._code.code:ReprFileLocation": ["path", "lineno", "message"],
-    "_pytest._code.code:ReprTraceback": ["reprentries", "extraline", "style"],
-    "_pytest.assertion:pytest_collection": ["session"],
-    "_pytest.capture:MultiCapture": ["in_", "out", "err"],
-    "_pytest.config:_prepareconfig": ["args", "plugins"],
-    "_pytest.debugging:_enter_pdb": ["node", "excinfo", "rep"],
-    "_pytest.outcomes:Skipped": ["_use_item_location"],
-    "_pytest.skipping:Xfail": ["reason", "run", "strict", "raises"],
-    "_pytest.skipping:evaluate_skip_marks": ["item"],
-    "_pytest.skipping:xfailed_key": [],
-    "pytest:Config._do_configure": [],
-    "pytest:FixtureDef.cache_key": ["request"],
-    "pytest:FixtureDef.execute": ["request"],
-    "pytest:FixtureDef.finish": ["request"],
-    "pytest:Function._initrequest": [],
-    "pytest:Session._collect_path": ["path", "path_cache"],
-}
-_OF_AN_ITEM = (
-    "config.hook.pytest_plugin_registered._add_hookimpl",
-    "config.hook.pytest_plugin_registered._call_history",
-    "config.hook.pytest_plugin_registered._hookimpls",
-    "config.hook.pytest_plugin_registered._remove_plugin",
-    "session._fixturemanager._getautousenames",
-    "session._fixturemanager.getfixturedefs",
-    "session._initialpaths",
-    "session._initialpaths_with_parents",
-    "session._setupstate.teardown_exact",
-)
-_OF_A_FUNCTION = (
-    "_fixtureinfo.argnames",
-    "_fixtureinfo.initialnames",
-    "_fixtureinfo.name2fixturedefs",
-)
-
-
-def missing_names(item: pytest.Item) -> list[str]:
-    """The private names that this pytest lacks, or has in another shape."""
-    from .._core import shapes
-
-    missing = []
-    for name, wanted in _IN_MODULES.items():
-        try:
-            found = pkgutil.resolve_name(name)
-            if not wanted or [p for p in shapes.parameters(found) if p in wanted] == wanted:
-                continue
-        except (ImportError, AttributeError):
-            pass
-        missing.append(name.replace(":", ".") + f"({', '.join(wanted)})" * bool(wanted))
-    for path in _OF_AN_ITEM + _OF_A_FUNCTION * isinstance(item, pytest.Function):
-        try:
-            operator.attrgetter(path)(item)
-        except AttributeError:
-            missing.append(f"item.{path}")
-    return missing
 
 
 # Configuration and collection.
@@ -151,6 +89,16 @@ def callspec(item: pytest.Item) -> Any:
     return getattr(item, "callspec", None)
 
 
+def call_just_before(config: pytest.Config, hook: str, plugin: object, other: str) -> None:
+    """Has `plugin`'s implementation of a hook called right before that of the plugin `other`."""
+    with contextlib.suppress(AttributeError, StopIteration):
+        impls = getattr(config.hook, hook)._hookimpls  # they are called from last to first
+        ours = next(impl for impl in impls if impl.plugin is plugin)
+        theirs = next(impl for impl in impls if impl.plugin_name == other)
+        impls.remove(ours)
+        impls.insert(impls.index(theirs) + 1, ours)
+
+
 def drop_hooks(config: pytest.Config, names: Iterable[str]) -> None:
     for name in names:
         getattr(config.hook, name)._hookimpls.clear()
@@ -184,7 +132,7 @@ def _all(options: Any) -> Any:
 def register_lowest(config: pytest.Config, plugin: object, name: str) -> None:
     """Before the session starts: its fixtures are read first, so all others override them."""
     config.pluginmanager.register(plugin, name)
-    with contextlib.suppress(AttributeError):  # missing_names() says so to the tests that need us
+    with contextlib.suppress(AttributeError):  # pytest_shape.py says so to the tests that need us
         history: Any = config.hook.pytest_plugin_registered._call_history
         history.sort(key=lambda call: call[0]["plugin"] is not plugin)
 

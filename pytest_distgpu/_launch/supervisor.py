@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import itertools
 import math
 from collections.abc import Callable, Collection
 
-from .._core import coverage
+from .._core import coverage, stacks
 from .._core.clock import Stopwatch, clock
 from .._core.debug import log
 from .._core.messages import (
@@ -124,7 +125,8 @@ class Supervisor:
         events = self._ranks.poll(timeout)
         self._stopwatch.read(paused=self._terminal.is_lent)
         for rank, message in events:
-            log.debug("from rank %d: %.300r", rank, message)
+            if not log.disabled:
+                log.debug("from rank %d: %.400s", rank, _brief(message))
             self._handle(self._records[rank], message)
 
     def _handle(self, record: RankRecord, message: object) -> None:
@@ -340,3 +342,10 @@ class Supervisor:
             if not records or self._now() >= end:
                 return records
             self._poll(min(end - self._now(), _TICK))
+
+
+def _brief(message: object) -> str:
+    """A message for the debug log, with the user's line in place of a whole stack."""
+    if isinstance(message, Snapshot):
+        return f"{dataclasses.replace(message, stack=())}{stacks.at(message.stack)}"
+    return repr(message)

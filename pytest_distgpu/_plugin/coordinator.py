@@ -13,6 +13,7 @@ import pytest
 from .._core.environment import RankReads
 from .._core.errors import BadInput
 from .._core.settings import Settings
+from .._item import LABEL, pytest_private
 from . import marks, summary
 from .hookspecs import Hooks, hookimpl
 
@@ -79,32 +80,6 @@ class Coordinator:
                 return wanted.needs.world_size or wanted.expected_world_size
         return 0
 
-    def label(self, item: pytest.Item) -> None:
-        """Gives a distributed test the `distgpu` mark."""
-        try:
-            wanted = self.requirements(item)
-        except BadInput:  # it will fail for that, which `-m "not distgpu"` should spare the user
-            marks.label(item, None)
-            return
-        if wanted and (wanted.needs.world_size or wanted.expected_world_size):
-            marks.label(item, wanted.needs.world_size or self._size_by_class(item))
-
-    def pytest_itemcollected(self, item: pytest.Item) -> None:
-        self.label(item)  # for other plugins to see; their hooks may yet change it
-
-    def _size_by_class(self, item: pytest.Item) -> int | None:
-        """The size of a test that starts its own ranks, if `-m` asks for sizes.
-
-        Reading it runs a property of the user's, which may start CUDA and so rule out a fork.
-        """
-        from .._unittest import case_needs
-
-        asked = "world_size" in self.config.getoption("markexpr", "")
-        if asked and isinstance(item, pytest.Function) and item.cls:
-            with contextlib.suppress(BadInput):
-                return case_needs.sizes(item.cls, item.originalname, self.settings)[0]
-        return None
-
     def inventory(self) -> Inventory:
         """What the current test can be given."""
         found: Inventory = self.hook.distgpu_inventory()
@@ -130,11 +105,33 @@ class Coordinator:
     def distgpu_launch(self, plan: LaunchPlan, host: Host) -> Result:
         return self.runner.launcher.run(plan, host)
 
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        self._label([item], selected=False)  # for other plugins to see
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection(self) -> Generator[None, object, object]:
+        # The hooks of any other plugin may make a test distributed.
+        if LABEL in self.config.getoption("markexpr", ""):
+            pytest_private.call_just_before(
+                self.config, "pytest_collection_modifyitems", self, "mark"
+            )
+        return (yield)
+
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        if self.config.getoption("markexpr", ""):
+            self._label(items, selected=False)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._label(session.items, selected=True)
+
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         self._imports.reads.stop()
         if self._runs_tests and any(map(self.world_size, session.items)):
-            self.runner.fork_template(session, self._imports)
+            # What keeps torch from loading is raised again for each test that needs it.
+            with contextlib.suppress(ImportError, OSError):
+                self.runner.fork_template(session, self._imports)
         return (yield)
 
     # Outermost, so that waiting for a lease does not count against pytest-timeout.
@@ -159,7 +156,9 @@ class Coordinator:
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         if _OBSTACLE in item.stash:
-            pytest.fail(item.stash[_OBSTACLE], pytrace=False)
+            from . import fallback
+
+            fallback.decide(item, self.settings, item.stash[_OBSTACLE])
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> pytest.TestReport | None:
@@ -172,7 +171,7 @@ class Coordinator:
         report = yield
         if call.when == "teardown" and (lines := item.stash.get(_SUMMARY_LINES, None)):
             summary.attach(report, lines)
-        if _OBSTACLE in item.stash and hasattr(report, "wasxfail"):
+        if _OBSTACLE in item.stash and call.when == "setup" and hasattr(report, "wasxfail"):
             report.outcome = "failed"  # no xfail hides a test that never ran
             del report.wasxfail
         stand_in = self._stand_in
@@ -193,6 +192,12 @@ class Coordinator:
     def _runs_tests(self) -> bool:
         option = self.config.option
         return not option.collectonly and not getattr(option, "setupplan", False)
+
+    def _label(self, items: list[pytest.Item], selected: bool) -> None:
+        for item in filter(self._may_be_ours, items):
+            from . import labels
+
+            labels.update(item, self, selected=selected)
 
     def _may_be_ours(self, item: pytest.Item) -> bool:
         return bool(self.settings.modes) or marks.asks_for_us(item, self.settings)

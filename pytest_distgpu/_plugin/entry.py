@@ -19,7 +19,6 @@ from .coordinator import Coordinator, Imports
 from .hookspecs import Hooks
 from .summary import Summary
 
-_COORDINATOR = "distgpu-coordinator"
 _IMPORTS = pytest.StashKey[Imports]()
 _HOOKS = pytest.StashKey[Hooks]()
 _SETTINGS = pytest.StashKey[_settings.Settings]()
@@ -61,7 +60,7 @@ def pytest_configure(config: pytest.Config) -> None:
         config.add_cleanup(stop)
     config.pluginmanager.register(Summary(debug_log), "distgpu-summary")
     coordinator = Coordinator(config, settings, _load_modes(config), config.stash[_IMPORTS])
-    coordinator.register(coordinator, _COORDINATOR)
+    coordinator.register(coordinator, "distgpu-coordinator")
     coordinator.hook.distgpu_configure(coordinator=coordinator)
 
 
@@ -72,13 +71,6 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         from . import requirements
 
         requirements.expand_sizes(metafunc, settings)
-
-
-# Here, since this module's hooks come after those of conftest files, and before `-m` is applied.
-def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    if coordinator := config.pluginmanager.get_plugin(_COORDINATOR):
-        for item in items:
-            coordinator.label(item)
 
 
 def _load_modes(config: pytest.Config) -> Hooks:

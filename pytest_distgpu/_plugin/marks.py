@@ -8,7 +8,7 @@ import pytest
 
 from .._core.errors import BadInput
 from .._core.settings import Settings
-from .._item import pytest_private
+from .._item import LABEL
 from .._unittest import attributes
 from . import fixtures
 
@@ -20,9 +20,8 @@ MARKS = {
     "skip_if_asan": "skip_if_asan: skip the test under AddressSanitizer",
     "requires_backend": "requires_backend(name): skip the test if torch lacks that backend",
 }
-_LABEL = "distgpu"
-LABEL_HELP = f"{_LABEL}(world_size=n): put by pytest-distgpu on each distributed test, for -m"
-_OBSTACLE = pytest.StashKey[str | None]()
+LABEL_HELP = f"{LABEL}(world_size=n): put by pytest-distgpu on each distributed test, for -m"
+_OBSTACLES = pytest.StashKey[dict[type, str | None]]()  # by the kind of test
 
 
 def asks_for_us(node: pytest.Item, settings: Settings) -> bool:
@@ -41,6 +40,12 @@ def is_distributed(node: pytest.Function) -> bool:
     return bool(by_class) or _takes_with_comms(node)
 
 
+def asks_for_ranks(node: pytest.Item, settings: Settings) -> bool:
+    """Whether its own marks, fixtures or class make it distributed. It runs none of its code."""
+    marked = "world_size" in _used(node) - left_alone(node, settings)
+    return marked or (isinstance(node, pytest.Function) and is_distributed(node))
+
+
 def left_alone(node: pytest.Item, settings: Settings) -> set[str]:
     """Our names among the node's marks that the project has registered for itself."""
     used = _used(node)
@@ -48,41 +53,29 @@ def left_alone(node: pytest.Item, settings: Settings) -> set[str]:
         return set()
     if isinstance(node, pytest.Function) and is_distributed(node):
         return set()
-    lines = (line for line in node.config.getini("markers") if line not in MARKS.values())
+    # A project may have copied our lines from `--markers`, of a release with other keywords.
+    ours = tuple(line.rpartition(": ")[2] for line in MARKS.values())
+    lines = (line for line in node.config.getini("markers") if not line.endswith(ours))
     return used & {re.split(r"[(:]", line)[0].strip() for line in lines}
-
-
-def label(item: pytest.Item, world_size: int | None) -> None:
-    """Puts the `distgpu` mark on a test, in place of an earlier one."""
-    item.own_markers[:] = [mark for mark in item.own_markers if mark.name != _LABEL]
-    decorator = getattr(pytest.mark, _LABEL).with_args(world_size=world_size)
-    item.add_marker(decorator)
-    if item.config.getoption("keyword", ""):
-        object.__setattr__(decorator.mark, "name", _NoKeyword(_LABEL))
-
-
-class _NoKeyword(str):
-    """A mark's name that `-k` does not find: `-k "not gpu"` must not drop every test of ours."""
-
-    def lower(self) -> str:
-        return ""
 
 
 def obstacle(node: pytest.Item) -> str | None:
     """Why the harness cannot work on this system or with this pytest, if it cannot."""
-    if _OBSTACLE not in node.config.stash:
-        node.config.stash[_OBSTACLE] = _find_obstacle(node)
-    return node.config.stash[_OBSTACLE]
+    known = node.config.stash.setdefault(_OBSTACLES, {})
+    if type(node) not in known:
+        known[type(node)] = _find_obstacle(node)
+    return known[type(node)]
 
 
 def _find_obstacle(node: pytest.Item) -> str | None:
     from .._core import system
+    from .._item import pytest_shape
 
     try:
         system.require_posix()
     except BadInput as error:
         return str(error)
-    if missing := pytest_private.missing_names(node):
+    if missing := pytest_shape.missing_names(node):
         return (
             f"pytest-distgpu does not know pytest {pytest.__version__}, which has no "
             f"{', '.join(missing)}: update pytest-distgpu, or install an earlier pytest"
@@ -98,5 +91,7 @@ def _takes_with_comms(node: pytest.Function) -> bool:
     if "with_comms" not in node.fixturenames:
         return False
     # Whose fixture it is can be told only from private names.
-    unknown = obstacle(node) and pytest_private.missing_names(node)
+    from .._item import pytest_shape
+
+    unknown = obstacle(node) and pytest_shape.missing_names(node)
     return bool(unknown) or fixtures.uses_with_comms(node)

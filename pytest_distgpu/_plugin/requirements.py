@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -18,6 +19,10 @@ from .._launch.devices.choice import Needs
 from .._unittest import case_needs
 from .marks import MARKS, is_distributed, left_alone
 
+if TYPE_CHECKING:
+    from .._item.item_job import ItemJob
+    from .._rank.context import Job
+
 _SIZE = "_distgpu_world_size"  # the hidden parameter of a test with several sizes
 
 
@@ -28,6 +33,7 @@ class Requirements:
     needs: Needs  # with no world size, the test stays in the pytest process
     keywords: Keywords = field(default_factory=Keywords)
     policy: Policy = field(default_factory=Policy)
+    wrap_job: Callable[[ItemJob], Job] = lambda job: job  # makes another kind of job of the test
     expected_world_size: int = 0  # of a test that stays, and will launch ranks by itself
 
 
@@ -90,9 +96,7 @@ def _size(
 ) -> tuple[int | None, Keywords]:
     sizes, keywords = _sizes(item, marks, settings)
     if not isinstance(item, pytest.Function):
-        if sizes:
-            raise BadInput("only a test function or method can run on ranks: drop world_size")
-        return None, keywords
+        return sizes[0] if sizes else None, keywords
     callspec = pytest_private.callspec(item)
     params = callspec.params if callspec else {}
     if len(sizes) > 1:

@@ -15,13 +15,11 @@ from .._core import settings as _settings
 from .._core.environment import may_have_read
 from .._core.errors import BadInput, RankFailure
 from .._item import pytest_private, rank_session
-from .._item.item_job import ItemJob
 from .._item.locator import SessionItems
 from .._launch.devices import choice, inventory
 from .._launch.devices.choice import Inventory, Needs, Placement, Unavailable
 from .._launch.plan import LaunchPlan, Result
 from .._rank import buffers
-from .._rank.context import Job
 from .._unittest.attributes import DISTRIBUTED
 from . import fixtures, host, jobs
 from .requirements import Requirements
@@ -71,7 +69,7 @@ class Runner:
                 stack.callback(self.launcher.release_gpus)
             try:
                 launch = self._decide(item, nextitem, stack)
-            except BadInput as error:
+            except Exception as error:  # it fails this test, and not the run
                 launch = _raising(error)
             if launch is None:
                 yield None
@@ -86,9 +84,8 @@ class Runner:
         wanted: Requirements,
         placement: Placement,
         next_world_size: int,
-        wrap: Callable[[ItemJob], Job] = lambda job: job,
     ) -> Result:
-        """Runs a test on ranks. `wrap` builds another kind of job from the one that finds it."""
+        """Runs a test on ranks."""
         __tracebackhide__ = True
         settings, templates, policy = self._settings, self.launcher.templates, wanted.policy
         if item not in self._indexes:
@@ -100,7 +97,7 @@ class Runner:
         name = f"{item.parent.nodeid}::{item.name}" if item.parent else item.name
         size = wanted.needs.world_size or 1
         plan = dataclasses.replace(
-            LaunchPlan.of(name, size, placement, wrap(job), wanted.keywords, settings),
+            LaunchPlan.of(name, size, placement, wanted.wrap_job(job), wanted.keywords, settings),
             timeout=self._take_over_timeout(item, wanted),
             policy=policy,
             steps=jobs.steps(item, self._boot),
@@ -141,7 +138,8 @@ class Runner:
         if placement.shared:
             say("the ranks of {} shared GPUs")
         if wanted.needs.world_size:
-            assert isinstance(item, pytest.Function)
+            if not isinstance(item, pytest.Function):
+                raise BadInput("only a test function or method can run on ranks: drop world_size")
             return functools.partial(self._run_on_ranks, item, wanted, placement, nextitem)
         if placement.gpus:
             from .._launch.devices import claims

@@ -38,6 +38,8 @@ def sizes(cls: type, method: str, settings: Settings) -> list[int]:
         try:
             instance: Any = cls(method) if issubclass(cls, unittest.TestCase) else cls()
             value = instance.world_size
-        except Exception as error:
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # pytest.skip() raises no Exception
             raise BadInput(f"{what} raised {error!r}: it must work before setUp") from error
     return _settings.world_sizes(what, value, settings)

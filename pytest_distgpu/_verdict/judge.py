@@ -154,12 +154,12 @@ def _outlived(run: Run) -> tuple[Cause, ...]:
     ranks = tuple(
         record.rank
         for record in run.ranks
-        if record.rank in run.expect_crash and record.phase == "exit" and record.passed_so_far
+        if record.rank in run.expect_crash and "call" in record.phases and record.passed_so_far
     )
     if not ranks:
         return ()
     line = f"{name_ranks(ranks)} finished, although expect_crash={sorted(run.expect_crash)}"
-    advice = "A rank that it names must die before the test ends, by a signal or by exiting."
+    advice = "A rank that it names must die in the body of the test, by a signal or by exiting."
     return (Cause(ranks, "call", line, line, advice),)
 
 

@@ -69,8 +69,8 @@ class Run:
         return record.crashed and not excused and not self.died_as_expected(record)
 
     def died_as_expected(self, record: RankRecord) -> bool:
-        """Whether `expect_crash` names the rank, and it died by itself before the test ended."""
-        early = record.crashed and record.phase != "exit"
+        """Whether `expect_crash` names the rank, and it died by itself in the body of the test."""
+        early = record.crashed and record.phase == "call"
         lost = record.exited is not None and record.exited.lost
         return record.rank in self.expect_crash and early and not lost
 

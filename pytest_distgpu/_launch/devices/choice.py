@@ -45,7 +45,7 @@ class Needs:
         """What a size and its keywords ask for. Raises BadInput if they do not fit each other."""
         nodes: tuple[int, ...] = ()
         if world_size:
-            keywords.crashing_ranks(world_size)
+            keywords.crashing_ranks(world_size)  # refused before the test is skipped or set up
             nodes = keywords.ranks_per_node(world_size)
         return cls(world_size, device=keywords.device, backend=keywords.backend, nodes=nodes)
 

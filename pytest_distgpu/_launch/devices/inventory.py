@@ -32,7 +32,7 @@ def take() -> Inventory:
 
     if settings.simulated_gpus:
         gpus, problem = _name_gpus([""] * torch.cuda.device_count()), ""
-    elif not any(map(os.path.exists, _DRIVER_FILES)) or _visible() in ([""], ["-1"]):
+    elif not _may_have_driver() or _visible() in ([""], ["-1"]):
         gpus, problem = (), ""
     elif not (torch.version.cuda or torch.version.hip):
         gpus, problem = (), f"torch {torch.__version__} was built without CUDA"
@@ -44,6 +44,10 @@ def take() -> Inventory:
 def showing_only(tokens: Sequence[str]) -> dict[str, str]:
     """The variables under which a new process sees just these GPUs."""
     return dict.fromkeys((_CUDA, _HIP) if _is_rocm() else (_CUDA,), ",".join(tokens))
+
+
+def _may_have_driver() -> bool:
+    return os.name != "posix" or any(map(os.path.exists, _DRIVER_FILES))
 
 
 def _is_rocm() -> bool:

@@ -267,6 +267,7 @@ class _Test:
             Needs(len(self.processes)),
             Keywords(timeout=settings.timeout or self._harness.timeout(self._case)),
             dataclasses.replace(_TORCHS_HARNESS, exit_is_no_fault=expected),
+            wrap_job=lambda job: SuiteJob(job, test_name, file_name, first.kwargs, method),
         )
         # These suites count the GPUs and choose among them, so they get them all.
         gpus = 0 if settings.device == "cpu" else len(coordinator.inventory().gpus)
@@ -276,7 +277,6 @@ class _Test:
             wanted,
             placement,
             next_world_size=len(self.processes),
-            wrap=lambda job: SuiteJob(job, test_name, file_name, first.kwargs, method),
         )
         self._say(f"{{}} of torch's harness, start: {result.route}", *result.summary_lines)
         for record in result.run.ranks:

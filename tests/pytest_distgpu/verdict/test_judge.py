@@ -110,6 +110,13 @@ def test_an_error_in_teardown_that_cut_a_peer_short_fails_the_test():
     assert (summaries(test), teardown.outcome) == (["rank 0: wrong"], "passed")
 
 
+@pytest.mark.parametrize("passed, outcome", [(0, "failed"), (1, "passed"), (2, "failed")])
+def test_an_expected_death_must_come_in_the_body(passed, outcome):
+    phases = {phase: PhaseDone(phase, "passed") for phase in PHASES[:passed]}
+    dead = RankRecord(1, phases, exited=Exited(-signal.SIGABRT))
+    assert judge(Run([ended(), dead], None, expect_crash=frozenset({1})))[0].outcome == outcome
+
+
 def test_a_stack_starts_where_the_rank_does():
     entry = Frame(stacks.as_rank.__code__.co_filename, 1, stacks.as_rank.__name__)
     before, after = Frame("run_tests.py", 3, "<module>"), Frame("test_it.py", 7, "test")

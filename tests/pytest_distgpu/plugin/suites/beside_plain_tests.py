@@ -20,3 +20,8 @@ def test_by_fixture(with_comms):
 @pytest.mark.skip
 def test_skipped(with_comms):
     pass
+
+
+@pytest.mark.skip_if_asan
+def test_gate():
+    pass

@@ -25,6 +25,24 @@ def test_by_hook():
     pass
 
 
+def test_by_early_plugin():
+    pass
+
+
+@pytest.mark.gpu(0)
+def test_bad_gate():
+    pass
+
+
+class TestBadProperty(DistributedTestCase):
+    @property
+    def world_size(self):
+        pytest.skip("no GPUs")
+
+    def test_by_property(self):
+        pass
+
+
 class TestCase(DistributedTestCase):
     world_size = 4
 
