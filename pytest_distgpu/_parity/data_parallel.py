@@ -83,7 +83,7 @@ def _members(value: object) -> list[int]:
             )
         if value.get_coordinate() is None:
             raise ValueError(f"is a mesh that this rank is not in. {_FIX}")
-        value = value.get_group()
+        return [int(rank) for rank in value.mesh]
     if isinstance(value, dist.ProcessGroup):
         try:
             return dist.get_process_group_ranks(value)

@@ -135,11 +135,14 @@ def wrap(
 def _is_rearranged(local: Sequence[Any], weights: Mapping[str, torch.Tensor]) -> bool:
     """The reference's values are all there, but in other places, as in a transposed square."""
     pairs = [
-        (dense(own).real.cpu().flatten(), dense(weight).real.cpu().flatten())
+        (dense(own).real.to("cpu", torch.float64), dense(weight).real.to("cpu", torch.float64))
         for own, weight in zip(local, weights.values(), strict=True)
-        if not torch.equal(dense(own).to(weight.device), dense(weight))
+        if not torch.equal(dense(own).to(dense(weight)), dense(weight))
     ]
-    sides = [torch.cat(side).sort().values for side in zip(*pairs, strict=True)]
+    sides = [
+        torch.cat([tensor.flatten() for tensor in side]).sort().values
+        for side in zip(*pairs, strict=True)
+    ]
     return bool(sides) and torch.equal(*sides)
 
 

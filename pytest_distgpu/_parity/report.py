@@ -150,7 +150,7 @@ def gradient_border(backward_order: Sequence[str], wrong: Collection[str | None]
     lines = []
     for differs, run in itertools.groupby(backward_order, lambda name: name in wrong):
         names = list(map(repr, run))
-        if len(names) > 5:
+        if len(names) > 6:
             names[2:-2] = [f"({len(names) - 4} more)"]
         lines.append(f"  {'differ' if differs else 'agree':6}  {', '.join(names)}")
     if len(lines) > _MOST_RUNS + 1:
