@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import dataclasses
 import os
 import pickle
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from ._core import pickling, procfs, system
 from ._core import settings as _settings
 from ._core.errors import BadInput, RankFailure
+from ._core.large_values import Destination, ValueFile
 from ._core.messages import Step, Stream
 from ._core.settings import Keywords, Settings
 from ._launch.devices.choice import Needs, Unavailable, choose
@@ -25,6 +27,7 @@ from ._verdict.output import KEPT, encodable
 if TYPE_CHECKING:
     from ._launch.launcher import Launcher
     from ._launch.plan import Result
+    from ._launch.template.libraries import Libraries
     from ._rank.context import Job
 
 T = TypeVar("T")
@@ -90,17 +93,33 @@ def run(
     )
     needs = _needs(world_size, keywords)
     way_out = "Create it inside the function, or pass what it is made from."
-    job = FunctionJob(
-        pickling.dumps((fn, tuple(args)), "the function with its args", way_out, with_source=True),
-        _settings.flag("init", init),
-    )
     name = getattr(fn, "__qualname__", type(fn).__qualname__)
-    result = launch(name, job, needs, keywords)
-    replay(result)
-    results: list[Any] = [
-        None if result.run.died_as_expected(r) else pickle.loads(r.phases["call"].value or b"")
-        for r in result.run.ranks
-    ]
+    init = _settings.flag("init", init)
+    system.require_posix()
+    from ._launch.template import libraries
+
+    with contextlib.ExitStack() as files:
+
+        def value_file(mapped: bool) -> Destination:
+            return files.enter_context(contextlib.closing(ValueFile(mapped))).destination
+
+        imports: list[str] = []
+        call = pickling.dumps(
+            (fn, tuple(args)),
+            "the function with its args",
+            way_out,
+            with_source=True,
+            large=value_file(mapped=True),
+            imports=imports,
+        )
+        job = FunctionJob(call, init, tuple(value_file(mapped=False) for _ in range(world_size)))
+        wanted = libraries.of_function(fn, imports)
+        result = launch(name, job, needs, keywords, libraries=wanted, wants_group=init)
+        replay(result)
+        results: list[Any] = [
+            None if result.run.died_as_expected(r) else pickle.loads(r.phases["call"].value or b"")
+            for r in result.run.ranks
+        ]
     return results
 
 
@@ -145,7 +164,11 @@ def run_script(
     if not os.path.isfile(script):
         raise FileNotFoundError(f"run_script() found no file at {script}: check the path")
     job = ScriptJob(script, tuple(map(str, args)))
-    result = launch(os.path.basename(script), job, needs, keywords, output_limit=_SCRIPT_OUTPUT)
+    system.require_posix()
+    from ._launch.template import libraries
+
+    name, wanted = os.path.basename(script), libraries.of_script(script)
+    result = launch(name, job, needs, keywords, libraries=wanted, output_limit=_SCRIPT_OUTPUT)
     text = result.output.text
     return [ScriptOutput(text(rank, "stdout"), text(rank, "stderr")) for rank in range(world_size)]
 
@@ -162,6 +185,8 @@ def launch(
     keywords: Keywords,
     *,
     steps: tuple[Step, ...] = (),
+    libraries: Libraries | None = None,
+    wants_group: bool = False,
     output_limit: int = KEPT,
 ) -> Result:
     """Runs a job, and returns if it passed. A skip is `unittest.SkipTest`, which pytest knows."""
@@ -178,7 +203,14 @@ def launch(
         raise (RankFailure if placement.fail else unittest.SkipTest)(placement.reason)
     size = needs.world_size or 1
     plan = LaunchPlan.of(name, size, placement, job, keywords, settings)
-    plan = dataclasses.replace(plan, steps=steps, next_world_size=size, output_limit=output_limit)
+    plan = dataclasses.replace(
+        plan,
+        steps=steps,
+        libraries=libraries or plan.libraries,
+        wants_group=wants_group,
+        next_world_size=size,
+        output_limit=output_limit,
+    )
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT") or 1)
     launcher = _take_launcher(settings) or Launcher(settings, workers)
     try:

@@ -11,9 +11,11 @@ import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from types import FrameType
+from typing import Any
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OWN_MODULES = ("pytest_distgpu.", "_distgpu_private.")
 
 
 @dataclass(frozen=True)
@@ -94,15 +96,40 @@ def is_library(file: str) -> bool:
     return file.startswith((*_LIBRARIES, _PACKAGE, "<frozen")) or "site-packages" in file
 
 
-_RANK_VARIABLES = frozenset(torchrun_variables(0, 1, Layout(0, 1)))
+RANK_VARIABLES = frozenset(torchrun_variables(0, 1, Layout(0, 1)))
+# No two tests share a value of these, so no template can stand for one.
+PER_TEST_VARIABLES = frozenset({"MASTER_PORT", "TORCHELASTIC_RUN_ID"})
+_WHOLE = "the whole environment"
+
+
+@dataclass(frozen=True)
+class Read:
+    """One read of a variable by code that is being imported."""
+
+    reader: str
+    variable: str
+
+    @property
+    def tells_the_rank(self) -> bool:
+        """Whether the value is the same for this rank in other tests, and only for some ranks."""
+        return self.variable in RANK_VARIABLES - PER_TEST_VARIABLES
+
+    def __str__(self) -> str:
+        return f"{self.reader} reads {self.variable} on import"
+
+
+# The modules whose import has been seen to read the rank, in any process of the run.
+rank_readers: dict[str, Read] = {}
 _watches: list[RankReads] = []
 
 
 class RankReads:
     """Notices reads of torchrun's variables: a fork would keep the value that was read."""
 
-    def __init__(self, on_read: Callable[[str], None] | None = None) -> None:
+    def __init__(self, on_read: Callable[[Read], None] | None = None) -> None:
         self.first: str | None = None
+        self.read: set[str] = set()  # the names of all variables that were read, ours or not
+        self.written: set[str] = set()
         self._on_read = on_read
 
     def start(self) -> RankReads:
@@ -118,10 +145,42 @@ class RankReads:
         if not _watches and type(os.environ) is _WatchedEnviron:
             os.environ.__class__ = os._Environ  # type: ignore[assignment]
 
-    def _saw(self, what: str) -> None:
-        self.first = self.first or what
+    def _saw(self, read: Read) -> None:
+        self.first = self.first or str(read)
         if self._on_read:
-            self._on_read(what)
+            self._on_read(read)
+
+
+def being_imported() -> list[str]:
+    """The modules whose import has begun and not ended."""
+    specs = ((name, _attributes(module).get("__spec__")) for name, module in [*sys.modules.items()])
+    return [name for name, spec in specs if getattr(spec, "_initializing", False)]
+
+
+def file_of(name: str) -> str:
+    """The file of an imported module, or "" if it has none."""
+    return str(_attributes(sys.modules.get(name)).get("__file__") or "")
+
+
+def is_installed(name: str) -> bool:
+    """Whether an imported module is a library's."""
+    return is_library(file_of(name))
+
+
+def _attributes(module: object) -> dict[str, Any]:
+    # Some modules load more, or raise, when they are asked for any attribute.
+    try:
+        return object.__getattribute__(module, "__dict__")  # type: ignore[no-any-return]
+    except AttributeError:
+        return {}
+
+
+def name_of_code(frame: FrameType) -> str:
+    """What a user would call the code that a frame runs: its package if installed, or its file."""
+    file = frame.f_code.co_filename
+    if is_library(file) or file.endswith("__init__.py"):
+        return str(frame.f_globals.get("__name__")).partition(".")[0]
+    return os.path.basename(file)
 
 
 def may_have_read(modules: Iterable[str], packages: Collection[str]) -> str | None:
@@ -129,10 +188,10 @@ def may_have_read(modules: Iterable[str], packages: Collection[str]) -> str | No
 
     Of installed code, only `packages` count.
     """
-    names = "|".join(_RANK_VARIABLES)
+    names = "|".join(RANK_VARIABLES)
     quoted = re.compile(f"[\"']({names})[\"']".encode())
     for name in modules:
-        file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__") or ""
+        file = file_of(name)
         if not file.endswith(".py") or file.startswith(_PACKAGE) or name == "__main__":
             continue
         if name.partition(".")[0] in packages or not is_library(file):
@@ -145,17 +204,27 @@ def may_have_read(modules: Iterable[str], packages: Collection[str]) -> str | No
 class _WatchedEnviron(os._Environ):  # type: ignore[type-arg]
     def __getitem__(self, key: str) -> str:
         # Going through the whole environment reads each variable that is set: __iter__ judges that.
-        site = _reader() if key in _RANK_VARIABLES else None
-        if site and site not in _iterations and not site[0].startswith(_PACKAGE):
-            _tell(site[0], key)
+        frame = _reader()
+        if frame and _site(frame) not in _iterations:
+            _tell(frame, key)
         return super().__getitem__(key)  # type: ignore[no-any-return]
 
+    def __setitem__(self, key: str, value: str) -> None:
+        super().__setitem__(key, value)
+        for watch in _watches:
+            watch.written.add(key)
+
+    def __delitem__(self, key: str) -> None:
+        super().__delitem__(key)
+        for watch in _watches:
+            watch.written.add(key)
+
     def __iter__(self) -> Iterator[str]:
-        if site := _reader():
-            _iterations.add(site)
+        if frame := _reader():
+            _iterations.add(_site(frame))
             # A copy can be asked for RANK later. Libraries copy for subprocesses all the time.
-            if not is_library(site[0]):
-                _tell(site[0], "the whole environment")
+            if not is_library(frame.f_code.co_filename):
+                _tell(frame, _WHOLE)
         return super().__iter__()
 
 
@@ -163,15 +232,26 @@ _Site = tuple[str, int, int]  # a file, the first line of a function, and an ins
 _iterations: set[_Site] = set()
 
 
-def _reader() -> _Site | None:
+def _site(frame: FrameType) -> _Site:
+    return frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti
+
+
+def _reader() -> FrameType | None:
+    """The frame that is using the environment, unless it is the harness's."""
     frame: FrameType | None = sys._getframe(2)
-    while frame and frame.f_globals.get("__name__") in ("os", "collections.abc", __name__):
-        if frame.f_globals["__name__"] == __name__:
-            return None
+    while frame and frame.f_globals.get("__name__") in ("os", "collections.abc"):
         frame = frame.f_back
-    return (frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti) if frame else None
+    ours = frame and str(frame.f_globals.get("__name__")).startswith(_OWN_MODULES)
+    return None if ours else frame
 
 
-def _tell(file: str, what: str) -> None:
+def _tell(frame: FrameType, variable: str) -> None:
     for watch in _watches:
-        watch._saw(f"{os.path.basename(file)} reads {what} on import")
+        watch.read.add(variable)
+    if variable in RANK_VARIABLES or variable == _WHOLE:
+        read = Read(name_of_code(frame), variable)
+        for name in being_imported() if read.tells_the_rank else ():
+            if "@pytest_ar" not in _attributes(sys.modules[name]):  # such files share names
+                rank_readers.setdefault(name, read)
+        for watch in _watches:
+            watch._saw(read)

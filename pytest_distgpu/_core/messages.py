@@ -6,14 +6,17 @@ The *supervisor* is the process that wants ranks: pytest, or the caller of `run(
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from .environment import ProcessEnv, StoreAddress
+from .environment import ProcessEnv, Read, StoreAddress
 
 Phase = Literal["setup", "call", "teardown", "exit"]
 Outcome = Literal["passed", "failed", "skipped"]
 Stream = Literal["stdout", "stderr", "log"]
+# What a template does when loading reads one of torchrun's variables: give the step up, serve only
+# ranks with the same value from then on, or nothing, since its ranks get no such variables.
+RankReadRule = Literal["refuse", "keep", "ignore"]
 PHASES: tuple[Phase, ...] = ("setup", "call", "teardown", "exit")
 
 # A rank writes this to both streams between phases, so that output lands in the right one.
@@ -38,6 +41,15 @@ class Fork:
     """Comes with four descriptors: control, watch, stdout, stderr."""
 
     token: int
+    hash_seed: int | None  # with one, the rank becomes a new interpreter
+
+
+@dataclass(frozen=True)
+class ForkTemplate:
+    """Asks for a fork that is a template too. Comes with two descriptors: socket, stderr."""
+
+    token: int
+    directory: str
 
 
 @dataclass(frozen=True)
@@ -58,8 +70,11 @@ class Prepare:
     step: Step
     process_env: ProcessEnv
     trial: bool  # try it in a throw-away fork first
-    watch_rank_reads: bool  # ranks will get torchrun's variables, so reading one is a hazard
+    rank_reads: RankReadRule
+    rank_readers: dict[str, Read]  # modules that are known to read the rank
     timeout: float
+    optional: bool = False  # an import that a job would make by itself, in the midst of its code
+    seeded: bool = False  # other templates run it too, and must draw the same numbers
 
 
 # Template to supervisor.
@@ -78,12 +93,39 @@ class Reaped:
 
 
 @dataclass(frozen=True)
+class Hazard:
+    """Why a template cannot run a step for its ranks."""
+
+    text: str
+    variable: str = ""  # it read this one, so a template for each value could
+    opener: str = ""  # the package or file that opened a process group
+
+
+@dataclass(frozen=True)
 class Prepared:
-    hazard: str | None = None
+    """What came of a step, as far as it got."""
+
+    hazard: Hazard | None = None
     spoiled: bool = False  # the template itself met the hazard, and must go
+    imported: tuple[str, ...] = ()
+    installed: tuple[str, ...] = ()  # those of `imported` that are no code of the user's
+    own_files: tuple[str, ...] = ()  # of the others
+    read: frozenset[str] = frozenset()  # environment variables
+    rank_readers: dict[str, Read] = field(default_factory=dict)
 
 
 # Supervisor to rank.
+
+
+@dataclass(frozen=True)
+class Connect:
+    """Has a rank that waits for a job connect to its peers. Answered with Connected."""
+
+    rank: int
+    world_size: int
+    store: str
+    process_env: ProcessEnv
+    timeout: float
 
 
 @dataclass(frozen=True)
@@ -176,6 +218,18 @@ class Error:
 
 
 @dataclass(frozen=True)
+class Connected:
+    pass
+
+
+@dataclass(frozen=True)
+class Imported:
+    """Installed modules that the rank's template lacked."""
+
+    modules: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Started:
     """torch is imported: the test's clock may run."""
 
@@ -203,7 +257,6 @@ class Finished:
 
     exit_code: int = 0
     reusable: bool = False
-    imported: tuple[str, ...] = ()  # torch modules that the template lacked
     has_group: bool = False
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import cloudpickle
 
+from . import large_values
 from .errors import BadInput
 
 # Filled in a rank. Several conftest.py files can share a module name, so they go by path.
@@ -26,21 +27,29 @@ def dumps(
     *,
     with_source: bool = False,
     by_path: Iterable[types.ModuleType] = (),
+    large: large_values.Destination | None = None,
+    imports: list[str] | None = None,
 ) -> bytes:
-    """`with_source` sends along the code of modules that a rank cannot or must not import."""
+    """Pickles `value`, or raises BadInput with `what` it is and the `way_out`.
 
-    def attempt(item: object) -> bytes:
+    `with_source` sends along the code of modules that a rank cannot or must not import, and
+    `imports` is then given the names of the others. Large parts go to the value file `large`.
+    """
+
+    def attempt(item: object, writer: large_values.Writer | None = None) -> bytes:
         file = io.BytesIO()
-        pickler = _Pickler(file, with_source, by_path)
+        pickler = _Pickler(file, with_source, by_path, writer)
         try:
             pickler.dump(item)
         finally:
             for module in pickler.registered:
                 cloudpickle.unregister_pickle_by_value(module)
-        return file.getvalue()
+        if imports is not None:
+            imports[:] = pickler.imports
+        return writer.finish(file.getbuffer()) if writer else file.getvalue()
 
     try:
-        return attempt(value)
+        return attempt(value, large_values.Writer(large) if large else None)
     except Exception as error:
         path, culprit = _culprit(value, attempt)
         inside = f" (at {' -> '.join(path)})" if path else ""
@@ -52,9 +61,15 @@ def dumps(
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(
-        self, file: io.BytesIO, with_source: bool, by_path: Iterable[types.ModuleType]
+        self,
+        file: io.BytesIO,
+        with_source: bool,
+        by_path: Iterable[types.ModuleType],
+        writer: large_values.Writer | None,
     ) -> None:
-        super().__init__(file)
+        super().__init__(file, buffer_callback=writer.in_band if writer else None)
+        self._writer = writer
+        self.imports: list[str] = []
         self._with_source = with_source
         self._by_path = by_path
         self._seen = set(cloudpickle.list_registry_pickle_by_value())
@@ -69,10 +84,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             for module in self._by_path:
                 name = obj.__name__
                 if obj.__module__ == module.__name__ and vars(module).get(name) is obj:
-                    return _look_up, (module.__file__, name)
+                    return _look_up, (module.__file__, module.__name__, name)
             self._consider(obj.__module__)
         elif isinstance(obj, types.ModuleType):
             self._consider(obj.__name__)
+        elif self._writer and (reduced := self._writer.reduce_storage(obj)):
+            return reduced
         return super().reducer_override(obj)
 
     def _consider(self, name: str) -> None:
@@ -81,10 +98,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if _needs_source(sys.modules[name]):
                 cloudpickle.register_pickle_by_value(sys.modules[name])
                 self.registered.append(sys.modules[name])
+            else:
+                self.imports.append(name)
 
 
-def _look_up(path: str, name: str) -> object:
-    return getattr(modules_by_path[path], name)
+def _look_up(path: str, module: str, name: str) -> object:
+    # A pickle that is kept for later tests can outlast the file that it was made for.
+    return getattr(modules_by_path.get(path) or importlib.import_module(module), name)
 
 
 def _needs_source(module: types.ModuleType) -> bool:

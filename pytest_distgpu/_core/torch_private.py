@@ -84,6 +84,72 @@ def watch_groups(
     _c10d()._pg_group_ranks = Registry(_c10d()._pg_group_ranks)
 
 
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: object) -> Iterator[None]:
+    plain = vars(owner)[name]
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if vars(owner)[name] is value:
+            setattr(owner, name, plain)
+
+
+@contextlib.contextmanager
+def instead_of_opening_groups(refuse: Callable[[], object]) -> Iterator[None]:
+    """Calls `refuse`, which must raise, where code would begin to wait for peers."""
+
+    def stand_in(*args: object, **kwargs: object) -> None:
+        refuse()
+
+    import torch.distributed
+
+    dist: Any = torch.distributed
+    with (
+        _replaced(_c10d(), "rendezvous", stand_in),
+        _replaced(_c10d(), "_new_process_group_helper", stand_in),
+        _replaced(dist.TCPStore, "__init__", stand_in),
+    ):
+        yield
+
+
+def on_asking_for_the_group(asked: Callable[[], object]) -> contextlib.AbstractContextManager[None]:
+    """Calls `asked` when code looks for the default group, as `is_initialized()` does."""
+    world = _c10d()._World
+    plain = world.default_pg
+    return _replaced(world, "default_pg", plain.getter(lambda self: asked() or plain.fget(self)))
+
+
+def using_gloo_backend(backend: object) -> contextlib.AbstractContextManager[None]:
+    """The next group that torch opens gets this backend, in place of a new one."""
+    plain = _c10d().ProcessGroupGloo
+
+    def once(*args: object, **kwargs: object) -> object:
+        _c10d().ProcessGroupGloo = plain  # torch goes on to use it as a type
+        return backend
+
+    return _replaced(_c10d(), "ProcessGroupGloo", once)
+
+
+def untyped_storage(value: object) -> tuple[Any, Any]:
+    """The memory and the dtype of a storage. For any other value, None twice."""
+    torch = sys.modules.get("torch")
+    if torch and type(value) is torch.UntypedStorage:
+        return value, torch.uint8
+    if torch and type(value) is torch.TypedStorage:
+        typed: Any = value
+        return typed._untyped_storage, typed.dtype
+    return None, None
+
+
+def typed_storage(storage: Any, dtype: Any) -> object:
+    """What unpickling a storage gives."""
+    import torch
+
+    kind: Any = torch.TypedStorage
+    return kind(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
 def group_timeout(group: Any) -> float | None:
     with contextlib.suppress(Exception):
         backends = [group._get_backend(device) for device in group._device_types]

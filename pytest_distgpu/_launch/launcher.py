@@ -7,49 +7,26 @@ import dataclasses
 import itertools
 import os
 import shutil
-import socket
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from .._core import coverage, environment, procfs
 from .._core import settings as _settings
 from .._core.debug import log
-from .._core.environment import Layout
-from .._core.messages import Release, Start, Subtest
+from .._core.environment import Layout, ProcessEnv
+from .._core.messages import Start, Subtest
 from .._core.settings import Settings
-from . import ports, seats
+from . import seats
 from .devices import claims, cores, nccl
 from .local import LocalRanks
 from .plan import Host, LaunchPlan, Result
+from .pools import Pools, RankPool
 from .supervisor import Supervisor
-from .template.handle import Process, Template
-from .template.route import Route, StartMethod
-from .template.templates import Templates
+from .template.route import Route
+from .template.templates import ReadyTemplates, Templates
 
-_MOST_SPARES = 8
 # With one of these changed, ranks cannot be reused: libraries read them once.
 _READ_ONCE = ("CUDA_VISIBLE_DEVICES",)
-
-
-@dataclass
-class RankPool:
-    """Ranks that were started together, and what they share."""
-
-    template: Template
-    processes: list[Process]
-    directory: str
-    port: socket.socket  # keeps MASTER_PORT from other runs
-    kind: object  # jobs of the same kind can reuse them
-    keep: bool = False  # for the next job
-    has_group: bool = False
-
-    def close(self) -> None:
-        for process in self.processes:
-            self.template.discard(process)
-        self.template.sweep()
-        self.port.close()
-        shutil.rmtree(self.directory, ignore_errors=True)
 
 
 @dataclass(frozen=True)
@@ -69,7 +46,7 @@ class Launcher:
         self.templates = Templates(settings)
         self._settings = settings
         self._workers = workers
-        self._kept: RankPool | None = None
+        self._pools = Pools()
         self._claims = claims.Claims(shares_cores=workers > 1)
         self._jobs = itertools.count()
 
@@ -82,47 +59,42 @@ class Launcher:
             settled = ledger is None or ledger.is_settled
             failed = any(isinstance(x, Subtest) and x.failed for _, x in result.extras)
             started.pool.keep = all(r.kept for r in records) and settled and not failed
-        for record in result.run.ranks:
-            self.templates.learn(record.finished.imported if record.finished else ())
+        result.summary_lines += started.route.advice
         return dataclasses.replace(result, route=started.route)
 
     @contextlib.contextmanager
     def start(self, plan: LaunchPlan, layout: Layout, host: Host) -> Iterator[StartedRanks]:
         """Starts this machine's ranks of a job, and ends them on leaving."""
-        try:
-            ready = self.templates.ready_for(plan.steps, plan.policy)
-        except BaseException:
-            self.close()  # a template may be half way through a step
-            raise
+        ready = self._ready(plan, layout)
         route = dataclasses.replace(ready.route, reused=plan.reuse)
-        plan = dataclasses.replace(plan, steps=ready.steps_left)
+        plan = dataclasses.replace(plan, steps=ready.steps)
         log.debug("%s: %s, %s, start: %s", plan.name, layout, plan.placement, route)
         with self._claim(plan, layout, host) as variables:
-            pool = self._pool(ready.template, plan, layout, variables)
-            directory = f"{pool.directory}/{next(self._jobs)}"
-            os.mkdir(directory, 0o700)
-            ranks = LocalRanks(pool.template, pool.processes, layout.first_rank, directory)
-            try:
+            read_once = [variables.get(name, os.environ.get(name)) for name in _READ_ONCE]
+            kind = layout, plan.placement, plan.policy.torchrun_variables, read_once
+            wants_group = plan.wants_group if plan.reuse else _can_connect_early(plan, layout)
+            pool = self._pools.take(ready.sources, kind, plan.reuse, wants_group)
+            with contextlib.ExitStack() as stack:
+                stack.callback(self._pools.give_back, pool)
+                directory = f"{pool.directory}/{next(self._jobs)}"
+                os.mkdir(directory, 0o700)
+                stack.callback(shutil.rmtree, directory, ignore_errors=True)
+                ranks = LocalRanks(pool.processes, layout.first_rank, directory)
+                stack.callback(ranks.close)
                 self._send_starts(pool, plan, layout, directory, variables)
-                if not plan.reuse and route.method is not StartMethod.SPAWN:
-                    ready.template.stock(min(plan.next_world_size, _MOST_SPARES))
+                if not plan.reuse:
+                    self._stock(ready, plan, layout)
                 yield StartedRanks(ranks, pool, route)
-            finally:
-                ranks.close()
-                if pool.keep:
-                    self._kept = pool
-                    shutil.rmtree(directory, ignore_errors=True)
-                else:
-                    pool.close()
+        self.templates.learn(plan, ranks.imported)
 
     def release_gpus(self) -> None:
         """Ends the ranks that were kept on GPUs, so that others can lease those."""
         if self._claims.gpus:
-            self._dismiss()
+            self._pools.dismiss()
         self._claims.release_gpus()
 
     def close(self) -> None:
-        self._dismiss()
+        self._pools.close()
         self._claims.release_gpus()
         self.templates.close()
 
@@ -135,37 +107,23 @@ class Launcher:
             with self._claims.claim(plan, layout.ranks, host) as variables:
                 yield variables
         finally:
-            if not self._kept:
+            if not self._pools.kept:
                 self._claims.release_gpus()
 
-    def _pool(
-        self, template: Template, plan: LaunchPlan, layout: Layout, variables: dict[str, str]
-    ) -> RankPool:
-        read_once = [variables.get(name, os.environ.get(name)) for name in _READ_ONCE]
-        variables_given = plan.policy.torchrun_variables
-        # Kept ranks lack what the template has loaded since it forked them.
-        kind = template, len(template.loaded), layout, plan.placement, variables_given, read_once
-        if (kept := self._kept) and kept.kind == kind and plan.reuse:
-            template.pump()
-            alive = all(process.code is None for process in kept.processes)
-            if alive and (plan.wants_group or not kept.has_group):
-                self._kept, kept.keep = None, False
-                return kept
-        self._dismiss()
-        port = ports.reserve("127.0.0.1")
-        directory = tempfile.mkdtemp(dir=template.directory)
-        return RankPool(template, template.take(layout.ranks), directory, port, kind)
+    def _ready(self, plan: LaunchPlan, layout: Layout) -> ReadyTemplates:
+        places = seats.assign(dataclasses.replace(layout, master_port=0), plan.nodes)
+        ranks = {seat.rank: seat.torchrun_variables(plan.world_size) for seat in places}
+        try:
+            return self.templates.ready_for(plan, ranks)
+        except BaseException:
+            self.close()  # a template may be half way through a step
+            raise
 
-    def _dismiss(self) -> None:
-        if pool := self._kept:
-            self._kept = None
-            living = [process for process in pool.processes if not process.control.ended]
-            for process in living:
-                process.control.send(Release())
-            for process in living:  # NCCL wants its communicators closed
-                with contextlib.suppress(EOFError):
-                    process.control.receive(5)
-            pool.close()
+    def _stock(self, ready: ReadyTemplates, plan: LaunchPlan, layout: Layout) -> None:
+        """Has the next job's ranks forked now, and connected too if this job's would have been."""
+        for pool in self._pools.stock(ready.sources, plan.next_world_size):
+            if _can_connect_early(plan, layout):
+                pool.connect(_process_env(layout, {}), plan.timeout)
 
     def _send_starts(
         self,
@@ -177,10 +135,8 @@ class Launcher:
     ) -> None:
         if layout.master_port is None:
             layout = dataclasses.replace(layout, master_port=pool.port.getsockname()[1])
-        process_env = environment.current()
-        env = {**process_env.env, **variables}
-        if layout.nodes == 1:
-            env.setdefault("GLOO_SOCKET_IFNAME", "lo" if procfs.LINUX else "lo0")
+        process_env = _process_env(layout, variables)
+        env = process_env.env
         chosen = env.get("OMP_NUM_THREADS", "")
         share = cores.threads_for_each(layout.ranks * self._workers)
         threads = max(1, int(chosen) if chosen.isdigit() else share)
@@ -214,3 +170,15 @@ class Launcher:
                 job=plan.job,
             )
             process.control.send(start)
+
+
+def _process_env(layout: Layout, variables: dict[str, str]) -> ProcessEnv:
+    process_env = environment.current()
+    process_env.env.update(variables)
+    if layout.nodes == 1:
+        process_env.env.setdefault("GLOO_SOCKET_IFNAME", "lo" if procfs.LINUX else "lo0")
+    return process_env
+
+
+def _can_connect_early(plan: LaunchPlan, layout: Layout) -> bool:
+    return plan.wants_group and plan.placement.backend == "gloo" and layout.store is None

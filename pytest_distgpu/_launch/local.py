@@ -14,6 +14,7 @@ from .._core.messages import (
     DumpStack,
     Event,
     Exited,
+    Imported,
     Kill,
     Logged,
     Output,
@@ -23,7 +24,7 @@ from .._core.messages import (
 )
 from .._core.stacks import parse_dump
 from .._rank.exits import STACK_SIGNAL
-from .template.handle import Process, Template
+from .template.handle import Process
 
 # Above a pipe's capacity of 16 pages, so that a read never splits a phase mark.
 _CHUNK = 32 * os.sysconf("SC_PAGE_SIZE")
@@ -32,10 +33,9 @@ _CHUNK = 32 * os.sysconf("SC_PAGE_SIZE")
 class LocalRanks:
     """Reads the sockets, pipes and logs of one job's ranks, and passes messages to them."""
 
-    def __init__(
-        self, template: Template, processes: Sequence[Process], first_rank: int, directory: str
-    ) -> None:
-        self._template = template
+    def __init__(self, processes: Sequence[Process], first_rank: int, directory: str) -> None:
+        self.imported: dict[str, None] = {}  # installed modules that their templates lacked
+        self._templates = {process.template for process in processes}
         self._live = {
             rank: _Reader(process, f"{directory}/calls-{rank}")
             for rank, process in enumerate(processes, first_rank)
@@ -46,11 +46,11 @@ class LocalRanks:
             return
         process = self._live[rank].process
         if isinstance(message, Kill):
-            self._template.signal(process, signal.SIGKILL)
+            process.template.signal(process, signal.SIGKILL)
         elif isinstance(message, DumpStack):
             # The signal can cut a C call short, and what the rank does next is not its fault.
             self._live[rank].heard = False
-            self._template.signal(process, STACK_SIGNAL)
+            process.template.signal(process, STACK_SIGNAL)
         elif isinstance(message, Probe):
             self._live[rank].probe(message)
         else:
@@ -59,24 +59,24 @@ class LocalRanks:
     def poll(self, timeout: float, also: Sequence[int] = ()) -> list[Event]:
         """`also` are descriptors that end the wait too."""
         fds = [fd for reader in self._live.values() for fd in reader.fds()]
-        fds += [] if self._template.channel.ended else [self._template.channel.fileno()]
-        ready = readable([*fds, *also], timeout)
-        if self._template.channel.fileno() in ready:
-            self._template.pump()
+        living = {t.channel.fileno(): t for t in self._templates if not t.channel.ended}
+        ready = readable([*fds, *living, *also], timeout)
+        for fd in ready & living.keys():
+            living[fd].pump()
         events: list[Event] = []
         for rank, reader in list(self._live.items()):
-            code = reader.process.code
-            ended = code is not None or self._template.channel.ended
-            events += [(rank, message) for message in reader.read(None if ended else ready)]
+            code, template = reader.process.code, reader.process.template
+            ended = code is not None or template.channel.ended
+            for message in reader.read(None if ended else ready):
+                if isinstance(message, Imported):
+                    self.imported.update(dict.fromkeys(message.modules))
+                else:
+                    events.append((rank, message))
             if ended:
                 lost = ""
                 if code is None:
-                    lost = self._template.with_cause(
-                        "lost with the template that it was forked from"
-                    )
-                    events.append(
-                        (rank, Output("stderr", "call", self._template.stderr().encode()))
-                    )
+                    lost = template.with_cause("lost with the template that it was forked from")
+                    events.append((rank, Output("stderr", "call", template.stderr().encode())))
                 events += [(rank, reader.last_stack()), (rank, Exited(code or 0, lost))]
                 self._live.pop(rank).close()
         return events

@@ -17,6 +17,7 @@ from .._rank.context import Job
 from .._verdict.output import KEPT, Captured
 from .._verdict.records import RankRecord, Run
 from .devices.choice import Placement
+from .template.libraries import Libraries
 from .template.route import Route
 
 
@@ -32,6 +33,7 @@ class LaunchPlan:
     check: bool
     policy: Policy = field(default_factory=Policy)
     steps: tuple[Step, ...] = ()  # each needs those before it
+    libraries: Libraries = field(default_factory=Libraries)
     reuse: bool = False
     wants_group: bool = False  # it may be given ranks whose group is open
     nodes: tuple[int, ...] = ()  # the ranks of each node that this machine is to play

@@ -7,14 +7,15 @@ import unittest
 
 import pytest
 
-from .._core import pickling
 from .._core.messages import FixtureValue, Step, WantFixture
 from .._core.policy import Policy
 from .._core.settings import Settings
 from .._item import item_job, pytest_private
-from .._item.fixture_rules import Key
 from .._item.item_job import ItemJob
 from .._item.rank_session import Boot, Collect, name_of
+from .._launch.template import libraries
+from .._launch.template.libraries import Libraries
+from .fixture_values import FixtureValues
 
 _numbers = itertools.count()
 
@@ -33,6 +34,7 @@ def make(
     settings: Settings,
     policy: Policy,
     forked: bool,
+    fixtures: FixtureValues,
 ) -> tuple[ItemJob, list[str]]:
     """Runs the fixtures that run once. Returns the test's job, and advice for the summary."""
     __tracebackhide__ = True
@@ -48,9 +50,8 @@ def make(
                 f"fixture {key[0]!r} of {{}} uses {word} but ran in the pytest process; "
                 "@pytest_distgpu.per_rank runs it in each rank, and @pytest_distgpu.once keeps it"
             )
-        value = pytest_private.fixture_value(item, *key)
-        if shared[key]:
-            values[key] = _pickled(item, key, value)
+        values[key] = fixtures.set_up(item, key)
+    pickles = {key: fixtures.pickled(item, key, values[key]) for key in values if shared[key]}
     base = pytest_private.base_temp(item.config)
     handlers = pytest_private.log_handlers(item.config)
     job = ItemJob(
@@ -58,7 +59,7 @@ def make(
         settings,
         policy,
         frozenset(in_ranks),
-        values,
+        pickles,
         base and f"{base}/distgpu/{next(_numbers)}",
         {destination: level for destination, (_, level) in handlers.items()},
     )
@@ -71,23 +72,18 @@ def _added(item: pytest.Function) -> set[str]:
     return set(item.fixturenames).difference(*(d.argnames for d in definitions))
 
 
-def serve(item: pytest.Function, wanted: WantFixture) -> FixtureValue:
+def serve(item: pytest.Function, fixtures: FixtureValues, wanted: WantFixture) -> FixtureValue:
     """Runs a fixture that a rank asked for with `request.getfixturevalue()`."""
     key = wanted.name, wanted.depth
     try:
-        return FixtureValue(_pickled(item, key, pytest_private.fixture_value(item, *key)))
+        return FixtureValue(fixtures.pickled(item, key, fixtures.set_up(item, key)))
     except (pytest.skip.Exception, unittest.SkipTest) as skip:
         return FixtureValue(None, str(skip), skip=True)
     except (Exception, pytest.fail.Exception) as error:
         return FixtureValue(None, f"fixture {key[0]!r} raised in the pytest process: {error!r}")
 
 
-def _pickled(item: pytest.Function, key: Key, value: object) -> bytes:
-    __tracebackhide__ = True
-    return pickling.dumps(
-        value,
-        f"fixture {key[0]!r} runs in the pytest process, and its value",
-        "Put @pytest_distgpu.per_rank under its @pytest.fixture, or name it in the ini option "
-        "distgpu_per_rank, to build it in each rank instead.",
-        by_path=item_job.own_modules(item),
-    )
+def libraries_of(item: pytest.Function) -> Libraries:
+    """What the code of a test and of its fixtures says about the imports that they will make."""
+    definitions = (d for name in item.fixturenames for d in pytest_private.definitions(item, name))
+    return libraries.of_test(str(item.path), [item.function, *(d.func for d in definitions)])

@@ -22,6 +22,7 @@ from .._launch.plan import LaunchPlan, Result
 from .._rank import buffers
 from .._unittest.attributes import DISTRIBUTED
 from . import fixtures, host, jobs
+from .fixture_values import FixtureValues
 from .requirements import Requirements
 from .stand_in import StandIn
 
@@ -38,6 +39,8 @@ class Runner:
         self._config, self._settings = coordinator.config, coordinator.settings
         self._indexes: dict[pytest.Item, int] = {}  # in the session, when the template was forked
         self._boot: rank_session.Boot | None = None
+        self._values = FixtureValues()
+        self._follower: pytest.Item | None = None  # of the last test that did not run here
 
     @functools.cached_property
     def launcher(self) -> Launcher:
@@ -71,6 +74,9 @@ class Runner:
                 launch = self._decide(item, nextitem, stack)
             except Exception as error:  # it fails this test, and not the run
                 launch = _raising(error)
+            if item is not self._follower:
+                self._values.forget()  # a test that ran here may have changed them
+            self._follower = nextitem if launch else None
             if launch is None:
                 yield None
             else:
@@ -92,7 +98,9 @@ class Runner:
             templates.rule_out_fork("a test became distributed after collection")
         self._boot = self._boot or rank_session.Boot.of(item.session, SessionItems(item.session))
         index = self._indexes.get(item, -1)
-        job, advice = jobs.make(item, index, settings, policy, templates.will_fork(policy))
+        job, advice = jobs.make(
+            item, index, settings, policy, templates.will_fork(policy), self._values
+        )
         self._coordinator.add_summary_lines(item, *advice)
         name = f"{item.parent.nodeid}::{item.name}" if item.parent else item.name
         size = wanted.needs.world_size or 1
@@ -101,13 +109,14 @@ class Runner:
             timeout=self._take_over_timeout(item, wanted),
             policy=policy,
             steps=jobs.steps(item, self._boot),
+            libraries=jobs.libraries_of(item),
             # A played node's disk lasts for one test, and libraries remember its path.
             reuse=settings.reuse and policy.may_reuse_ranks and not wanted.needs.nodes,
             wants_group=fixtures.uses_with_comms(item) or hasattr(item.function, DISTRIBUTED),
             failure_expected=pytest_private.xfail_covering(item, RankFailure("")) is not None,
             next_world_size=next_world_size,
         )
-        item_host = host.ItemHost(self._config, functools.partial(jobs.serve, item))
+        item_host = host.ItemHost(self._config, functools.partial(jobs.serve, item, self._values))
         try:
             result: Result = self._coordinator.hook.distgpu_launch(plan=plan, host=item_host)
         finally:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from .._core import pickling
+from .._core.large_values import Destination
 from .._core.messages import PhaseDone
 from . import errors, group
 from .context import Rank
@@ -35,13 +36,17 @@ class FunctionJob:
 
     call: bytes  # the function and its arguments
     init: bool
+    results: tuple[Destination, ...]  # for the large parts of each rank's
 
     def run(self, rank: Rank) -> int:
         def call() -> bytes:
             function, arguments = pickle.loads(self.call)
             comms = group.open_default() if self.init else group.unopened(rank.start)
             result = function(comms, *arguments)
-            return pickling.dumps(result, "the result", "Return tensors or plain data.")
+            large = self.results[rank.start.rank]
+            return pickling.dumps(
+                result, "the result", "Return tensors or plain data.", large=large
+            )
 
         return run_as_call(rank, call)
 

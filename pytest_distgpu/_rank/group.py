@@ -9,8 +9,8 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from .._check import jitter
-from .._core import torch_private
-from .._core.messages import Start
+from .._core import environment, torch_private
+from .._core.messages import Connect, Start
 from . import context
 
 if TYPE_CHECKING:
@@ -43,6 +43,8 @@ class Comms:
 
 # Held until the process ends: gloo's destructor waits out its event loop's 10 ms ticks.
 _opened: list[Comms] = []
+# A backend that was connected before the job came, by the settings that it was made with.
+_connected: dict[object, Any] = {}
 
 
 def device(start: Start) -> torch.device:
@@ -63,6 +65,28 @@ def _comms(start: Start, group: dist.ProcessGroup) -> Comms:
     return Comms(start.rank, start.local_rank, size, place, start.backend, group, start.node)
 
 
+def connect(message: Connect) -> None:
+    """Does the slow part of opening the group, while another job runs. torch is not told yet."""
+    import torch.distributed
+
+    dist: Any = torch.distributed
+    environment.apply(message.process_env)
+    timeout = _timeout(message.timeout)
+    store = dist.FileStore(message.store, message.world_size)
+    store.set_timeout(timeout)
+    backend = dist.ProcessGroupGloo(store, message.rank, message.world_size, timeout=timeout)
+    _connected[_gloo_settings(timeout)] = backend
+
+
+def _timeout(test_timeout: float) -> timedelta:
+    # The test's own timeout must come first: it has the better report.
+    return timedelta(seconds=max(1800, 2 * test_timeout))
+
+
+def _gloo_settings(timeout: timedelta) -> object:
+    return timeout, frozenset((name, os.environ[name]) for name in os.environ if "GLOO" in name)
+
+
 def open_default() -> Comms:
     import torch
     import torch.distributed as dist
@@ -74,15 +98,16 @@ def open_default() -> Comms:
     if place.type == "cuda":
         torch.cuda.set_device(place)
     if not dist.is_initialized():
-        # The test's own timeout must come first: it has the better report.
-        timeout = timedelta(seconds=max(1800, 2 * start.timeout))
-        dist.init_process_group(
-            start.backend,
-            store=_store(start, timeout),
-            rank=start.rank,
-            world_size=start.world_size,
-            timeout=timeout,
-        )
+        timeout = _timeout(start.timeout)
+        early = _connected.pop(_gloo_settings(timeout), None) if start.backend == "gloo" else None
+        with torch_private.using_gloo_backend(early) if early else contextlib.nullcontext():
+            dist.init_process_group(
+                start.backend,
+                store=_store(start, timeout),
+                rank=start.rank,
+                world_size=start.world_size,
+                timeout=timeout,
+            )
     group = dist.group.WORLD
     assert group is not None
     _opened.append(_comms(start, group))

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 import os
 import pickle
-import random
 import signal
 import sys
 import threading
@@ -16,11 +14,22 @@ from typing import Any, NoReturn
 from .._check import call_log, jitter, kernels
 from .._core import coverage, environment, procfs, stacks, torch_private
 from .._core.channel import Channel
-from .._core.messages import Covered, Finished, Release, Start, Started
+from .._core.messages import (
+    Connect,
+    Connected,
+    Covered,
+    Finished,
+    Imported,
+    Release,
+    Start,
+    Started,
+)
 from . import context, debugger, errors, exits, group, steps, streams, watcher
 from .context import Job, Rank
+from .seeds import seed
 
 _measuring: Any = None
+_modules_at_start = 0  # of the current job, if the rank came from a template
 
 
 def serve(fds: list[int], stack_file: str, parent: int) -> NoReturn:
@@ -50,8 +59,12 @@ def _serve(fds: list[int], stack_file: str) -> int:
     streams.connect(fds[2], fds[3])
     exits.leave_a_stack(stack_file)
     debugger.install()
-    watcher.start(Channel(fds[1]), _coverage_so_far)
+    watcher.start(Channel(fds[1]), _last_words)
     message = control.receive()
+    if isinstance(message, Connect):
+        group.connect(message)
+        control.send(Connected())
+        message = control.receive()
     code = 1
     while isinstance(message, Start):
         rank = context.current = Rank(message, control, os.getpid(), call_log.write)
@@ -71,11 +84,11 @@ def _serve(fds: list[int], stack_file: str) -> int:
 
 
 def _run(rank: Rank) -> Finished:
-    global _measuring
+    global _measuring, _modules_at_start
     start = rank.start
-    environment.apply(start.process_env)
+    steps.apply_environment(start.process_env)
     call_log.begin(start)
-    modules = len(sys.modules) if "torch" in sys.modules else None
+    _modules_at_start = len(sys.modules) if "torch" in sys.modules else 0
     jobs: list[Job] = []
     loading = errors.attempt("setup", lambda: jobs.append(_load(rank)))
     if loading.outcome != "passed":
@@ -96,8 +109,8 @@ def _run(rank: Rank) -> Finished:
         and threading.active_count() == 1
         and not procfs.children()
     )
-    imported = () if modules is None else _torch_modules_after(modules)
-    return Finished(code, reusable, imported, reusable and bool(torch_private.open_groups()))
+    _tell_imports(rank)
+    return Finished(code, reusable, reusable and bool(torch_private.open_groups()))
 
 
 def _load(rank: Rank) -> Job:
@@ -117,39 +130,33 @@ def _load(rank: Rank) -> Job:
     if start.coverage:
         _measuring = coverage.start(start.coverage)
     if todo := [step for step in start.steps if not steps.is_done(step)]:
-        seed(start.seed)  # values drawn on import are the same everywhere, as after a fork
         reads = environment.RankReads().start()
         for step in todo:
-            steps.run_once(step)
+            steps.run_once(step, seeded=True)
         reads.stop()
         if not reads.first:  # else the imports may have set variables for this rank
-            environment.apply(start.process_env)
+            steps.apply_environment(start.process_env)
     job: Job = pickle.loads(start.job)
     return job
-
-
-def seed(text: str) -> None:
-    import torch
-
-    digest = hashlib.sha256(text.encode(errors="replace")).digest()
-    number = int.from_bytes(digest[:4], "big")
-    random.seed(digest)
-    # torch.manual_seed() formats a traceback for each kind of device, which takes milliseconds.
-    torch.default_generator.manual_seed(number)
-    if torch.backends.cuda.is_built():
-        torch.cuda.manual_seed_all(number)
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed(number)
 
 
 def _coverage_so_far() -> Covered | None:
     return Covered(coverage.collect(_measuring)) if _measuring else None
 
 
-def _torch_modules_after(count: int) -> tuple[str, ...]:
-    new = list(sys.modules)[count:] if len(sys.modules) > count else []
-    # torch's test helpers change global flags when imported.
-    return tuple(n for n in new if n.startswith("torch.") and not n.startswith("torch.testing"))
+def _last_words() -> Covered | None:
+    if context.current:
+        _tell_imports(context.current)
+    return _coverage_so_far()
+
+
+def _tell_imports(rank: Rank) -> None:
+    """Sends the installed modules that the job has imported, for the template to learn."""
+    if _modules_at_start and len(sys.modules) > _modules_at_start:
+        # A package that it is stuck in would hang the template too.
+        unfinished = {name.partition(".")[0] for name in environment.being_imported()}
+        new = filter(environment.is_installed, list(sys.modules)[_modules_at_start:])
+        rank.send(Imported(tuple(n for n in new if n.partition(".")[0] not in unfinished)))
 
 
 def _close() -> None:

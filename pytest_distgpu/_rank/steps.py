@@ -3,23 +3,54 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import importlib
 import importlib.util
+import os
 import sys
 import warnings
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from .._check import kernels
+from .._core import environment
+from .._core.environment import ProcessEnv
 from .._core.errors import BadInput
 from .._core.messages import Step
+from .seeds import seed
 
 _done: set[str] = set()
+# Each with its new value, and the values that it may replace, if not all.
+_variables: dict[str, tuple[str | None, list[str | None] | None]] = {}
 
 
-def run_once(step: Step) -> None:
+def run_once(step: Step, seeded: bool = False) -> None:
+    """With `seeded`, every process that runs the step draws the same numbers in it."""
     if step.key not in _done:
+        if seeded and "torch" in sys.modules:
+            seed(f"{os.path.basename(step.key)}:{os.environ.get('PYTEST_XDIST_WORKER')}")
         step.run()
         _done.add(step.key)
+
+
+def keep_variables(names: Iterable[str], before: Mapping[str, str] | None) -> None:
+    """Has ranks keep the values that loading gave these environment variables.
+
+    With `before`, a job that has changed one since then keeps its own value.
+    """
+    for name in names:
+        always = before is None or name in environment.RANK_VARIABLES
+        _variables[name] = os.environ.get(name), None if always else [(before or {}).get(name)]
+
+
+def apply_environment(process_env: ProcessEnv) -> None:
+    """Gives this process that environment, with what its steps would have set there."""
+    env = dict(process_env.env)
+    for name, (value, only_over) in _variables.items():
+        if only_over is None or env.get(name) in only_over:
+            env.pop(name, None)
+            env.update({} if value is None else {name: value})
+    environment.apply(dataclasses.replace(process_env, env=env))
 
 
 def is_done(step: Step) -> bool:
@@ -77,8 +108,26 @@ class PreloadModules:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             for name in self.modules:
-                with contextlib.suppress(ImportError):  # some exist only in sys.modules
+                with contextlib.suppress(Exception):  # some exist only in sys.modules
                     importlib.import_module(name)
+
+
+@dataclass(frozen=True)
+class ImportLibrary:
+    """Runs an import statement that a job is about to."""
+
+    module: str
+    names: tuple[str, ...] = ()  # those after `from module import`
+    directory: str = ""  # a script's, which comes first on its path
+
+    @property
+    def key(self) -> str:
+        return " ".join(("import", self.module, *self.names, self.directory)).rstrip()
+
+    def run(self) -> None:
+        sys.path[:0] = filter(None, [self.directory])
+        importlib.invalidate_caches()
+        __import__(self.module, fromlist=self.names or ("__name__",))
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-import random
 import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import threading
 from collections.abc import Callable
@@ -18,7 +18,17 @@ from dataclasses import dataclass
 from ..._core import stacks
 from ..._core.channel import Channel
 from ..._core.debug import log
-from ..._core.messages import Fork, Forked, Prepare, Prepared, Reaped, Signal, Sweep
+from ..._core.messages import (
+    Fork,
+    Forked,
+    ForkTemplate,
+    Hazard,
+    Prepare,
+    Prepared,
+    Reaped,
+    Signal,
+    Sweep,
+)
 from ..._rank import streams
 from ..._rank.exits import STACK_SIGNAL
 from . import hazards, server
@@ -31,6 +41,7 @@ _ANSWER = 0.5  # seconds for a template to act on a message or a signal
 class Process:
     """The supervisor's ends of one rank's sockets and pipes."""
 
+    template: Template
     token: int
     control: Channel
     watch: Channel
@@ -49,8 +60,8 @@ Starter = Callable[[int, str, int], tuple[int, Callable[[], object]]]
 class Template:
     """A running template: asks it to load steps, and to fork, signal and discard ranks."""
 
-    def __init__(self, start: Starter) -> None:
-        self.directory = tempfile.mkdtemp(prefix="distgpu-")
+    def __init__(self, start: Starter, within: str | None = None) -> None:
+        self.directory = tempfile.mkdtemp(prefix="distgpu-", dir=within)
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours)
         # With no name, since the template removes its directory when it ends.
@@ -62,25 +73,21 @@ class Template:
         self.loaded: set[str] = set()  # the keys of steps that it has run
         self._tokens = itertools.count()
         self._processes: dict[int, Process] = {}
-        self._spares: list[Process] = []
+        self.modules: set[str] = set()  # those that it is known to have imported
         self._closed = False
 
     @classmethod
-    def fresh(cls, spawn: bool) -> Template:
-        """A new interpreter. With `spawn`, each of its ranks becomes a new interpreter too."""
+    def fresh(cls, hash_seed: int) -> Template:
+        """A new interpreter."""
 
         def start(fd: int, directory: str, errors: int) -> tuple[int, Callable[[], object]]:
-            # Ranks must agree on the order of sets, as forks of one process do.
-            env = dict(os.environ)
-            if not env.get("PYTHONHASHSEED", "").isdigit():
-                env["PYTHONHASHSEED"] = str(random.SystemRandom().randrange(1, 2**32))
             process = subprocess.Popen(
-                server.command(server.serve, fd, directory, os.getpid(), spawn),
+                server.command(server.serve, fd, directory, os.getpid()),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=errors,
                 pass_fds=[fd],
-                env=env,
+                env={**os.environ, "PYTHONHASHSEED": str(hash_seed)},
             )
             return process.pid, process.wait
 
@@ -99,14 +106,34 @@ class Template:
                     null = os.open(os.devnull, os.O_RDWR)
                     for standard, source in enumerate((null, null, errors)):
                         os.dup2(source, standard)
-                    server.serve(fd, directory, parent, False)
+                    server.serve(fd, directory, parent)
                 except BaseException:
                     server.write_traceback(errors)
                 finally:
                     os._exit(1)
             return pid, lambda: os.waitpid(pid, 0)
 
-        return cls(start)
+        template = cls(start)
+        template.modules.update(sys.modules)
+        return template
+
+    def copy(self) -> Template:
+        """A fork of this template, which ends when this one does."""
+
+        def start(fd: int, directory: str, errors: int) -> tuple[int, Callable[[], object]]:
+            token = next(self._tokens)
+            self.channel.send(ForkTemplate(token, directory), [fd, errors])
+            with contextlib.suppress(EOFError):  # then the copy looks lost as well
+                while True:
+                    reply = self.channel.receive()
+                    if isinstance(reply, Forked) and reply.token == token:
+                        return reply.pid, lambda: None
+                    self._note(reply)
+            return self._pid, lambda: None
+
+        copy = Template(start, within=self.directory)
+        copy.loaded, copy.modules = set(self.loaded), set(self.modules)
+        return copy
 
     @property
     def alive(self) -> bool:
@@ -125,37 +152,38 @@ class Template:
         lines = self.stderr().strip().splitlines()
         return f"{loss}: {lines[-1]}" if "Traceback (most recent call last):" in lines else loss
 
-    def prepare(self, request: Prepare) -> Prepared:
-        """Has it run a step. One that takes too long spoils it."""
-        self.channel.send(request)
+    def await_step(self, request: Prepare) -> Prepared:
+        """Its answer to a request that was sent to it. A step that takes too long spoils it."""
         limit = request.timeout * (1 + request.trial) + _ANSWER
         try:
             while not isinstance(reply := self.channel.receive(limit), Prepared):
                 if reply is None:
-                    return Prepared(self._end_hung(request), spoiled=True)
+                    return Prepared(Hazard(self._end_hung(request)), spoiled=True)
                 self._note(reply)
         except EOFError:
-            return Prepared(self.with_cause("loading ended the template"), spoiled=True)
+            return Prepared(Hazard(self.with_cause("loading ended the template")), spoiled=True)
         if reply.hazard is None:
             self.loaded.add(request.step.key)
-            while self._spares:  # they lack the step
-                self.discard(self._spares.pop())
+            self.modules.update(reply.imported)
         return reply
 
-    def take(self, count: int) -> list[Process]:
-        """Ranks that wait for a job: spare ones first, then new ones."""
-        self.pump()
-        for spare in [spare for spare in self._spares if spare.code is not None]:
-            self._spares.remove(spare)
-            self.discard(spare)
-        self.stock(count)
-        taken, self._spares = self._spares[:count], self._spares[count:]
-        return taken
-
-    def stock(self, count: int) -> None:
-        """Has `count` ranks forked ahead of need. They wait, and know nothing of any test."""
-        while len(self._spares) < count:
-            self._spares.append(self._fork())
+    def fork(self, hash_seed: int | None = None) -> Process:
+        """A rank that waits for a job. With a `hash_seed`, it becomes a new interpreter."""
+        control, watch = socket.socketpair(), socket.socketpair()
+        stdout, stderr = os.pipe(), os.pipe()
+        theirs = [control[1].detach(), watch[1].detach(), stdout[1], stderr[1]]
+        token = next(self._tokens)
+        self.channel.send(Fork(token, hash_seed), theirs)
+        for fd in theirs:
+            os.close(fd)
+        os.set_blocking(stdout[0], False)
+        os.set_blocking(stderr[0], False)
+        stack = server.stack_file(self.directory, token)
+        process = Process(
+            self, token, Channel(control[0]), Channel(watch[0]), stdout[0], stderr[0], stack
+        )
+        self._processes[token] = process
+        return process
 
     def signal(self, process: Process, number: int) -> None:
         # Through the parent, which alone knows that the id has not been reused.
@@ -215,23 +243,6 @@ class Template:
     def _collect(self) -> None:
         with contextlib.suppress(ChildProcessError):
             self._wait()
-
-    def _fork(self) -> Process:
-        control, watch = socket.socketpair(), socket.socketpair()
-        stdout, stderr = os.pipe(), os.pipe()
-        theirs = [control[1].detach(), watch[1].detach(), stdout[1], stderr[1]]
-        token = next(self._tokens)
-        self.channel.send(Fork(token), theirs)
-        for fd in theirs:
-            os.close(fd)
-        os.set_blocking(stdout[0], False)
-        os.set_blocking(stderr[0], False)
-        stack = server.stack_file(self.directory, token)
-        process = Process(
-            token, Channel(control[0]), Channel(watch[0]), stdout[0], stderr[0], stack
-        )
-        self._processes[token] = process
-        return process
 
     def _note(self, message: object) -> None:
         if isinstance(message, Forked) and message.token in self._processes:

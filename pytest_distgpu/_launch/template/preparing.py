@@ -6,65 +6,72 @@ import contextlib
 import dataclasses
 import os
 import signal
+import socket
 import sys
-from collections.abc import Callable
-from typing import NoReturn
 
 from ..._core import environment, procfs
-from ..._core.channel import readable
+from ..._core.channel import Channel, readable
 from ..._core.debug import log
-from ..._core.messages import Prepare, Prepared
+from ..._core.messages import Hazard, Prepare, Prepared
 from ..._rank import exits, steps
 from . import hazards
+from .import_watch import ImportWatch
 
 
 def prepare(request: Prepare, cancelled: int) -> Prepared:
     """`cancelled` is a descriptor that becomes readable if the supervisor goes away."""
     env = {**request.process_env.env, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
-    environment.apply(dataclasses.replace(request.process_env, env=env))
+    steps.apply_environment(dataclasses.replace(request.process_env, env=env))
+    environment.rank_readers.update(request.rank_readers)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # so that tensor work on import starts no OpenMP pool
-    if request.trial and (hazard := _trial(request, cancelled)):
-        return Prepared(hazard)
-    hazard = _attempt(request, None)
+    if request.trial and (tried := _trial(request, cancelled)).hazard:
+        return dataclasses.replace(tried, spoiled=False)
+    prepared = _attempt(request)
     exits.forget_inherited_handlers()
-    return Prepared(hazard, spoiled=hazard is not None)
+    return prepared
 
 
-def _attempt(request: Prepare, on_read: Callable[[str], None] | None) -> str | None:
-    reads = environment.RankReads(on_read)
-    if request.watch_rank_reads:
-        reads.start()
+def _attempt(request: Prepare) -> Prepared:
+    watch, before, raised = ImportWatch(request), dict(os.environ), None
     try:
-        steps.run_once(request.step)
+        with watch.watching():
+            steps.run_once(request.step, seeded=request.seeded)
     except BaseException as error:
         log.debug("loading %s raised", request.step.key, exc_info=True)
-        return reads.first or f"loading raised {type(error).__name__}"
-    finally:
-        reads.stop()
-    return reads.first or hazards.find()
+        raised = f"loading raised {type(error).__name__}"
+    hazard = watch.hazard or (Hazard(why) if (why := raised or hazards.find()) else None)
+    # The pytest process has the variables that other steps set, and passes them on.
+    if watch.variables.first or request.optional:
+        steps.keep_variables(watch.variables.written, before if request.optional else None)
+    return Prepared(
+        hazard,
+        spoiled=hazard is not None,
+        imported=watch.imported,
+        installed=watch.installed,
+        own_files=watch.own_files,
+        read=frozenset(watch.variables.read),
+        rank_readers=environment.rank_readers,
+    )
 
 
-def _trial(request: Prepare, cancelled: int) -> str | None:
-    reader, writer = os.pipe()
-
-    def answer(hazard: str | None) -> NoReturn:
-        os.write(writer, b"." + (hazard or "").encode(errors="replace")[:500])
-        os._exit(0)
-
+def _trial(request: Prepare, cancelled: int) -> Prepared:
+    ours, theirs = map(Channel, socket.socketpair())
     if (pid := hazards.fork()) == 0:
         try:
             procfs.signal_on_parent_death(signal.SIGKILL)
             os.setpgid(0, 0)
-            # Stop at the first read: with a made-up rank, the code might wait for peers.
-            answer(_attempt(request, answer))
+            theirs.send(_attempt(request))
         finally:
-            os._exit(1)
-    os.close(writer)
-    said = os.read(reader, 512) if reader in readable([reader, cancelled], request.timeout) else b""
-    os.close(reader)
+            os._exit(0)
+    theirs.close()
+    answer = None
+    if ours.fileno() in readable([ours.fileno(), cancelled], request.timeout):
+        with contextlib.suppress(EOFError):
+            answer = ours.receive(request.timeout)
+    ours.close()
     for end in (os.killpg, os.kill):
         with contextlib.suppress(ProcessLookupError, PermissionError):
             end(pid, signal.SIGKILL)
     os.waitpid(pid, 0)
-    return (said[1:].decode(errors="replace") or None) if said else "loading crashed or hung"
+    return answer if isinstance(answer, Prepared) else Prepared(Hazard("loading crashed or hung"))

@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 from ..._core import coverage, procfs
 from ..._core.channel import Channel, readable
 from ..._core.debug import log
-from ..._core.messages import Fork, Forked, Prepare, Reaped, Signal, Sweep
+from ..._core.messages import Fork, Forked, ForkTemplate, Prepare, Reaped, Signal, Sweep
 from ..._rank import exits, main
 from . import hazards, preparing
 
@@ -45,7 +45,7 @@ def stack_file(directory: str, token: int) -> str:
     return f"{directory}/stack-{token}"
 
 
-def serve(fd: int, directory: str, parent: int, spawn: bool) -> NoReturn:
+def serve(fd: int, directory: str, parent: int) -> NoReturn:
     """Makes this process a template, which talks to `parent` over the socket `fd`."""
     try:
         # Its own session: signals from the terminal go to pytest alone, which then ends us.
@@ -54,7 +54,7 @@ def serve(fd: int, directory: str, parent: int, spawn: bool) -> NoReturn:
         faulthandler.register(exits.STACK_SIGNAL, 2, all_threads=False)
         coverage.stop_inherited()
         exits.forget_inherited_handlers()
-        _Server(Channel(fd), directory, parent, spawn).run()
+        _Server(Channel(fd), directory, parent).run()
     except BaseException:
         write_traceback(2)
     finally:
@@ -64,14 +64,13 @@ def serve(fd: int, directory: str, parent: int, spawn: bool) -> NoReturn:
 class _Server:
     """The template's loop: answers the supervisor, and reaps ranks."""
 
-    def __init__(self, channel: Channel, directory: str, parent: int, spawn: bool) -> None:
+    def __init__(self, channel: Channel, directory: str, parent: int) -> None:
         self._channel = channel
         self._directory = directory
         self._parent = parent
-        self._spawn = spawn
         self._pid = os.getpid()
         self._ranks: dict[int, int] = {}  # tokens by process id
-        self._own: set[int] = set()  # children that imports started
+        self._own: set[int] = set()  # other templates, and children that imports started
         self._forks = 0  # since the last step
         self._wakeup = os.pipe()
         self._handlers: dict[int, Any] = {}
@@ -108,7 +107,9 @@ class _Server:
 
     def _handle(self, message: object) -> None:
         if isinstance(message, Fork):
-            self._fork(message.token, self._channel.take_fds(4))
+            self._fork(message, self._channel.take_fds(4))
+        elif isinstance(message, ForkTemplate):
+            self._fork_template(message, *self._channel.take_fds(2))
         elif isinstance(message, Signal):
             for pid in [pid for pid, token in self._ranks.items() if token == message.token]:
                 os.kill(pid, message.number)
@@ -123,33 +124,51 @@ class _Server:
             gc.freeze()
             self._channel.send(prepared)
 
-    def _fork(self, token: int, fds: list[int]) -> None:
+    def _fork(self, message: Fork, fds: list[int]) -> None:
         self._forks += 1
         if self._forks == _HUGE_PAGES_AFTER:
             procfs.use_huge_pages()
         pid = hazards.fork()
         if pid == 0:
-            self._become_rank(stack_file(self._directory, token), fds)
-        self._ranks[pid] = token
+            self._become_rank(stack_file(self._directory, message.token), fds, message.hash_seed)
+        self._ranks[pid] = message.token
         log.debug("forked %d", pid)
-        self._channel.send(Forked(token, pid))
+        self._channel.send(Forked(message.token, pid))
         for fd in fds:
             os.close(fd)
 
-    def _become_rank(self, stack: str, fds: list[int]) -> NoReturn:
+    def _fork_template(self, message: ForkTemplate, channel: int, errors: int) -> None:
+        if (pid := hazards.fork()) == 0:
+            try:
+                self._stop_serving()
+                os.dup2(errors, 2)
+                serve(channel, message.directory, self._pid)
+            finally:
+                exits.leave(1)
+        self._own.add(pid)
+        self._channel.send(Forked(message.token, pid))
+        os.close(channel)
+        os.close(errors)
+
+    def _stop_serving(self) -> None:
+        """Undoes, in a fork, what made this process a template."""
+        signal.set_wakeup_fd(-1)
+        faulthandler.unregister(exits.STACK_SIGNAL)
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+        self._channel.close()  # with the descriptors of ranks that are still to be forked
+        for fd in self._wakeup:
+            os.close(fd)
+
+    def _become_rank(self, stack: str, fds: list[int], hash_seed: int | None) -> NoReturn:
         try:
             os.setpgid(0, 0)
-            signal.set_wakeup_fd(-1)
-            faulthandler.unregister(exits.STACK_SIGNAL)
-            for number, handler in self._handlers.items():
-                signal.signal(number, handler)
-            self._channel.close()  # with the descriptors of ranks that are still to be forked
-            for fd in self._wakeup:
-                os.close(fd)
-            if self._spawn:
+            self._stop_serving()
+            if hash_seed is not None:
                 for fd in fds:
                     os.set_inheritable(fd, True)
-                os.execv(sys.executable, command(main.serve, fds, stack, self._pid))
+                env = {**os.environ, "PYTHONHASHSEED": str(hash_seed)}
+                os.execve(sys.executable, command(main.serve, fds, stack, self._pid), env)
             main.serve(fds, stack, self._pid)
         except BaseException:
             write_traceback(fds[3])

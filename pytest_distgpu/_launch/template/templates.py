@@ -2,35 +2,51 @@
 
 from __future__ import annotations
 
+import dataclasses
+import os
+import random
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..._core import environment
 from ..._core import settings as _settings
 from ..._core.debug import log
-from ..._core.messages import Prepare, Step
+from ..._core.environment import RANK_VARIABLES
+from ..._core.messages import RankReadRule, Step
 from ..._core.policy import Policy
 from ..._core.settings import Settings
-from ..._rank.steps import ImportTorch, Preload, PreloadModules
+from ..._rank.steps import ImportTorch, Preload
+from ..plan import LaunchPlan
 from . import hazards
+from .branches import MOST_BRANCHES, Branch, Branches, Kind, Wish
 from .handle import Template
+from .learning import Learned
+from .loader import Loader
 from .route import Route, StartMethod
 
-_LOAD_LIMIT = 120.0  # seconds
+_HASH_SEEDS = range(1, 2**32)
 
 
 @dataclass(frozen=True)
-class ReadyTemplate:
-    """A template that has loaded what it safely can of a job's steps."""
+class Source:
+    """Where one rank comes from."""
 
     template: Template
-    steps_left: tuple[Step, ...]  # for each rank to run
+    hash_seed: int | None = None  # with one, the fork becomes a new interpreter
+
+
+@dataclass(frozen=True)
+class ReadyTemplates:
+    """Templates that have loaded what they safely can for one job."""
+
+    sources: tuple[Source, ...]  # one for each of this machine's ranks
+    steps: tuple[Step, ...]  # each rank runs those that its template has not
     route: Route
 
 
 class Templates:
-    """Chooses a job's template, starts it if need be, and has it load the job's steps."""
+    """Chooses each rank's template, starts it if need be, and has it load the job's steps."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -39,11 +55,18 @@ class Templates:
         )
         self._why = f"--distgpu-start={settings.start}" if settings.start != "auto" else ""
         self._why = self._why or ("fork is not safe on this system" if self._spawn else "")
+        if settings.jitter is not None:
+            self._why = self._why or "--distgpu-jitter gives each rank its own hash seed"
+        given = os.environ.get("PYTHONHASHSEED", "")
+        # One for the run: ranks must agree on the order of sets, as forks of one process do.
+        self._hash_seed = int(given) if given.isdigit() else random.Random().choice(_HASH_SEEDS)
+        self._preloads = tuple(map(Preload, settings.preload))
         self._forked: Template | None = None
         self._forked_read: str | None = None
         self._fresh: dict[bool, Template] = {}  # by whether its ranks get torchrun's variables
-        self._refused: dict[tuple[bool, str], str] = {}
-        self._learned: list[PreloadModules] = []
+        self._branches = Branches(self._start_branch)
+        self._loader = Loader()
+        self._learned = Learned()
 
     def fork_this_process(self, adopt: Callable[[], None], rank_read: str | None) -> None:
         """Takes the fastest route, if it is safe.
@@ -69,34 +92,51 @@ class Templates:
             self.rule_out_fork(self._forked.with_cause("the first template was lost"))
         return self._forked is not None and not (policy.torchrun_variables and self._forked_read)
 
-    def learn(self, modules: Iterable[str]) -> None:
-        """Has templates import, from now on, these modules that ranks imported."""
-        known = {name for step in self._learned for name in step.modules}
-        if new := tuple(name for name in dict.fromkeys(modules) if name not in known):
-            self._learned.append(PreloadModules(new))
+    def learn(self, plan: LaunchPlan, modules: Collection[str]) -> None:
+        """Has templates import, from now on, these modules that the plan's ranks imported."""
+        self._learned.add(modules, plan.libraries.origin)
 
-    def ready_for(self, steps: Sequence[Step], policy: Policy) -> ReadyTemplate:
-        """The template to fork a job's ranks from."""
-        preloads = [Preload(name) for name in self._settings.preload]
+    def warm_up(self, plan: LaunchPlan) -> Template | None:
+        """Loads what all of a job's ranks share. Returns their root template, if they have one."""
+        self._learned.add_torch(step.module for step in plan.libraries.steps)
+        if self._settings.jitter is not None and not self._spawn:
+            return None
         while True:
-            template = self._choose(policy)
-            if self._spawn:
-                route = Route(StartMethod.SPAWN, self._why)
-                return ReadyTemplate(template, (*preloads, *steps), route)
-            chain = () if template is self._forked else steps
-            shared: list[Step] = [ImportTorch(_settings.simulated_gpus), *preloads, *self._learned]
-            for step in shared:
-                self._load(template, step, policy)
-            hazard = next(filter(None, (self._load(template, s, policy) for s in chain)), None)
-            if template.alive:
-                break
-        left = tuple(step for step in (*preloads, *chain) if step.key not in template.loaded)
-        if template is self._forked:
-            return ReadyTemplate(template, left, Route(StartMethod.FORK))
-        why = (self._forked_read if self._forked else None) or self._why
-        return ReadyTemplate(template, left, Route(StartMethod.FRESH, why, hazard or ""))
+            root = self._choose_root(plan.policy)
+            if self._spawn or self._load_root(root, plan):
+                return root
+
+    def ready_for(self, plan: LaunchPlan, ranks: Mapping[int, Mapping[str, str]]) -> ReadyTemplates:
+        """`ranks` are those of this machine, each with its torchrun variables."""
+        root = self.warm_up(plan)
+        forked = root is not None and root is self._forked
+        chain = () if forked else plan.steps
+        needed = (*self._preloads, *chain)
+        seeds = [self._hash_seed_of(rank) for rank in ranks]
+        if root and self._spawn:
+            spawned = tuple(Source(root, seed) for seed in seeds)
+            return ReadyTemplates(spawned, needed, Route(StartMethod.SPAWN, self._why))
+        rule, varying = self._rule_for_branches(root, plan, chain)
+        env = environment.current().env
+        unread = plan.libraries.variables - RANK_VARIABLES
+        wishes = [
+            Wish(
+                Kind(root, rule != "ignore", plan.libraries.own, None if root else seed),
+                env if rule == "ignore" else {**env, **variables},
+                unread | RANK_VARIABLES if rule == "refuse" else unread,
+            )
+            for seed, variables in zip(seeds, ranks.values(), strict=True)
+        ]
+        branches = self._ready_branches(plan, chain, wishes, rule, varying)
+        last_resort = root or next(filter(None, branches)).template
+        sources = tuple(
+            Source(branch.template) if branch else Source(last_resort, None if root else seed)
+            for branch, seed in zip(branches, seeds, strict=True)
+        )
+        return ReadyTemplates(sources, needed, self._route(forked, sources, needed, rule))
 
     def close(self) -> None:
+        self._branches.close()
         for template in filter(None, (self._forked, *self._fresh.values())):
             template.close()
         if self._forked:
@@ -104,35 +144,116 @@ class Templates:
         self._forked = None
         self._fresh.clear()
 
-    def _choose(self, policy: Policy) -> Template:
+    def _hash_seed_of(self, rank: int) -> int:
+        if self._settings.jitter is None:
+            return self._hash_seed
+        return _HASH_SEEDS[random.Random(str(self._settings.jitter)).randrange(2**31) + rank]
+
+    def _choose_root(self, policy: Policy) -> Template:
         if self.will_fork(policy) and self._forked:
             return self._forked
         has_variables = policy.torchrun_variables
         if has_variables in self._fresh and not self._fresh[has_variables].alive:
             self._fresh.pop(has_variables).close()
         if has_variables not in self._fresh:
-            self._fresh[has_variables] = Template.fresh(self._spawn)
+            self._fresh[has_variables] = Template.fresh(self._hash_seed)
         return self._fresh[has_variables]
 
-    def _load(self, template: Template, step: Step, policy: Policy) -> str | None:
-        """Has the template run a step. Returns why it did not, if it did not."""
-        has_variables = policy.torchrun_variables
-        if step.key in template.loaded or (has_variables, step.key) in self._refused:
-            return self._refused.get((has_variables, step.key))
-        if not template.alive:
-            return "the template was lost"
-        # torch's own modules are nearly always safe, and too slow to import twice.
-        trial = not isinstance(step, ImportTorch | PreloadModules)
-        watched = has_variables or template is self._forked
-        request = Prepare(step, environment.current(), trial, watched, _LOAD_LIMIT)
-        prepared = template.prepare(request)
-        log.debug("loading %s: %s", step.key, prepared)
-        if prepared.hazard:
-            self._refused[has_variables, step.key] = prepared.hazard
-        if prepared.spoiled:
-            template.close()
-            if template is self._forked:
-                self._forked, self._why = None, prepared.hazard or ""
-            elif isinstance(step, ImportTorch):
-                self._spawn, self._why = True, f"on importing torch, {prepared.hazard}"
-        return prepared.hazard
+    def _root_rule(self, root: Template | None, policy: Policy) -> RankReadRule:
+        shared = root is not None and root is self._forked  # by jobs with and without variables
+        return "refuse" if policy.torchrun_variables or shared else "ignore"
+
+    def _load_root(self, root: Template, plan: LaunchPlan) -> bool:
+        """Returns False if a step spoiled it, or there is more to load."""
+        rule, common = self._root_rule(root, plan.policy), len(self._learned.common)
+        chain = () if root is self._forked else plan.steps
+        for step in self._steps(chain, rule):
+            # torch's own modules are nearly always safe, and too slow to import twice.
+            trial = step in self._preloads or step in chain
+            prepared = self._loader.load_root(root, step, rule, trial)
+            if prepared and prepared.hazard:
+                if prepared.hazard.variable:  # what came before that read is the same for all
+                    self._learned.add_common(prepared.installed)
+                if prepared.spoiled and root is self._forked:
+                    self._forked, self._why = None, prepared.hazard.text
+                elif prepared.spoiled and isinstance(step, ImportTorch):
+                    self._spawn, self._why = True, f"on importing torch, {prepared.hazard.text}"
+                return False
+        return root.alive and common == len(self._learned.common)
+
+    def _steps(self, chain: Sequence[Step], rule: RankReadRule) -> list[Step]:
+        """What a template is to load for a job, less what it has proved unable to."""
+        torch = ImportTorch(_settings.simulated_gpus)
+        first: list[Step] = [torch, *self._preloads, *self._learned.common]
+        steps = [step for step in first if not self._loader.refusal(step, rule)]
+        for step in chain:
+            if self._loader.refusal(step, rule):
+                break  # each needs those before it
+            steps.append(step)
+        return steps
+
+    def _rule_for_branches(
+        self, root: Template | None, plan: LaunchPlan, chain: Sequence[Step]
+    ) -> tuple[RankReadRule, set[str]]:
+        """What reading the rank means for this job, and the variables that it is known to read."""
+        rule = self._root_rule(root, plan.policy)
+        refusals = [self._loader.refusal(step, rule) for step in (*self._preloads, *chain)]
+        varying = {hazard.variable for hazard in refusals if hazard and hazard.variable}
+        if not plan.policy.torchrun_variables:
+            return "ignore", varying
+        # Ranks that can share one import of their test file, with its random port, must do so.
+        return "refuse" if root and chain and not any(refusals) else "keep", varying
+
+    def _ready_branches(
+        self,
+        plan: LaunchPlan,
+        chain: Sequence[Step],
+        wishes: Sequence[Wish],
+        rule: RankReadRule,
+        varying: Collection[str],
+    ) -> list[Branch | None]:
+        """Each rank's branch, with all loaded, or None for a rank that gets none."""
+        root = wishes[0].kind.root
+        while True:
+            present = root.modules if root else set()
+            optional = self._loader.fitting(
+                [step for step in plan.libraries.steps if step.module not in present],
+                self._learned.libraries(plan.libraries.origin, present),
+                wishes[0],
+                rule,
+            )
+            steps = [*self._steps(chain, rule), *optional]
+            keys = {step.key for step in steps}
+            if root and keys <= root.loaded:
+                return [None] * len(wishes)
+            branches = self._branches.assign(wishes, keys, varying)
+            pairs = [(b, wish) for b, wish in zip(branches, wishes, strict=True) if b]
+            if not any(self._loader.load_branches(pairs, s, rule, s in optional) for s in steps):
+                return branches
+
+    def _start_branch(self, kind: Kind) -> Template:
+        return kind.root.copy() if kind.root else Template.fresh(kind.hash_seed or 0)
+
+    def _route(
+        self, forked: bool, sources: Sequence[Source], needed: Sequence[Step], rule: RankReadRule
+    ) -> Route:
+        route = Route(
+            StartMethod.FORK if forked else StartMethod.FRESH,
+            "" if forked else (self._forked_read if self._forked else None) or self._why,
+            per_rank=len(set(sources)) > 1,
+        )
+        left = [s for s in needed if any(s.key not in one.template.loaded for one in sources)]
+        if not left and not any(source.hash_seed for source in sources):
+            return route
+        hazard = next(filter(None, (self._loader.refusal(step, rule) for step in left)), None)
+        if hazard is None:
+            why = f"beyond the {MOST_BRANCHES} that get a template"
+            return dataclasses.replace(route, import_hazard=why)
+        if not hazard.opener:
+            return dataclasses.replace(route, import_hazard=hazard.text)
+        advice = (
+            f"{hazard.opener} opens a process group on import, so each rank of {{}} imported it "
+            "again; to start them in milliseconds, open the group in a fixture or a function"
+        )
+        reason = "" if forked else hazard.text
+        return Route(route.method, reason, import_hazard="see below", advice=(advice,))

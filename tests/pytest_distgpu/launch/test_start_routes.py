@@ -18,7 +18,7 @@ def spoiled(project):
 
 
 @pytest.mark.parametrize("name", ["test_clean", "test_thread", "test_reads", "test_copies"])
-def test_a_module_that_spoils_a_fork_is_imported_by_each_rank(spoiled, name):
+def test_ranks_are_sound_beside_a_module_that_spoils_a_fork(spoiled, name):
     assert spoiled[name].status == "passed", spoiled[name].text
 
 
@@ -30,7 +30,8 @@ def test_a_spoiled_fork_does_not_fail_the_run(spoiled):
     "words",
     [
         "start: fresh (thread 'holder' is running)\n",
-        "ranks import the tests (test_reads.py reads RANK on import)",
+        "ranks import the tests (test_copies.py reads the whole environment on import)",
+        "a template for each rank\n",
     ],
 )
 def test_the_summary_says_what_spoiled_the_fork(spoiled, words):

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ...._core.channel import readable
-from ...._core.messages import Finished, Note, Terminal, WantFixture, WantTerminal
+from ...._core.messages import Note, Terminal, WantFixture, WantTerminal
 from ...._launch.local import LocalRanks
 from ...._launch.plan import Host, LaunchPlan
 from . import agreement, network
@@ -64,7 +64,7 @@ class Follower:
 
     def run(self, plan: LaunchPlan, launcher: Launcher, host: Host) -> None:
         """Runs this node's ranks of the assigned test, until the leader ends the job."""
-        launcher.templates.ready_for(plan.steps, plan.policy)
+        launcher.templates.warm_up(plan)
         with contextlib.ExitStack() as stack:
             self.link.send(Ready(stack.enter_context(network.reserved_port())))
             if not isinstance(go := self._next(), Go):
@@ -74,7 +74,7 @@ class Follower:
                 started = stack.enter_context(launcher.start(plan, go.layout, _Notes(self.link)))
             self.link.send(Running())
             while self._pass_down(started.ranks):
-                self._pass_up(started.ranks, launcher, host)
+                self._pass_up(started.ranks, host)
 
     @contextlib.contextmanager
     def interruptible(self) -> Iterator[None]:
@@ -123,7 +123,7 @@ class Follower:
                 ranks.send(message.rank, message.message)
         return not self.link.ended
 
-    def _pass_up(self, ranks: LocalRanks, launcher: Launcher, host: Host) -> None:
+    def _pass_up(self, ranks: LocalRanks, host: Host) -> None:
         if self.link.is_congested:  # the ranks block on their pipes, as for a slow local reader
             readable([self.link.fileno()], _TICK)
             return
@@ -135,8 +135,6 @@ class Follower:
                 ranks.send(rank, Terminal(False))
             else:
                 self.link.send(Relayed(rank, message))  # type: ignore[arg-type]
-            if isinstance(message, Finished):
-                launcher.templates.learn(message.imported)
 
 
 class _Notes(Host):

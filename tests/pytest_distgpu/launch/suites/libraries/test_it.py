@@ -1,0 +1,108 @@
+"""`run()` and `run_script()` take libraries from a template, where that changes nothing."""
+
+import os
+import sys
+
+import imports_log
+import pytest
+import ranked
+import torch
+
+from pytest_distgpu import RankFailure, run, run_script
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write_and_run(source, *args, **modules):
+        for name, text in {"script": source, **modules}.items():
+            (tmp_path / f"{name}.py").write_text(text)
+        outputs = run_script(tmp_path / "script.py", *args, world_size=2)
+        return [output.stdout.strip() for output in outputs]
+
+    return write_and_run
+
+
+@pytest.mark.parametrize("turn", range(2))
+def test_a_library_that_the_function_refers_to(turn):
+    found = run(lambda comms: (ranked.LOCAL_RANK, os.getpid() == ranked.IMPORTED_BY), world_size=2)
+    assert found == [(0, False), (1, False)]
+    with open(os.path.join(os.path.dirname(imports_log.__file__), "imports.log")) as log:
+        assert len(log.readlines()) == 3  # here, and for each rank
+
+
+def test_an_import_that_the_function_starts_with():
+    def imported_here(comms):
+        import lazy
+
+        return os.getpid() == lazy.IMPORTED_BY
+
+    assert run(imported_here, world_size=2) == [False, False]
+
+
+def test_a_later_import_is_learned_from_a_deadlock():
+    def deadlock(comms):
+        print("first")
+        import configured  # noqa: F401
+
+        torch.distributed.recv(torch.ones(1), 1 - comms.rank)
+
+    with pytest.raises(RankFailure, match="deadlock"):
+        run(deadlock, world_size=2)
+    assert run(lambda comms: "configured" in sys.modules, world_size=2) == [True, True]
+
+
+@pytest.mark.parametrize("mode", ["a", "b"])
+def test_a_variable_that_the_caller_sets(monkeypatch, mode):
+    def read(comms):
+        import configured
+
+        return configured.MODE
+
+    monkeypatch.setenv("CONFIGURED_MODE", mode)
+    assert run(read, world_size=2) == [mode] * 2
+
+
+@pytest.mark.parametrize("turn", range(2))
+def test_a_variable_that_the_function_sets(turn):
+    def read(comms):
+        os.environ["CONFIGURED_MODE"] = "inside"
+        import configured
+
+        return configured.MODE
+
+    assert run(read, world_size=2) == ["inside"] * 2
+
+
+def test_a_module_beside_a_script(script):
+    source = "import os, helper\nprint(helper.PID == os.getpid(), helper.RANK)"
+    helper = "import os\nPID, RANK = os.getpid(), os.environ['RANK']"
+    assert script(source, helper=helper) == ["False 0", "False 1"]
+
+
+def test_a_module_that_was_edited(script):
+    for value in ("1", "22"):
+        assert script("import helper\nprint(helper.X)", helper=f"X = {value}") == [value] * 2
+
+
+@pytest.mark.parametrize(
+    "helper, printed",
+    [
+        ("print('hello', end=' ')\nX = 1", "hello 1"),
+        ("import argparse\nX = argparse.ArgumentParser().parse_known_args()[1]", "['given']"),
+        ("import torch\ntorch.manual_seed(5)\nX = 1", "1"),
+        ("import torch.distributed as dist\nX = dist.is_initialized()", "False"),
+    ],
+    ids=["prints", "parses arguments", "seeds", "asks for the group"],
+)
+def test_a_module_that_each_rank_must_import(script, helper, printed):
+    source = "import os, helper\nassert helper.PID == os.getpid()\nprint(helper.X)"
+    assert (
+        script(source, "given", helper=f"import os\nPID = os.getpid()\n{helper}") == [printed] * 2
+    )
+
+
+def test_what_a_module_changes_reaches_no_other_job(script):
+    source = "import helper, torch\nprint(torch.get_default_dtype())"
+    helper = "import torch\ntorch.set_default_dtype(torch.float64)"
+    assert script(source, helper=helper) == ["torch.float64"] * 2
+    assert run(lambda comms: torch.get_default_dtype(), world_size=1) == [torch.float32]
