@@ -35,12 +35,8 @@ class BackwardCheck:
     def __init__(
         self, comparator: Comparator, reference: Reference, run: ParallelRun, group: list[Any]
     ):
-        self._comparator, self._reference, self._run, self._group = (
-            comparator,
-            reference,
-            run,
-            group,
-        )
+        self._comparator, self._reference = comparator, reference
+        self._run, self._group = run, group
         whole = reference.run(group)
         comparator.dtypes.update(loss.dtype for loss in whole)
         self._whole_losses = [float(loss) for loss in whole]
@@ -122,7 +118,7 @@ class BackwardCheck:
             for index, wanted in enumerate(by_slice)
             if scalar_difference(self._losses[batch][index], wanted, self._loss_limit(wanted))
         ]
-        # Ranks may comparator a close case differently, but they must run the same batch.
+        # Ranks may judge a close case differently, but they must run the same batch.
         wrong = [case for cases in exchange.gather(own) for case in cases]
         if not wrong:
             return notes
