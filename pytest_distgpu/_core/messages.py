@@ -72,6 +72,7 @@ class Prepare:
     trial: bool  # try it in a throw-away fork first
     rank_reads: RankReadRule
     rank_readers: dict[str, Read]  # modules that are known to read the rank
+    gpus: int  # the answer for code that counts them, since asking the driver would spoil it
     timeout: float
     optional: bool = False  # an import that a job would make by itself, in the midst of its code
     seeded: bool = False  # other templates run it too, and must draw the same numbers

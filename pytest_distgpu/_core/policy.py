@@ -13,6 +13,7 @@ class Policy:
     torchrun_variables: bool = True  # ranks get RANK, WORLD_SIZE and the others
     may_span_nodes: bool = True  # under --distgpu-multinode
     may_reuse_ranks: bool = True  # under --distgpu-reuse
+    keep_ranks_for: str = ""  # consecutive tests that give one name share ranks, with their state
 
     # pytest in a rank.
     all_fixtures_per_rank: bool = False  # whatever their scope, and tmp_path too

@@ -47,6 +47,8 @@ class Launcher:
         self._settings = settings
         self._workers = workers
         self._pools = Pools()
+        self._owner = ""  # for whom the last job's ranks were to be kept
+        self._last_ready: ReadyTemplates | None = None
         self._claims = claims.Claims(shares_cores=workers > 1)
         self._jobs = itertools.count()
 
@@ -65,13 +67,17 @@ class Launcher:
     @contextlib.contextmanager
     def start(self, plan: LaunchPlan, layout: Layout, host: Host) -> Iterator[StartedRanks]:
         """Starts this machine's ranks of a job, and ends them on leaving."""
-        ready = self._ready(plan, layout)
+        owner = plan.policy.keep_ranks_for
+        # Loading more would outdate the kept ranks, and these must go on.
+        goes_on = owner and owner == self._owner and self._pools.kept and self._pools.kept.alive
+        ready = self._last_ready if goes_on and self._last_ready else self._ready(plan, layout)
+        self._owner, self._last_ready = owner, ready
         route = dataclasses.replace(ready.route, reused=plan.reuse)
         plan = dataclasses.replace(plan, steps=ready.steps)
         log.debug("%s: %s, %s, start: %s", plan.name, layout, plan.placement, route)
         with self._claim(plan, layout, host) as variables:
             read_once = [variables.get(name, os.environ.get(name)) for name in _READ_ONCE]
-            kind = layout, plan.placement, plan.policy.torchrun_variables, read_once
+            kind = layout, plan.placement, plan.policy.torchrun_variables, read_once, owner
             wants_group = plan.wants_group if plan.reuse else _can_connect_early(plan, layout)
             pool = self._pools.take(ready.sources, kind, plan.reuse, wants_group)
             with contextlib.ExitStack() as stack:
@@ -91,6 +97,10 @@ class Launcher:
         """Ends the ranks that were kept on GPUs, so that others can lease those."""
         if self._claims.gpus:
             self._pools.dismiss()
+        self._claims.release_gpus()
+
+    def end_kept_ranks(self) -> None:
+        self._pools.dismiss()
         self._claims.release_gpus()
 
     def close(self) -> None:

@@ -111,7 +111,8 @@ class Runner:
             steps=jobs.steps(item, self._boot),
             libraries=jobs.libraries_of(item),
             # A played node's disk lasts for one test, and libraries remember its path.
-            reuse=settings.reuse and policy.may_reuse_ranks and not wanted.needs.nodes,
+            reuse=bool(policy.keep_ranks_for)
+            or (settings.reuse and policy.may_reuse_ranks and not wanted.needs.nodes),
             wants_group=fixtures.uses_with_comms(item) or hasattr(item.function, DISTRIBUTED),
             failure_expected=pytest_private.xfail_covering(item, RankFailure("")) is not None,
             next_world_size=next_world_size,

@@ -31,6 +31,7 @@ class Rank:
     control: Channel
     pid: int
     log: Callable[[str], None]
+    keeps_state: bool = False  # set by a job that leaves groups and threads for the next on purpose
 
     def is_this_process(self) -> bool:
         return os.getpid() == self.pid

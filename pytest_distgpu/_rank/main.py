@@ -102,7 +102,7 @@ def _run(rank: Rank) -> Finished:
         rank.send(covered)
         _measuring.stop()
         _measuring = None
-    reusable = (
+    reusable = rank.keeps_state or (
         start.reuse
         and group.is_as_opened()
         and exits.handler_count() == handlers
@@ -110,7 +110,8 @@ def _run(rank: Rank) -> Finished:
         and not procfs.children()
     )
     _tell_imports(rank)
-    return Finished(code, reusable, reusable and bool(torch_private.open_groups()))
+    has_group = reusable and not rank.keeps_state and bool(torch_private.open_groups())
+    return Finished(code, reusable, has_group)
 
 
 def _load(rank: Rank) -> Job:

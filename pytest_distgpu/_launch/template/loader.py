@@ -10,6 +10,7 @@ from ..._core.debug import log
 from ..._core.environment import RANK_VARIABLES
 from ..._core.messages import Hazard, Prepare, Prepared, RankReadRule, Step
 from ..._rank.steps import ImportTorch
+from ..devices import inventory
 from .branches import Branch, Wish
 from .handle import Template
 
@@ -56,9 +57,7 @@ class Loader:
         """Has a root template run a step, if it has not. It is closed if that spoils it."""
         if step.key in root.loaded or not root.alive:
             return None
-        request = Prepare(
-            step, environment.current(), trial, rule, environment.rank_readers, _LOAD_LIMIT
-        )
+        request = _request(step, rule, trial)
         root.channel.send(request)
         return self._answer(root, request)
 
@@ -69,17 +68,10 @@ class Loader:
 
         Returns True if the ranks must be given their branches anew.
         """
-        request = Prepare(
-            step,
-            environment.current(),
-            # A trial doubles the time, and a branch is soon replaced. But it must not happen often.
-            self._spoiled_a_branch and not isinstance(step, ImportTorch),
-            rule,
-            environment.rank_readers,
-            _LOAD_LIMIT,
-            optional=optional,
-            seeded=not optional,
-        )
+        # A trial doubles the time, and a branch is soon replaced. But that must not happen often.
+        trial = self._spoiled_a_branch and not isinstance(step, ImportTorch)
+        request = _request(step, rule, trial)
+        request = dataclasses.replace(request, optional=optional, seeded=not optional)
         lacking = {b: wish for b, wish in reversed(ranks) if step.key not in b.template.loaded}
         for branch, wish in lacking.items():
             process_env = dataclasses.replace(request.process_env, env=dict(wish.env))
@@ -112,3 +104,8 @@ class Loader:
         if prepared.spoiled:
             template.close()
         return prepared
+
+
+def _request(step: Step, rule: RankReadRule, trial: bool) -> Prepare:
+    readers, gpus = environment.rank_readers, len(inventory.take().gpus)
+    return Prepare(step, environment.current(), trial, rule, readers, gpus, _LOAD_LIMIT)

@@ -9,7 +9,7 @@ import signal
 import socket
 import sys
 
-from ..._core import environment, procfs
+from ..._core import environment, procfs, torch_private
 from ..._core.channel import Channel, readable
 from ..._core.debug import log
 from ..._core.messages import Hazard, Prepare, Prepared
@@ -35,7 +35,7 @@ def prepare(request: Prepare, cancelled: int) -> Prepared:
 def _attempt(request: Prepare) -> Prepared:
     watch, before, raised = ImportWatch(request), dict(os.environ), None
     try:
-        with watch.watching():
+        with torch_private.gpus_counted_as(request.gpus), watch.watching():
             steps.run_once(request.step, seeded=request.seeded)
     except BaseException as error:
         log.debug("loading %s raised", request.step.key, exc_info=True)

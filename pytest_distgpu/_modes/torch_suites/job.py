@@ -40,7 +40,7 @@ class SuiteJob:
     def run(self, rank: Rank) -> int:
         try:
             item = self.item.prepare(rank)
-            self._resemble_a_spawned_process(rank)
+            resemble_a_spawned_process(rank, self.start_method)
             attempt = _Attempt(self, item, rank)
         except BaseException as error:
             rank.report(errors.outcome_of("setup", error))
@@ -50,18 +50,50 @@ class SuiteJob:
         rank.report(PhaseDone("teardown", "passed"))
         return code
 
-    def _resemble_a_spawned_process(self, rank: Rank) -> None:
-        import torch.distributed
 
-        multiprocessing.current_process().name = f"process {rank.start.rank}"
-        multiprocessing.set_start_method(self.start_method, force=True)
-        # torch reads TORCH_DISTRIBUTED_DEBUG on import, and setUp may have set it since.
-        torch.distributed.set_debug_level_from_env()  # type: ignore[attr-defined]
-        # pytest's filters, such as `-W error`, never reach a process that torch starts.
-        warnings.resetwarnings()
-        for kind in (DeprecationWarning, PendingDeprecationWarning, ImportWarning, ResourceWarning):
-            warnings.simplefilter("ignore", kind)
-        warnings._processoptions(sys.warnoptions)  # type: ignore[attr-defined]
+def resemble_a_spawned_process(rank: Rank, start_method: str | None) -> None:
+    import torch.distributed
+
+    multiprocessing.current_process().name = f"process {rank.start.rank}"
+    multiprocessing.set_start_method(start_method, force=True)
+    # torch reads TORCH_DISTRIBUTED_DEBUG on import, and setUp may have set it since.
+    torch.distributed.set_debug_level_from_env()  # type: ignore[attr-defined]
+    # pytest's filters, such as `-W error`, never reach a process that torch starts.
+    warnings.resetwarnings()
+    for kind in (DeprecationWarning, PendingDeprecationWarning, ImportWarning, ResourceWarning):
+        warnings.simplefilter("ignore", kind)
+    warnings._processoptions(sys.warnoptions)  # type: ignore[attr-defined]
+
+
+def failure(
+    item: pytest.Function,
+    rank: Rank,
+    error: BaseException,
+    message: str | None = None,
+    stranded: bool = False,
+) -> PhaseDone:
+    """A failed call, with pytest's report of it. Under `--pdb`, the debugger opens first."""
+
+    def again() -> None:
+        __tracebackhide__ = True
+        raise error
+
+    described = errors.describe(error, message=message)
+    if stranded:
+        described = dataclasses.replace(described, stranded=True)
+    context = error.__context__
+    call = pytest.CallInfo.from_call(again, "call")
+    error.__context__ = context  # raising has chained it to the exit that it led to
+    report = pytest.TestReport.from_item_and_call(item, call)
+    serialized = protocol.serialized(item.config, report)
+    if not described.stranded:
+        protocol.post_mortem(item, rank, call, report)
+    xfail = str(error) if isinstance(error, pytest.xfail.Exception) else None
+    return PhaseDone("call", "failed", error=described, xfail=xfail, report=serialized)
+
+
+def exit_code(stop: SystemExit) -> int:
+    return stop.code % 256 if isinstance(stop.code, int) else int(stop.code is not None)
 
 
 class _Attempt:
@@ -121,7 +153,7 @@ class _Attempt:
 
     def _code(self, error: BaseException) -> int:
         if isinstance(error, SystemExit):
-            return error.code % 256 if isinstance(error.code, int) else int(error.code is not None)
+            return exit_code(error)
         skipped = errors.outcome_of("call", error).outcome == "skipped"
         return self._harness.skip_code if skipped else 1
 
@@ -149,23 +181,8 @@ class _Attempt:
         return self._failure(error, f"exited with code {code}{early}")
 
     def _failure(self, error: BaseException, message: str | None = None) -> PhaseDone:
-        def again() -> None:
-            __tracebackhide__ = True
-            raise error
-
-        item = self._item
-        described = errors.describe(error, message=message)
-        if self._test_passed:  # `_run` waits for peers that may have skipped or failed
-            described = dataclasses.replace(described, stranded=True)
-        context = error.__context__
-        call = pytest.CallInfo.from_call(again, "call")
-        error.__context__ = context  # raising has chained it to the exit that it led to
-        report = pytest.TestReport.from_item_and_call(item, call)
-        serialized = protocol.serialized(item.config, report)
-        if not described.stranded:
-            protocol.post_mortem(item, self._rank, call, report)
-        xfail = str(error) if isinstance(error, pytest.xfail.Exception) else None
-        return PhaseDone("call", "failed", error=described, xfail=xfail, report=serialized)
+        # Once the test has passed, `_run` waits for peers that may have skipped or failed.
+        return failure(self._item, self._rank, error, message, stranded=self._test_passed)
 
     def _tell(self, done: PhaseDone) -> None:
         duration, value = clock() - self._began, pickle.dumps(self._sent)

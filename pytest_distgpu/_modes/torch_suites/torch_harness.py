@@ -8,8 +8,9 @@ import inspect
 import linecache
 import logging
 import sys
+import tempfile
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import pytest
@@ -24,6 +25,13 @@ _METHODS = {
     "_run": ["rank", "test_name", "file_name", "parent_pipe", "kwargs"],
     "join_or_run": ["self", "fn"],
     "run_test": ["self", "test_name", "parent_pipe"],
+}
+_CONTINUOUS_METHODS = {
+    "_init_pg": ["rank", "world_size", "rdvz_file"],
+    "_run_test_given_id": ["test_id", "kwargs"],
+    "_spawn_processes": ["world_size"],
+    "_worker_loop": ["rank", "world_size", "rdvz_file", "task_queue", "completion_queue"],
+    "_worker_run_main_wait": ["self", "fn"],
 }
 _GPU_SKIPS = ("multi-gpu", "no_cuda", "no_accelerator")
 _SEEDING = ("torch._dynamo.eval_frame", "torch.cuda", "torch.random", "torch.xpu")
@@ -44,11 +52,17 @@ class Harness:
             raise shapes.unknown_torch("--distgpu-torch-suites", missing, "on torch's own launcher")
         self._module = module
         self.base = base
+        continuous = getattr(module, "MultiProcContinuousTest", None)  # an older torch has none
+        self.continuous = Continuous(continuous) if continuous else None
         self.error_code: int = base.TEST_ERROR_EXIT_CODE
         skips = module.TEST_SKIPS
         self.skip_code: int = skips["generic"].exit_code
         self.skips: dict[int, str] = {skip.exit_code: skip.message for skip in skips.values()}
         self.gpu_skips = {s.exit_code for name, s in skips.items() if name.startswith(_GPU_SKIPS)}
+
+    def continues(self, cls: Any) -> bool:
+        """Whether it is a subclass of `MultiProcContinuousTest`."""
+        return self.continuous is not None and issubclass(cls, self.continuous.base)
 
     def timeout(self, case: Any) -> float:
         return float(self._module.get_timeout(case.id()))
@@ -103,10 +117,67 @@ class Harness:
         """What torch's harness calls in a process, less the words that our report has anyway."""
         __tracebackhide__ = True
         self._module.logger.addFilter(_is_no_traceback)
-        sys.modules["torch.testing._internal.common_utils"].__dict__.update(
-            PRINT_REPRO_ON_FAILURE=False
-        )
+        _print_no_repro()
         cls._run(*arguments, **keywords)
+
+
+class Continuous:
+    """torch's `MultiProcContinuousTest`."""
+
+    def __init__(self, base: Any) -> None:
+        self.base = base
+        self._unknown = [
+            name
+            for name, parameters in _CONTINUOUS_METHODS.items()
+            if shapes.parameters(getattr(base, name, None)) != parameters
+        ]
+
+    def obstacle(self, cls: Any) -> str | None:
+        """Why our ranks cannot stand for the class's workers, if they cannot."""
+        if self._unknown:
+            return f"comes from a torch whose {self._unknown[0]} we do not know"
+        if inspect.getattr_static(cls, "_worker_loop") is not vars(self.base)["_worker_loop"]:
+            return "runs its workers in its own way"
+        return None
+
+    @contextlib.contextmanager
+    def spawning_by(self, cls: Any, start: Callable[[int], None]) -> Iterator[None]:
+        """For `cls` alone, `start` is given the size in place of torch's starting processes."""
+        plain = vars(self.base)["_spawn_processes"].__func__
+
+        def spawn(kind: Any, world_size: int) -> None:
+            __tracebackhide__ = True
+            if kind is cls:
+                start(int(world_size))
+            else:
+                plain(kind, world_size)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(self.base, "_spawn_processes", classmethod(spawn))
+            yield
+
+    def install_workers(self, cls: Any, workers: Sequence[object]) -> None:
+        cls.processes, cls.task_queues, cls.completion_queues = (list(workers) for _ in range(3))
+        with tempfile.NamedTemporaryFile(delete=False) as file:  # for tearDownClass to remove
+            cls.rdvz_file = file.name
+
+    def forget_workers(self, cls: Any) -> None:
+        """Has the class, or a subclass, start new ones if it runs again."""
+        cls._processes_spawned = False
+
+    def open(self, cls: Any, rank: int, world_size: int, file: str) -> None:
+        __tracebackhide__ = True
+        _print_no_repro()
+        cls.rank, cls.world_size = rank, world_size
+        cls._init_pg(rank, world_size, file)
+
+    def run(self, cls: Any, test_id: str) -> None:
+        __tracebackhide__ = True
+        cls._run_test_given_id(test_id)
+
+
+def _print_no_repro() -> None:
+    vars(sys.modules["torch.testing._internal.common_utils"])["PRINT_REPRO_ON_FAILURE"] = False
 
 
 def harness() -> Harness | None:
