@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
@@ -18,6 +19,7 @@ from .operators import is_faking
 _Base = torch._C.TensorBase
 _parse_to = torch._C._nn._parse_to
 _NO_OVERRIDE = torch._C._disabled_torch_function_impl
+_FROM_PYTHON = torch.overrides.handle_torch_function.__code__
 _FOLLOW_SELF = {_Base.new, _Base.new_tensor}
 # These fill a CPU tensor where no mode sees it, or may return their argument.
 _FROM_DATA = {
@@ -47,7 +49,9 @@ class FunctionMode(TorchFunctionMode):
         if types and _subclass_answers(types):
             return NotImplemented  # so that this mode is on in the subclass's code
         kwargs = kwargs or {}
-        if type(func) is FunctionType and not hasattr(func, "_simulates"):
+        # C++ reports a method such as unflatten() by the Python function that has just called it.
+        in_python = type(func) is FunctionType and sys._getframe(1).f_code is _FROM_PYTHON
+        if in_python and not hasattr(func, "_simulates"):
             return self._inside(func, types, args, kwargs)
         outer, thread.arguments = thread.arguments, args
         try:
@@ -73,12 +77,8 @@ class FunctionMode(TorchFunctionMode):
 def _subclass_answers(types: Any) -> bool:
     for kind in types:
         if kind is not torch.Tensor and kind.__torch_function__ is not _NO_OVERRIDE:
-            return not torch._C._is_torch_function_all_disabled() and _subclasses_enabled()
+            return bool(torch._C._is_torch_function_enabled())
     return False
-
-
-def _subclasses_enabled() -> bool:
-    return bool(torch._C._is_torch_function_enabled())
 
 
 @contextlib.contextmanager
