@@ -106,13 +106,17 @@ def assert_parity(
     batching.check(data, split.slices, accumulate)
     batching.require_varied(data, split.slices)
 
+    is_data_parallel_only = data_parallel is True and forward_backward is None
     with torch.enable_grad(), contextlib.ExitStack() as settings:
         reference = Reference(model, loss_fn)
-        wrapped, found, weights = layout.wrap(model, parallelize, reference.weights())
+        wrapped, found, weights = layout.wrap(
+            model, parallelize, reference.weights(), is_data_parallel_only=is_data_parallel_only
+        )
         if any(p.is_cuda for module in (model, wrapped.module) for p in module.parameters()):
             settings.enter_context(exact_kernels())
         both_passes = forward_backward or functools.partial(backward, loss_fn)
-        run = ParallelRun(wrapped, found, split, both_passes, forward_backward is not None)
+        is_custom = forward_backward is not None
+        run = ParallelRun(wrapped, found, split, both_passes, is_custom, is_data_parallel_only)
         trainer = Trainer(Comparator(model, rtol, atol), reference, run, optimizer)
         trainer.reject_optimizer_of(model)
         trainer.check_start(weights)

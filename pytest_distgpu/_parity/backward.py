@@ -92,18 +92,42 @@ class BackwardCheck:
             cause = noise or report.batch_statistics(reference.model)
             self._raise_if_any(found, cause or (report.NOT_A_MEAN if blameless else None))
 
-        notes = [noise]
         if by_loss:
-            notes += self._explain_loss(sliced, means)
-        elif len(self._group) > 1 and run.is_custom and not run.wrapped.can_skip_sync:
-            notes.append(report.SYNC_IN_EVERY_BATCH)
-        if by_loss or comparator.given_atol is None:
-            self._raise_if_any(remaining, *notes)
-        if by_loss or comparator.given_atol is not None:
-            self._raise_if_any(found, *notes)
+            notes = self._explain_loss(sliced, means)
+            self._raise_if_any(remaining, noise, *notes)
+            self._raise_if_any(found, noise, *notes)
+        else:
+            wrong = remaining if comparator.given_atol is None else found
+            self._raise_if_any(wrong, noise, *self._explain_gradients(wrong))
 
     def _raise_if_any(self, found: list[Difference], *notes: str | None) -> None:
         self._comparator.raise_if_any(found, *notes, backward_order=self._reference.backward_order)
+
+    def _explain_gradients(self, wrong: list[Difference]) -> list[str | None]:
+        """Returns notes on gradients that are wrong though the loss agreed. Collective.
+
+        An untrained model's loss barely depends on its outputs, so a wrong forward pass often shows
+        first in the gradients. It spoils even those of the weight and bias nearest the loss.
+        """
+        reference, run = self._reference, self._run
+        nearest = reference.backward_order[:2]
+        if exchange.on_any_rank(any(difference.parameter in nearest for difference in wrong)):
+            last = run.split.slices - 1
+            allowed = self._loss_limit(self._losses[0][last]) * _ZERO_SHARE
+            allowed = exchange.gather(allowed)[0]  # the ranks must decide alike
+            trace = run.trace(
+                self._group[0], self._by_rank[0], last, allowed, reference, self._comparator
+            )
+            notes: list[str | None] = []
+            if trace.mixes_slices:
+                notes.append(report.slices_are_mixed(run.split))
+            if trace.border and trace.border.first is not None:
+                notes += [report.FORWARD_DIFFERS, str(trace.border)]
+            if notes:
+                return notes
+        if len(self._group) > 1 and run.is_custom and not run.wrapped.can_skip_sync:
+            return [report.SYNC_IN_EVERY_BATCH]
+        return []
 
     def _explain_loss(self, sliced: SlicedStep, means: list[float]) -> list[str | None]:
         """Returns notes on where the first wrong loss comes from. Collective."""
@@ -124,13 +148,19 @@ class BackwardCheck:
             return notes
         # Its last wrong slice, since under a causal mask the first depends on no other.
         batch, index, allowed = min(wrong, key=lambda case: (case[0], -case[1]))
-        located, maybe_precision = self._run.explain(
+        trace = self._run.trace(
             self._group[batch], self._by_rank[batch], index, allowed, reference, comparator
         )
+        if not trace.repeats:
+            return [*notes, report.NOT_REPEATED]
+        border = str(trace.border) if trace.border else None
+        if trace.mixes_slices:
+            return [*notes, report.slices_are_mixed(self._run.split), border]
+        maybe_precision = trace.is_narrower or border is None
         is_close = not self._compare_losses(self._losses, means, 0.02)
         if maybe_precision and is_close and comparator.step == 1 and comparator.given_rtol is None:
             notes = notes or [report.LOWER_PRECISION]
-        return notes + located
+        return [*notes, border]
 
     def _loss_limit(self, expected: float) -> float:
         return self._loss_floor + self._comparator.rtol * abs(expected)

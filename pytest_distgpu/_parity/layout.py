@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from . import exchange, report
-from .compare import Shard, dense, first_names, is_inexact
+from .compare import Shard, dense, difference, first_names, is_inexact
 from .probe import Placement, ProbeResult, probe
 from .wrappers import Tensors, WrappedModel
 
@@ -88,11 +88,16 @@ class Layout:
 
 
 def wrap(
-    model: nn.Module, parallelize: Callable[[Any], Any], weights: Mapping[str, torch.Tensor]
+    model: nn.Module,
+    parallelize: Callable[[Any], Any],
+    weights: Mapping[str, torch.Tensor],
+    *,
+    is_data_parallel_only: bool,
 ) -> tuple[WrappedModel, Layout, list[Shard]]:
     """Parallelizes a copy of `model`, and returns it with its layout and weights. Collective.
 
     `weights` are the reference's. Raises a ParityError unless each of their elements has a copy.
+    A wrapper that is data-parallel only may have parameters of its own, which are not compared.
     """
     names = first_names(model)
     wrapped = WrappedModel(copy.deepcopy(model), parallelize)
@@ -107,11 +112,15 @@ def wrap(
     readable = not misshapen and all(name in plain for name in weights)
     if readable and not wrapped.has_parity_state:
         readable = not _is_rearranged([local[plain[name]] for name in weights], weights)
+        if not is_data_parallel_only:  # any other parameter may be one more copy, as of a tied one
+            readable &= {id(local[p.local_name]) for p in placements} == set(
+                map(id, local.values())
+            )
 
-    altered: list[str] = []
     if not exchange.on_any_rank(not readable):
         layout = Layout(placements, names, is_whole=True)
         return wrapped, layout, layout.shards(local)
+    altered: list[str] = []
     if exchange.on_any_rank(not wrapped.has_parity_state):
         del wrapped, local
         result = probe(model, parallelize)
@@ -127,9 +136,17 @@ def wrap(
             for name, shape in found:
                 raise report.misshapen(name, rank, shape, list(weights[names[name]].shape))
         layout = Layout(placements, names, is_whole=False)
+    shards = layout.shards(local)
     if unheld := layout.unheld(weights):
+        # A weight that is stored less one, as some norms do, reads as its neighbour's index.
+        altered += [
+            shard.local_name
+            for shard in shards
+            if layout.is_probed
+            and difference(shard.values, model.get_parameter(shard.name), 0.0, shard.index)
+        ]
         raise report.unheld(unheld, [name for own in exchange.gather(altered) for name in own])
-    return wrapped, layout, layout.shards(local)
+    return wrapped, layout, shards
 
 
 def _is_rearranged(local: Sequence[Any], weights: Mapping[str, torch.Tensor]) -> bool:

@@ -121,7 +121,7 @@ def locate(
     expected: Mapping[str, Outputs],
     split: DataSplit,
     comparator: Comparator,
-) -> str | None:
+) -> report.OutputBorder | None:
     """Says between which modules the outputs start to differ, if any were seen. Collective."""
     found = _match_all(actual, expected, split, comparator)
     matches = {path: found[path] for path in expected if path in found}
@@ -137,7 +137,7 @@ def locate(
         elif not harmless.issuperset(expected[path].nodes):
             first = path
             break
-    return report.output_border(
+    return report.OutputBorder(
         last,
         first,
         as_sum=last is not None and matches[last] is _Match.EQUAL_AS_SUM,

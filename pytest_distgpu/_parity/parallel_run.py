@@ -1,4 +1,4 @@
-"""Runs the wrapped model on a slice, collects the ranks' losses, and explains a wrong one."""
+"""Runs the wrapped model on a slice, collects the ranks' losses, and traces a wrong one."""
 
 from __future__ import annotations
 
@@ -23,6 +23,16 @@ ByRank = Sequence[float | None]  # a rank may have no loss, as in a pipeline
 
 
 @dataclass(frozen=True)
+class Trace:
+    """What running a batch again showed. It is the same on all ranks."""
+
+    repeats: bool = True  # the loss was what it had been
+    border: report.OutputBorder | None = None
+    mixes_slices: bool = False  # a rank's loss depends on the samples of another slice
+    is_narrower: bool = False  # some output has a lower precision than any of the reference's
+
+
+@dataclass(frozen=True)
 class ParallelRun:
     """The wrapped model, and all that it takes to run it."""
 
@@ -31,6 +41,7 @@ class ParallelRun:
     split: DataSplit
     forward_backward: Callable[[Any, Any], object]
     is_custom: bool  # the caller gave forward_backward
+    is_data_parallel_only: bool  # the caller gave neither that nor data_parallel
 
     def losses(self, group: list[Any], step: int) -> list[ByRank]:
         """Accumulates the gradients of one step's batches, and returns their losses. Collective."""
@@ -43,7 +54,7 @@ class ParallelRun:
             self._require_losses(by_rank, step)
         return list(by_batch)
 
-    def explain(
+    def trace(
         self,
         batch: Any,
         losses: ByRank,
@@ -51,28 +62,29 @@ class ParallelRun:
         allowed: float,
         reference: Reference,
         comparator: Comparator,
-    ) -> tuple[list[str | None], bool]:
-        """Runs a batch whose loss was wrong again, to find out why. Collective.
+    ) -> Trace:
+        """Runs a batch that went wrong again, to look for a fault in its forward pass. Collective.
 
-        Returns notes for the error, and whether they leave a lower precision as a likely cause.
+        This spoils the gradients. The loss of `wrong_slice` has changed if it moves by `allowed`.
         """
+        ranks = self.split.ranks_of(wrong_slice)
         modules = outputs.counterparts(self.wrapped, self.layout, reference.model)
         with outputs.recording(modules, skip_forwarded=True) as actual:
             again = self._try_again(batch, self.split.own_slice)
         if again is None:
-            return [], True
-        if _changed(losses, again, self.split.ranks_of(wrong_slice), allowed):
-            return [report.NOT_REPEATED], False
+            return Trace()
+        if _changed(losses, again, ranks, allowed):
+            return Trace(repeats=False)
         with outputs.recording(reference.model.named_modules()) as expected:
             reference.rerun([batch], 1)
         border = outputs.locate(actual, expected, self.split, comparator)
 
         if self.split.slices > 1 and comparator.step == 1:
             alike = self._try_again(batch, wrong_slice)
-            if alike and _changed(losses, alike, self.split.ranks_of(wrong_slice), allowed):
-                return [report.slices_are_mixed(self.split), border], False
-        narrower = _coarsest(actual) > _coarsest(expected)
-        return [border], border is None or exchange.on_any_rank(narrower)
+            if alike and _changed(losses, alike, ranks, allowed):
+                return Trace(border=border, mixes_slices=True)
+        is_narrower = exchange.on_any_rank(_coarsest(actual) > _coarsest(expected))
+        return Trace(border=border, is_narrower=is_narrower)
 
     def _run(self, batch: Any, index: int) -> float | str | None:
         """Returns the loss of one slice, None, or a description of what came instead."""

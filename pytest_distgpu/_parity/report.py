@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import nn
@@ -52,6 +53,10 @@ NOT_COPIES = (
     "for weights that are cut, moved or padded, but not for those that are rescaled, cast to a "
     f"narrower dtype, or taken from anywhere but the argument. {PARITY_STATE}"
 )
+CHANGED_WEIGHTS = (
+    f"The module does not start with plain copies of the model's weights. {PARITY_STATE}"
+)
+FORWARD_DIFFERS = "The forward pass is already wrong, though by too little to show in the loss."
 NOT_REPEATED = (
     "The same batch gave another loss when it ran again, so look for state that outlives a forward "
     "pass, or for a race."
@@ -158,19 +163,28 @@ def gradient_border(backward_order: Sequence[str], wrong: Collection[str | None]
     return "\n".join(["The gradients, from the loss back to the input:", *lines])
 
 
-def output_border(last: str | None, first: str | None, *, as_sum: bool, reordered: bool) -> str:
-    """Names the last module whose output agreed and the first whose output did not."""
+@dataclass(frozen=True)
+class OutputBorder:
+    """The last module whose output agreed, and the first whose output did not."""
 
-    def named(path: str | None, absent: str) -> str:
-        return absent if path is None else repr(path) if path else "the model itself"
+    last: str | None
+    first: str | None
+    as_sum: bool
+    reordered: bool
 
-    agreed = named(last, "none") + ", but only once it is summed over the ranks" * as_sum
-    differs = named(first, "none, so look at how the loss is computed from the output")
-    return (
-        "The modules' outputs, from the input to the loss:\n"
-        f"  last that agrees:    {agreed}\n"
-        f"  first that differs:  {differs}{', which has its values in another order' * reordered}"
-    )
+    def __str__(self) -> str:
+        def named(path: str | None, absent: str) -> str:
+            return absent if path is None else repr(path) if path else "the model itself"
+
+        agreed = named(self.last, "none")
+        agreed += ", but only once it is summed over the ranks" * self.as_sum
+        differs = named(self.first, "none, so look at how the loss is computed from the output")
+        differs += ", which has its values in another order" * self.reordered
+        return (
+            "The modules' outputs, from the input to the loss:\n"
+            f"  last that agrees:    {agreed}\n"
+            f"  first that differs:  {differs}"
+        )
 
 
 def slice_without_loss(step: int, ranks: Sequence[int], split: DataSplit) -> ParityError:

@@ -19,6 +19,8 @@ __tracebackhide__ = True
 
 # A float32 norm over millions of elements depends on how they are split, far more than a product.
 _NORM_SLACK = 20
+# It takes this many elements for that to reach the default tolerance, even if all are equal.
+_ELEMENTS_PER_SLACK = 25_000
 
 
 class Trainer:
@@ -56,7 +58,9 @@ class Trainer:
     def check_start(self, shards: Sequence[Shard]) -> None:
         """Compares the weights that the wrapped model starts with. Collective."""
         expected = self._reference.weights()
-        note = report.NOT_COPIES if self._run.layout.is_probed else None
+        note = None
+        if not self._run.wrapped.has_parity_state:
+            note = report.NOT_COPIES if self._run.layout.is_probed else report.CHANGED_WEIGHTS
         if unequal := [name for name in self._reference.unequal_at_start if name in expected]:
             note = report.unequal_at_start(unequal)
         self._check_weights(shards, expected, note)
@@ -93,7 +97,12 @@ class Trainer:
         wanted = float(nn.utils.clip_grad_norm_(self._reference.model.parameters(), max_norm))
         norm = wrapped.clip(max_norm)
         slack = _NORM_SLACK if comparator.given_rtol is None and comparator.rtol < 1e-3 else 1
-        allowed = comparator.atol + slack * comparator.rtol * wanted
+        norm_slack: float = slack
+        if not self._run.is_data_parallel_only:
+            # The shards that a wrong norm leaves out may be a thousandth of it, or less.
+            elements = sum(p.numel() for p in self._reference.parameters.values())
+            norm_slack = min(slack, max(1, elements / _ELEMENTS_PER_SLACK))
+        allowed = comparator.atol + norm_slack * comparator.rtol * wanted
         found = []
         if norm is not None and (detail := scalar_difference(float(norm), wanted, allowed)):
             found.append(Difference("the gradient norm", detail))

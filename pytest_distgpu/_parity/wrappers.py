@@ -78,7 +78,7 @@ class WrappedModel:
         if not isinstance(module, nn.Module):
             raise TypeError(
                 f"parallelize returned {type(module).__name__}, not a module. Return the model "
-                "to train, also when it was changed in place."
+                "to train, also when it was changed in place. Put several in an nn.ModuleList."
             )
         self.module = module
         self.has_parity_state = hasattr(module, "parity_state")
@@ -172,6 +172,8 @@ class WrappedModel:
         copies: dict[torch.Tensor, torch.Tensor | None] = {}
         found = {}
         for name, parameter in self.module.named_parameters(remove_duplicate=False):
+            if parameter.is_meta:  # as are the layers that a stage has given up
+                continue
             if parameter not in copies:
                 copies[parameter] = _whole(pick(parameter))
             found[tidy_name(name)] = copies[parameter]

@@ -78,6 +78,27 @@ def test_a_copy_that_is_not_updated_is_caught(with_comms):
         check(Shuffled, optimizer=lambda params: torch.optim.SGD(params, next(rates)))
 
 
+def test_a_further_copy_beside_the_whole_parameters_is_compared(with_comms):
+    def parallelize(model):
+        model[2].spare = nn.Parameter(model[2].bias.detach().clone())
+        return model
+
+    with pytest.raises(ParityError, match=r"(?s)gradient of '2.bias'.*holds it in '2.spare'"):
+        check(parallelize)
+
+
+def test_a_data_parallel_wrapper_may_have_parameters_of_its_own(with_comms):
+    calls = []
+
+    def parallelize(model):
+        calls.append(model)
+        model.scale = nn.Parameter(torch.ones(()), requires_grad=False)
+        return nn.parallel.DistributedDataParallel(model)
+
+    assert_parity(nn.Linear(2, 2), parallelize, torch.randn(1, 4, 2), lambda m, x: m(x).mean())
+    assert len(calls) == 1
+
+
 def test_a_parameter_that_no_rank_holds_is_named(with_comms):
     def parallelize(model):
         model[2].bias = None
@@ -117,6 +138,24 @@ def test_weights_that_are_not_plain_copies_point_to_parity_state(with_comms, cha
         check(parallelize)
 
 
+def test_a_whole_weight_that_is_rescaled_points_to_parity_state(with_comms):
+    def parallelize(model):
+        model[0].weight.detach().mul_(0.5)
+        return model
+
+    with pytest.raises(ParityError, match=r"(?s)^step 0.*'0.weight'.*plain copies.*parity_state"):
+        check(parallelize)
+
+
+def test_a_weight_that_is_stored_less_one_is_said_to_be_no_copy(with_comms):
+    def parallelize(model):
+        model[2].bias.detach().sub_(1)
+        return Shuffled(model)
+
+    with pytest.raises(ParityError, match=r"The weights in 'flat' are not plain copies"):
+        check(parallelize)
+
+
 def test_ranks_that_were_not_seeded_alike_are_told_so(with_comms):
     with pytest.raises(ParityError, match=r"(?s)^step 0 .* on rank 1\n.*torch.manual_seed"):
         check(Shuffled, seed=with_comms.rank)
@@ -136,6 +175,10 @@ def run_on_rank_zero(module, batch):
 
 def test_a_rank_may_hold_nothing(with_comms):
     check(all_on_rank_zero, forward_backward=run_on_rank_zero)
+
+
+def test_a_rank_does_not_hold_what_it_moved_to_the_meta_device(with_comms):
+    check(lambda m: m.to("meta") if with_comms.rank else m, forward_backward=run_on_rank_zero)
 
 
 def test_parity_state_may_return_only_what_the_rank_holds(with_comms):
@@ -163,6 +206,17 @@ def test_parity_state_must_return_whole_tensors(with_comms):
 def test_clipping_that_sees_only_local_shards_is_explained(with_comms):
     with pytest.raises(ParityError, match=r"(?s)the gradient norm.*no method clip_grad_norm_"):
         check(all_on_rank_zero, forward_backward=run_on_rank_zero, max_norm=0.1)
+
+
+def test_a_norm_that_misses_a_small_share_of_the_gradients_is_caught(with_comms):
+    def parallelize(model):
+        model.clip_grad_norm_ = lambda top: (
+            0.9995 * nn.utils.clip_grad_norm_(model.parameters(), top)
+        )
+        return model
+
+    with pytest.raises(ParityError, match=r"^step 1: the gradient norm differs"):
+        check(parallelize, max_norm=1.0)
 
 
 def test_a_sync_that_runs_in_every_batch_of_a_step_is_explained(with_comms):

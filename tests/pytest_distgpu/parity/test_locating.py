@@ -66,3 +66,48 @@ def test_features_that_are_gathered_in_the_wrong_order(with_comms):
 def test_a_fault_that_does_not_come_back(with_comms):
     errors = iter([1])
     assert "another loss when it ran again" in report_for((2, lambda y: y + next(errors, 0)))
+
+
+def report_for_flat_loss(parallelize, data_parallel=False):
+    """The loss is mostly a constant, like that of an untrained language model."""
+    torch.manual_seed(0)
+    with pytest.raises(ParityError) as caught:
+        assert_parity(
+            nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)),
+            parallelize,
+            [torch.randn(4, 4)],
+            lambda model, batch: 1 + 2e-4 * model(batch).square().mean(),
+            data_parallel=data_parallel,
+        )
+    report = " ".join(str(caught.value).split())
+    assert report.startswith("step 1: the gradient of '2.")
+    return report
+
+
+def test_a_wrong_forward_pass_is_located_even_if_the_loss_agrees(with_comms):
+    def parallelize(model):
+        model[1].register_forward_hook(lambda module, inputs, y: 1.01 * y)
+        return model
+
+    report = report_for_flat_loss(parallelize)
+    assert "The forward pass is already wrong" in report
+    assert report.endswith("agrees: '0' first that differs: '1'")
+
+
+def test_a_sound_forward_pass_is_not_blamed_for_wrong_gradients(with_comms):
+    report = report_for_flat_loss(lambda model: model, data_parallel=True)
+    assert "forward pass" not in report
+    assert "data_parallel" not in report
+
+
+def test_model_parallelism_is_pointed_out_even_if_the_loss_agrees(with_comms):
+    def average(module, inputs, y):
+        total = y.detach().clone()
+        dist.all_reduce(total)
+        return y + (total / 2 - y.detach())
+
+    def parallelize(model):
+        model[1].register_forward_hook(average)
+        return model
+
+    assert "Pass data_parallel=False" in report_for_flat_loss(parallelize, data_parallel=True)
