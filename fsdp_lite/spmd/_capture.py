@@ -146,6 +146,7 @@ def _user_line(error: BaseException) -> str:
     libraries = (Path(torch.__file__).parent, Path(__file__).parent)
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         generated = frame.filename.startswith("<") and frame.name == "wrapped"
-        if not generated and not any(map(Path(frame.filename).is_relative_to, libraries)):
+        in_mode = frame.name in ("__torch_function__", "__torch_dispatch__")
+        if not (generated or in_mode or any(map(Path(frame.filename).is_relative_to, libraries))):
             return f" at {frame.filename}:{frame.lineno}"
     return ""

@@ -8,16 +8,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._check import call_sites, regions
+from .._check import call_sites, races, regions
 from .._core.stacks import short_path
 from .memory import Memory
 from .streams import order
 
 Site = tuple[str, str, int]  # the operator, and the user's file and line
+_WHOLE = "whole"
 
 
-class StreamRace(RuntimeError):
-    """Two streams use the same memory, one of them to write, and nothing orders them."""
+class StreamRace(BaseException):
+    """Two streams use the same memory, one of them to write, and nothing orders them.
+
+    A GPU raises nothing here, so no `except Exception` of the tested code may hide it.
+    """
 
 
 class _Access(NamedTuple):
@@ -26,25 +30,38 @@ class _Access(NamedTuple):
     site: Site
 
 
-def site_of(operator: str) -> Site:
-    frame = call_sites.find(sys._getframe(1))[0]
+def record(stream: Any, tensor: torch.Tensor, memory: Memory, writes: bool, operator: str) -> None:
+    """Gives `stream` an access. One that adds nothing to those of its epoch is passed over."""
+    __tracebackhide__ = True
+    now = stream, order.epoch
+    if memory.recent != now:
+        memory.recent, memory.seen = now, {}
+    elif _WHOLE in memory.seen:
+        return
+    if not memory.firm or tensor.layout != torch.strided or tensor.is_nested:
+        return
+    part: Any = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.element_size()
+    if memory.seen.get(part, -1) >= writes and stream != races.HOST:
+        return
+    memory.seen[part] = writes
+    access = _Access(stream, writes, _site(operator))
+    if earlier := order.access(stream, memory, regions.region(*part), writes, access):
+        raise StreamRace(_report(earlier, access, tensor))
+
+
+def record_new(stream: Any, memory: Memory, operator: str) -> None:
+    """Gives `stream` the write of an operator's result, which can race with nothing earlier."""
+    memory.recent, memory.seen = (stream, order.epoch), {_WHOLE: True}
+    order.access(stream, memory, regions.WHOLE, True, _Access(stream, True, _site(operator)))
+
+
+def _site(operator: str) -> Site:
+    frame = call_sites.find(sys._getframe(3))[0]
     return (operator, frame.f_code.co_filename, frame.f_lineno) if frame else (operator, "", 0)
 
 
-def record(stream: Any, tensor: torch.Tensor, memory: Memory, writes: bool, site: Site) -> None:
-    __tracebackhide__ = True
-    if not memory.firm or tensor.layout != torch.strided or tensor.is_nested:
-        return
-    where = regions.region(
-        int(tensor.storage_offset()), tensor.shape, tensor.stride(), tensor.element_size()
-    )
-    earlier = order.access(stream, memory, where, writes, (stream, writes, site))
-    if earlier:
-        raise StreamRace(_report(_Access(*earlier), _Access(stream, writes, site), tensor))
-
-
 def _report(earlier: _Access, later: _Access, tensor: torch.Tensor) -> str:
-    on_host = later.stream == "host"
+    on_host = later.stream == races.HOST
     who = "the host" if on_host else later.stream
     fix = (
         "Call synchronize() on that stream, or on an event recorded after the copy, first."

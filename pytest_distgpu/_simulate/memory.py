@@ -45,11 +45,13 @@ class Memory:
     not `firm`, and raises no alarm.
     """
 
-    __slots__ = ("__weakref__", "_count", "firm", "place", "size")
+    __slots__ = ("__weakref__", "_count", "firm", "place", "recent", "seen", "size")
 
     def __init__(self, place: int, firm: bool) -> None:
         self.place, self.firm, self.size = place, firm, 0
         self._count = _bytes[place]
+        self.recent: Any = None  # the stream and the epoch of the last access
+        self.seen: dict[Any, bool] = {}  # whether each part that was used then was written
 
     def resize(self, nbytes: int) -> None:
         size = -(-nbytes // _BLOCK) * _BLOCK

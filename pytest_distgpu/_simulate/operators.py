@@ -62,6 +62,7 @@ class _Operator:
         self.syncs = torch.Tag.data_dependent_output in tags or (
             torch.Tag.dynamic_output_shape in tags and name not in _INDEXING
         )
+        self.may_resize = name == "resize_" or any(each.is_out for each in schema.arguments)
         self.indexes = name in _INDEXING
         # zeros_like() and new_zeros() read only the shape.
         reads = not (name.endswith("_like") or name.startswith("new_"))
@@ -113,8 +114,7 @@ class OperatorMode(TorchDispatchMode):
             if operator.ignored:
                 return operator.kernel(*args, **kwargs)
             if operator.is_collective:
-                routing.before_the_check(args)
-                return operator.kernel(*args, **kwargs)
+                return routing.dispatch(operator.overload, args)
             if operator.is_opaque:
                 return self._open(operator, args, kwargs)
             return _run(operator, args, kwargs)
@@ -275,29 +275,23 @@ def _finish(
 ) -> None:
     """Tags the results, and gives the reads and writes to the current stream."""
     __tracebackhide__ = True
-    used = []
-    written = False
+    stream = HOST if place == CPU else streams.current(place).name
+    watched = firm and operator.moves_data
     for tensor, tag, argument, _ in operands:
-        if argument.written:
-            written = True
-            if tag is not None:
-                tag = _after_write(tensor, tag, place, firm)
-        if tag is not None and argument.read:
-            used.append((tensor, tag, argument.written))
+        if tag and argument.written and (operator.may_resize or not tag.firm):
+            tag = _after_write(tensor, tag, place, firm)
+        if tag and watched and argument.read:
+            own = HOST if tag.place == CPU else stream
+            accesses.record(own, tensor, tag, argument.written, operator.name)
     if place != CPU or not firm:
         results = [result] if isinstance(result, torch.Tensor) else tensors_in(result)
         if operator.name == "_pack_padded_sequence":
             results = results[:1]  # its batch sizes stay on the CPU
         for tensor in results:
-            if not tensor.is_meta and (tag := memory.tag(tensor, place, firm)) and not written:
-                used.append((tensor, tag, True))
-    if not used or not firm or not operator.moves_data:
-        return
-    stream = HOST if place == CPU else streams.current(place).name
-    site = accesses.site_of(operator.name)
-    for tensor, tag, writes in used:
-        accesses.record(stream if tag.place != CPU else HOST, tensor, tag, writes, site)
-    if place == CPU:
+            tag = None if tensor.is_meta else memory.tag(tensor, place, firm)
+            if tag and watched and tag.recent is None:
+                accesses.record_new(stream, tag, operator.name)
+    if place == CPU or not watched:
         return
     new = stream not in streams.differentiated and torch.is_grad_enabled()
     if new and any(operand[0].requires_grad for operand in operands):
@@ -339,10 +333,10 @@ def _transfer(
     if len(set(places) - {CPU}) == 2:
         on_gpus[0].wait_stream(on_gpus[1])
     stream = on_gpus[0].name if on_gpus else HOST
-    site = accesses.site_of("copy_" if operator.name != "_to_copy" else "to")
+    name = "to" if operator.name == "_to_copy" else operator.name
     for tensor, tag, writes in zip((source, target), tags, (False, True), strict=True):
         if tag is not None:
-            accesses.record(stream, tensor, tag, writes, site)
+            accesses.record(stream, tensor, tag, writes, name)
     if len(set(places) - {CPU}) == 2:
         on_gpus[1].wait_stream(on_gpus[0])
     elif crosses and not non_blocking and source.numel():

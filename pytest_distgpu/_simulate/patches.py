@@ -260,7 +260,7 @@ def apply(count: int) -> None:
     except BaseException:
         undo()
         raise
-    _register("c10d", "CPU", routing.kernels(), with_keyset=True)
+    _register("c10d", "CUDA", routing.kernels())
     torch.get_device_module.cache_clear()
     _undo.callback(torch.get_device_module.cache_clear)
     modes.switch(True)
@@ -308,13 +308,13 @@ def _replace(table: dict[str, dict[str, Any]]) -> None:
         raise requirements.refusal(missing)
 
 
-def _register(namespace: str, key: str, kernels: Iterable[Any], with_keyset: bool = False) -> None:
+def _register(namespace: str, key: str, kernels: Iterable[Any]) -> None:
     library = torch.library.Library(namespace, "IMPL")
     _undo.callback(library._destroy)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a kernel is replaced
         for name, kernel in kernels:
-            library.impl(name, kernel, key, with_keyset=with_keyset)
+            library.impl(name, kernel, key)
 
 
 @functools.cache

@@ -30,6 +30,6 @@ def exists(path: str) -> bool:
 def check() -> None:
     sources = (file for file in Path(__file__).parent.rglob("*.py") if file.name != "patches.py")
     used = {name for file in sources for name in _PRIVATE_NAME.findall(file.read_text("utf-8"))}
-    used |= {"torch.library.get_kernel", "torch.AcceleratorError"}
+    used.add("torch.AcceleratorError")
     if missing := sorted(name for name in used if not exists(name)):
         raise refusal(missing)

@@ -19,7 +19,22 @@ _CUDA = 1  # as c10::DeviceType numbers it
 _numbers = itertools.count(1)
 _DEBUG_MODES = ("default", "warn", "error")
 
-order: races.Order[Any] = races.Order()
+
+class _Order(races.Order[Any]):
+    """Counts *epochs*: no event can tell two accesses of one stream apart within one."""
+
+    epoch = 0
+
+    def record(self, stream: races.Stream) -> races.Event:
+        self.epoch += 1
+        return super().record(stream)
+
+    def synchronize(self) -> None:
+        self.epoch += 1
+        super().synchronize()
+
+
+order = _Order()
 differentiated: set[str] = set()  # the streams that have run a forward pass
 sync_debug_mode = 0
 

@@ -1,4 +1,4 @@
-"""The kernels of the c10d operators, which send each call to NCCL or on to torch's own kernel."""
+"""The CUDA kernels of the c10d operators, which send each call to NCCL or on to gloo."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from .communicator import Communicator, in_thread
 
 _Group: Any = torch._C._distributed_c10d.ProcessGroup
 _CUDA = torch.device("cuda")
+_Key = torch._C.DispatchKey
+_ON_GPU = torch._C.DispatchKeySet(_Key.CUDA)
 
 # For each c10d operator: NCCL's name for it in a profile, and what carries it out.
 _OPERATORS: dict[str, tuple[str, Callable[..., Job] | None]] = {
@@ -53,57 +55,59 @@ _OPERATORS: dict[str, tuple[str, Callable[..., Job] | None]] = {
 def kernels() -> Iterator[tuple[str, Callable[..., Any]]]:
     for name in torch._C._dispatch_get_all_op_names():
         namespace, _, short = name.partition("::")
-        if namespace == "c10d" and short != "monitored_barrier_":
-            schema = getattr(torch.ops.c10d, short).default._schema
-            defaults = {argument.name: argument.default_value for argument in schema.arguments}
-            if "process_group" in defaults:
-                plain = torch.library.get_kernel(name, "CPU")
-                yield name, functools.partial(_kernel, short, defaults, len(schema.returns), plain)
+        if namespace == "c10d" and _takes_a_group(operator := getattr(torch.ops.c10d, short)):
+            defaults = {
+                each.name: each.default_value for each in operator.default._schema.arguments
+            }
+            yield name, functools.partial(_kernel, operator.default, short, defaults)
 
 
-def before_the_check(args: Any) -> None:
-    """Takes a tensor that C++ made for a GPU's, if its group has nothing but NCCL."""
+def _takes_a_group(operator: Any) -> bool:
+    return any(each.name == "process_group" for each in operator.default._schema.arguments)
+
+
+def dispatch(operator: Any, args: Any) -> Any:
+    """Passes a c10d call down, to the kernel for CUDA if it is on a GPU."""
     __tracebackhide__ = True
     boxed = next((each for each in args if isinstance(each, torch.ScriptObject)), None)
-    if boxed is None or not groups.has_nccl(group := _Group.unbox(boxed)):
-        return
-    for tensor in tensors_in(args):
-        if (tag := memory.of(tensor)) is None:
-            continue
-        if tensor.is_sparse and tag.place != CPU:  # our kernel is not the one for sparse tensors
-            raise RuntimeError("NCCL does not support all_reduce with sparse tensors.")
-        if not tag.firm and tag.place == CPU and group._device_types == [_CUDA]:
+    tensors = tensors_in(args)
+    if boxed is None or operator is torch.ops.c10d.monitored_barrier_.default:
+        return operator(*args)
+    for tensor in tensors:
+        tag = memory.of(tensor)
+        guessed_cpu = tag and not tag.firm and tag.place == CPU
+        if guessed_cpu and _Group.unbox(boxed)._device_types == [_CUDA]:
             memory.tag_storage(tensor.untyped_storage(), gpus.current(), firm=False)
+    if all(memory.place(tensor) == CPU for tensor in tensors):
+        return operator(*args)
+    checked = operator.has_kernel_for_dispatch_key(_Key.BackendSelect)
+    return operator.redispatch(_ON_GPU.add(_Key.BackendSelect) if checked else _ON_GPU, *args)
 
 
-def _kernel(
-    name: str, defaults: dict[str, Any], returns: int, plain: Any, keys: Any, *args: Any
-) -> Any:
+def _kernel(operator: Any, name: str, defaults: dict[str, Any], *args: Any) -> Any:
     __tracebackhide__ = True
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        tensors = tensors_in(args)
-        tags = [memory.of(tensor) for tensor in tensors]
-        place = max((tag.place for tag in tags if tag), default=CPU)
-        if place == CPU:
-            return plain.call_boxed(keys, *args)
-        named = {**defaults, **dict(zip(defaults, args, strict=False))}
-        group = _Group.unbox(named.pop("process_group"))
-        group._get_backend(_CUDA)  # raises if there is none
-        firm = {tag.place if tag else CPU for tag in tags if tag is None or tag.firm}
-        if len(firm) > 1:
-            mixed = "Expected list of tensors on the same device"
-            raise ValueError("Tensors must be CUDA and dense" if CPU in firm else mixed)
-        outputs = [] if name == "send" else tensors_in(args[0])
-        _record(name, named, group.rank(), tensors, len(outputs), place)
-        if not groups.has_nccl(group):
-            if name in ("send", "recv_") and group._get_backend_name() == "gloo":
-                raise RuntimeError("gloo cannot send or receive a CUDA tensor: Bad address")
-            return plain.call_boxed(keys, *args)
-        if name not in _OPERATORS:
-            unsupported.skip(f"NCCL's {name.strip('_')}")
-        claims = bool(firm) and name != "barrier"  # torch picks a barrier's GPU by the rank
+    tensors = tensors_in(args)
+    tags = [memory.of(tensor) for tensor in tensors]
+    place = max(tag.place for tag in tags if tag)
+    named = {**defaults, **dict(zip(defaults, args, strict=False))}
+    group = _Group.unbox(named.pop("process_group"))
+    group._get_backend(_CUDA)  # raises if there is none
+    firm = {tag.place if tag else CPU for tag in tags if tag is None or tag.firm}
+    if len(firm) > 1:
+        mixed = "Expected list of tensors on the same device"
+        raise ValueError("Tensors must be CUDA and dense" if CPU in firm else mixed)
+    outputs = [] if name == "send" else tensors_in(args[0])
+    _record(name, named, group.rank(), tensors, len(outputs), place)
+    if not groups.has_nccl(group):
+        if name in ("send", "recv_") and group._get_backend_name() == "gloo":
+            raise RuntimeError("gloo cannot send or receive a CUDA tensor: Bad address")
+        return operator.redispatch(torch._C.DispatchKeySet(_Key.CPU), *args)
+    if name not in _OPERATORS:
+        unsupported.skip(f"NCCL's {name.strip('_')}")
+    claims = bool(firm) and name != "barrier"  # torch picks a barrier's GPU by the rank
+    with torch._C._DisableTorchDispatch():
         handle = _start(groups.communicator(group), name, named, tensors, outputs, place, claims)
-    return handle.boxed() if returns == 1 else (args[0], handle.boxed())
+    return handle.boxed() if len(operator._schema.returns) == 1 else (args[0], handle.boxed())
 
 
 def _record(
@@ -114,10 +118,10 @@ def _record(
     if name in ("broadcast_", "reduce_") and (named["root_rank"] == rank) == (name != "reduce_"):
         outputs = 0
     stream = streams.current(place).name
-    site = accesses.site_of(_OPERATORS.get(name, (name,))[0])
+    title = _OPERATORS.get(name, (name,))[0]
     for index, tensor in enumerate(tensors):
         if tag := memory.of(tensor):
-            accesses.record(stream, tensor, tag, index < outputs, site)
+            accesses.record(stream, tensor, tag, index < outputs, title)
     order.wait(handles.ANY_GROUP, order.record(stream))
 
 
