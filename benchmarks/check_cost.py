@@ -1,7 +1,8 @@
 """What the collective check costs: on against off, taking turns, on two gloo ranks.
 
-Off means that torch is untouched. Each cost is the median over pairs of turns, with its 95%
-confidence interval. The last line is the time that a deadlock takes to be reported.
+Off means that torch is untouched; for strict, it means the default check. Each cost is the median
+over pairs of turns, with its 95% confidence interval. The last line is the time that a deadlock
+takes to be reported.
 """
 
 import argparse
@@ -20,10 +21,13 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+import fsdp_lite
 from pytest_distgpu import RankFailure, run
-from pytest_distgpu._check import kernels
+from pytest_distgpu._check import call_log, kernels
 
 TESTS = """
 import os, pytest, torch, torch.distributed as dist
@@ -67,13 +71,24 @@ def linear_step(width):
     return training_step(layers, torch.randn(32, width))
 
 
-def transformer_step(width):
+def transformer_step(width, wrap=DistributedDataParallel):
     layers = [nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0) for _ in range(8)]
-    return training_step(layers, torch.randn(16, 4, width))
+    return training_step(layers, torch.randn(16, 4, width), wrap)
 
 
-def training_step(layers, inputs):
-    model = DistributedDataParallel(nn.Sequential(*layers))
+def our_fsdp(model):
+    return fsdp_lite.FSDP(nn.Sequential(*map(fsdp_lite.FSDP, model)))
+
+
+def fsdp2(model):
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    for module in (*model, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def training_step(layers, inputs, wrap=DistributedDataParallel):
+    model = wrap(nn.Sequential(*layers))
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
 
     def step():
@@ -89,16 +104,25 @@ def lone_all_reduce():
     return lambda: dist.all_reduce(x)
 
 
-def take_turns(comms, make_step, arguments, turns, steps):
+def switch_check(on):
+    # Attaching empties the caches and slows the next steps, so both sides do it.
+    kernels.detach()
+    kernels.attach()
+    if not on:
+        kernels.detach()
+
+
+def switch_strict(on):
+    call_log.strict = on
+    kernels.attach()
+
+
+def take_turns(comms, switch, make_step, arguments, turns, steps):
     step = make_step(*arguments)
     seconds = {"on": [], "off": []}
     for turn in range(turns):
         for check in sorted(seconds, reverse=turn % 2):
-            # Attaching empties the caches and slows the next steps, so both sides do it.
-            kernels.detach()
-            kernels.attach()
-            if check == "off":
-                kernels.detach()
+            switch(check == "on")
             step()
             step()
             seconds[check].append(statistics.median(timeit.repeat(step, number=1, repeat=steps)))
@@ -167,8 +191,11 @@ def main():
         ("all_reduce of one float", lone_all_reduce, (), 30, None),
     ]
     for name, make_step, arguments, steps, target in cases:
-        args = make_step, arguments, turns, steps
+        args = switch_check, make_step, arguments, turns, steps
         show(name, run(take_turns, world_size=2, args=args, device="cpu")[0], target)
+    for name, wrap in (("strict, our FSDP step", our_fsdp), ("strict, FSDP2 step", fsdp2)):
+        args = switch_strict, transformer_step, (64, wrap), max(turns // 5, 8), 3
+        show(name, run(take_turns, world_size=2, args=args, device="cpu", strict=True)[0], 1.0)
     show("trivial test", trivial_tests(turns), 0.10)
     slowest = max(time_to_a_deadlock_report() for _ in range(3))
     print(f"{'deadlock':<24} reported after {slowest:.2f} s (target about 2 s)")

@@ -96,6 +96,24 @@ def test_uneven_batches(with_comms):
         model(batch).sum().backward()
 
 
+@bug("layout: gloo reduces the first three elements in memory, and not the column")
+def test_a_column_of_a_matrix(with_comms):
+    counts = torch.ones(3, 2)
+    dist.all_reduce(counts[:, 0])
+
+
+@bug("layout: rank 1 gets the weight's memory in the wrong order")
+def test_one_tensor_is_transposed_in_memory(with_comms):
+    weight = torch.arange(6.0).view(2, 3) if with_comms.rank == 0 else torch.empty(3, 2).T
+    dist.broadcast(weight, src=0)
+
+
+@bug("mismatch: every rank must make every group, also those of others")
+@pytest.mark.world_size(4, device="cpu")
+def test_each_rank_makes_only_its_own_group(with_comms):
+    dist.new_group([0, 1] if with_comms.rank < 2 else [2, 3])
+
+
 @pytest.mark.xfail(
     reason="race: rank 1 may read before rank 0 has written",
     raises=FileNotFoundError,

@@ -56,6 +56,7 @@ def run(
     device: str | None = None,
     timeout: float | None = None,
     check: bool | None = None,
+    strict: bool | None = None,
     nodes: int | Sequence[int] | None = None,
     expect_crash: Collection[int] | None = None,
 ) -> list[T]:
@@ -70,6 +71,7 @@ def run(
         device: "cpu", "cuda", or "auto" for a GPU each if there are enough.
         timeout: Seconds for the whole call. The default is that of `--distgpu-timeout`.
         check: False turns the collective check off.
+        strict: Whether to fail what would race, hang or raise on NCCL, as `--distgpu-strict` does.
         nodes: The number of machines that the ranks seem to be on, or the ranks of each.
         expect_crash: Ranks that must die, while the others pass. Their results are None.
 
@@ -88,6 +90,7 @@ def run(
         device=device,
         timeout=timeout,
         check=check,
+        strict=strict,
         nodes=nodes,
         expect_crash=expect_crash,
     )
@@ -131,6 +134,7 @@ def run_script(
     device: str | None = None,
     timeout: float | None = None,
     check: bool | None = None,
+    strict: bool | None = None,
     nodes: int | Sequence[int] | None = None,
     expect_crash: Collection[int] | None = None,
 ) -> list[ScriptOutput]:
@@ -144,6 +148,7 @@ def run_script(
         device: As for `run()`.
         timeout: As for `run()`.
         check: As for `run()`.
+        strict: As for `run()`.
         nodes: As for `run()`.
         expect_crash: As for `run()`. The output of such a rank is what it printed until it died.
 
@@ -156,6 +161,7 @@ def run_script(
         device=device,
         timeout=timeout,
         check=check,
+        strict=strict,
         nodes=nodes,
         expect_crash=expect_crash,
     )
@@ -219,6 +225,8 @@ def launch(
         launcher.close()
         raise
     _idle.append((settings, launcher))
+    if _settings.summary_lines is not None:
+        _settings.summary_lines += result.summary_lines
     verdicts = judge(result.run)
     if failed := next((verdict for verdict in verdicts if verdict.outcome == "failed"), None):
         cause = failed.causes[0]

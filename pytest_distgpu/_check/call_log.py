@@ -2,57 +2,51 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import json
 import math
 import os
-import sys
 import threading
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from io import FileIO
 from types import FrameType
 from typing import Any
 
-from .._core import torch_private
+from .._core import procfs
 from .._core.messages import Start
-from . import call_sites, jitter, signatures
-from .log_format import LOG_ENDED, LOG_UNKNOWN, ON_GPU, Call
+from . import call_sites, calls, groups
+from .call_sites import Site
+from .log_format import (
+    LOG_DEFINE,
+    LOG_ENDED,
+    LOG_STRICT,
+    LOG_UNKNOWN,
+    Call,
+    Entry,
+    encode,
+)
 from .signatures import Operator
 
 _KNOWN_CALLS = 4096  # bounds memory here and in the supervisor
 
-
-@dataclass(frozen=True)
-class _Group:
-    group: Any
-    name: str
-    members: tuple[int, ...]
-    gpu_apart: bool  # GPU tensors go to a backend of their own, with its own order of calls
-
-
 test_timeout = math.inf
-# Not os.write() and json.dumps(), which a test may replace with mocks.
+strict = False
 _file: FileIO | None = None
-_to_json = json.JSONEncoder().encode
-_place = (0, 1)
-_groups: dict[int, _Group] = {}
-_worlds = 0
-_made: Counter[tuple[int, ...]] = Counter()
-_known: dict[tuple[Any, ...], bytes] = {}
+_position = 0
+_known: dict[Any, tuple[Call, bytes]] = {}
 _lock = threading.RLock()
 
 
 def begin(start: Start) -> None:
-    global _file, _place, test_timeout
+    """Opens the log of a new test."""
+    global _file, _position, test_timeout, strict
     _known.clear()
-    _place, test_timeout = (start.rank, start.world_size), start.timeout
+    groups.place = start.rank, start.world_size
+    _position, test_timeout, strict = 0, start.timeout, False
     end()
     if start.check:
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
         _file = FileIO(os.open(f"{start.directory}/calls-{start.rank}", flags, 0o600), "w")
+    if strict:
+        write(LOG_STRICT)
 
 
 def end() -> None:
@@ -64,13 +58,13 @@ def end() -> None:
 
 
 def _in_child() -> None:
-    """A rank's child is no rank, whatever groups it opens."""
+    """Ends the log in a rank's child, which is no rank whatever groups it opens."""
     global _lock
     _lock = threading.RLock()
     end()
 
 
-os.register_at_fork(after_in_child=_in_child)
+procfs.in_forks(_in_child)
 
 
 def write(line: str) -> None:
@@ -79,122 +73,58 @@ def write(line: str) -> None:
             _file.write(f"{line}\n".encode())
 
 
-@functools.cache
-def watch_groups() -> None:
-    torch_private.watch_groups(_added, _removed)
+def leave_out(why: str) -> None:
+    """Notes that a call is missing from the log. `why` completes "not every call was checked:"."""
+    write(f"{LOG_UNKNOWN}{why}")
 
 
-def _removed(group: Any) -> None:
-    _groups.pop(id(group), None)
+def give_up(error: Exception) -> None:
+    """Ends the log after a fault of ours. Without the call it would be out of step."""
+    leave_out(f"the check failed with {call_sites.brief(error)}")
+    write(LOG_ENDED)
 
 
-def _added(group: Any, ranks: dict[int, int]) -> None:
-    # A group that torch knows only in part is left unnamed, and so unchecked.
-    with contextlib.suppress(AssertionError, KeyError, TypeError, ValueError):
-        _name(group, ranks)
-
-
-def _name(group: Any, ranks: dict[int, int]) -> None:
-    global _worlds
-    import torch.distributed as dist
-
-    if not isinstance(group, dist.ProcessGroup) or not dist.is_initialized():
-        return
-    config = str(dist.get_backend_config(group))
-    if dist.get_world_size() != _place[1] or "fake" in config:
-        return
-    if group is dist.group.WORLD:
-        _worlds += 1
-        _made.clear()
-    if dist.get_rank() == _place[0]:
-        # Members create groups in the same order, so this names a group alike on all of them.
-        # torch's own names repeat after destroy_process_group().
-        members = tuple(sorted(ranks, key=ranks.__getitem__))
-        _made[members] += 1
-        name = f"{_worlds}:{','.join(map(str, members))}#{_made[members]}"
-        apart = any(not pair.endswith(":gloo") for pair in config.split(","))
-        _groups[id(group)] = _Group(group, name, members, apart)
-    jitter.around_call()  # connecting lined the ranks up
-
-
-def timeouts() -> tuple[tuple[str, float], ...]:
-    found = ((info.name, torch_private.group_timeout(info.group)) for info in [*_groups.values()])
-    return tuple((name, seconds) for name, seconds in found if seconds is not None)
-
-
-def log(operator: Operator, group: Any, arguments: Sequence[Any], caller: FrameType | None) -> None:
+def log(
+    operator: Operator, group: Any, arguments: Sequence[Any], site: Site, how: calls.How
+) -> Entry | None:
+    """Logs a call that is about to reach the backend."""
     if _file is None:
-        return
-    info = _groups.get(id(group))
+        return None
+    info = groups.known.get(id(group))
     if info is None:
-        if group.size() > 1:
-            write(LOG_UNKNOWN)
-        return
-    try:
-        site, inside = call_sites.find(caller)
-        error = sys.exc_info()[1]
-        # Most calls repeat an earlier one, so the key is what is quickest to read.
-        key = (
-            info.name,
-            operator.key(arguments),
-            site and (site.f_code.co_filename, site.f_lineno),
-            inside[-1].f_code.co_name if inside else "",
-            "" if error is None else _brief(error),
+        if group.size() > 1 and group.name() != "fake":
+            leave_out("a group was built by hand, or holds other processes than the ranks")
+        elif group.size() > 1:
+            leave_out("")  # nothing is sent, so there is nothing to tell the user
+        return None
+    # Most calls repeat an earlier one, so the key is what is quickest to read.
+    key = info.name, operator.key(arguments), site.key, how
+    with _lock:
+        known = _known.get(key)
+        return _make(
+            *known or _define(key, calls.describe(operator, info, arguments, site, how, strict))
         )
+
+
+def log_new_group(name: str, ranks: Sequence[int], caller: FrameType) -> None:
+    """Logs a `new_group()` that all ranks must make. `name` is torch's for the group."""
+    if _file and (world := groups.world()):
         with _lock:
-            line = _known.get(key)
-            if line is None:
-                via = call_sites.entry_point(inside, operator.name)
-                line = _define(key, _call(operator, info, arguments, site, via, key[-1]))
-            if _file is not None:
-                _file.write(line)
-    except Exception:
-        # The call is for the backend to accept or refuse. Without it the log is out of step.
-        write(f"{LOG_UNKNOWN}\n{LOG_ENDED}")
+            _make(*_define(object(), calls.describe_new_group(world, name, ranks, caller)))
 
 
-def _call(
-    operator: Operator,
-    info: _Group,
-    arguments: Sequence[Any],
-    site: FrameType | None,
-    via: str,
-    handling: str,
-) -> Call:
-    named = operator.named(arguments)
-    on_gpu = info.gpu_apart and not operator.any_tensor(arguments).is_cpu
-    limits = [torch_private.group_timeout(info.group) or 0, named.get("timeout", 0) / 1000]
-    sends, receives = operator.exchanged(arguments, len(info.members))
-    return Call(
-        group=info.name + ON_GPU * on_gpu,
-        members=info.members,
-        op=operator.name,
-        dtype=signatures.dtype_name(signatures.tensors(arguments, operator.data)),
-        shapes=signatures.shapes(signatures.tensors(arguments, operator.agreed)),
-        reduce_op=signatures.reduce_op(named),
-        root=signatures.root(named, info.members),
-        peer=signatures.peer(named, info.members),
-        tag=0 if on_gpu else named.get("tag", 0),  # NCCL ignores tags
-        sends=sends,
-        receives=receives,
-        blocking=not named.get("async_op", True) or via in signatures.BLOCKING,
-        timeout=min((limit for limit in limits if limit > 0), default=None),
-        file=site.f_code.co_filename if site else "",
-        line=(site.f_lineno or 0) if site else 0,
-        via=via,
-        handling=handling,
-    )
-
-
-def _define(key: tuple[Any, ...], call: Call) -> bytes:
+def _define(key: object, call: Call) -> tuple[Call, bytes]:
     if len(_known) == _KNOWN_CALLS:
         _known.clear()
     number = len(_known)
-    text = f"={number} {_to_json(list(vars(call).values()))}\n{number}\n".encode()
-    _known[key] = f"{number}\n".encode()
-    return text
+    write(f"{LOG_DEFINE}{number} {encode(call)}")
+    _known[key] = call, f"{number}\n".encode()
+    return _known[key]
 
 
-def _brief(error: BaseException) -> str:
-    words = error.args[0] if error.args and isinstance(error.args[0], str) else ""
-    return f"{type(error).__name__}: {words}".splitlines()[0][:120].rstrip(": ")
+def _make(call: Call, line: bytes) -> Entry:
+    global _position
+    _position += 1
+    if _file is not None:
+        _file.write(line)
+    return Entry(groups.place[0], call, _position)

@@ -4,83 +4,22 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 
 from .._core.stacks import grouped, name_ranks, short_path
-from .ledger import (
-    POINT_TO_POINT,
-    Entry,
-    Ledger,
-    Mismatch,
-    Unmatched,
-    difference,
-    is_on_gpu,
-    squeezed,
-)
-from .log_format import Call
+from . import advice
+from .agreement import difference, squeezed
+from .call_text import Finding, describe, group_name, table, where
+from .ledger import Ledger, Mismatch, Unmatched
+from .log_format import NEW_GROUP, POINT_TO_POINT, Call, Entry
 
-_UNEVEN_BATCHES = (
-    "The usual cause is uneven batch counts. Each training step of a data-parallel model waits\n"
-    "for the same step on every other rank, so a rank with more batches waits for ever. Give all\n"
-    "ranks the same number of batches (DistributedSampler does) or, with torch's\n"
-    "DistributedDataParallel, put the loop under `with model.join():`."
-)
-_LONE_FORWARD = (
-    "Only some ranks call the model at this line, but the forward pass of a data-parallel model\n"
-    "communicates too. Call it on every rank or, with DistributedDataParallel, call\n"
-    "`model.module(...)`."
-)
-_HANDLING = (
-    "A rank made its call while handling an exception, which may have made it skip earlier calls."
-)
 _SAME_CALLS = "All ranks of a group must make the same calls on it, in the same order."
-_ENDINGS = {1: "st", 2: "nd", 3: "rd"}
-_PASSES = ("forward", "backward")
-
-
-@dataclass(frozen=True)
-class Finding:
-    summary: str
-    text: str
-    ranks: tuple[int, ...]  # those at fault first
-
-
-def describe(call: Call) -> str:
-    shapes = [str(list(shape)) for shape in call.shapes]
-    if len(shapes) > 1 and len(set(shapes)) == 1:
-        shapes = [f"{shapes[0]} x {len(shapes)}"]
-    parts = [f"{call.dtype}{', '.join(shapes[:4])}{', ...' * (len(shapes) > 4)}", call.reduce_op]
-    if call.sends:
-        parts.append(f"sends={list(call.sends)}")
-    if call.root is not None:
-        parts.append(f"root={call.root}")
-    if call.op in POINT_TO_POINT:
-        peer = "any" if call.peer is None else call.peer
-        parts += [
-            f"{'dst' if call.op == 'send' else 'src'}={peer}",
-            f"tag={call.tag}" * bool(call.tag),
-        ]
-    return f"{call.op}({', '.join(filter(None, parts))})"
-
-
-def _where(call: Call) -> str:
-    place = f"{short_path(call.file)}:{call.line}" if call.file else "a background thread"
-    if call.file and call.via and call.via not in (call.op, f"i{call.op}"):
-        place += f" in {call.via}()"
-    return f"{place}, while handling {call.handling}" if call.handling else place
-
-
-def _group(call: Call) -> str:
-    """Groups with the same members are told apart by the order in which they were made."""
-    number = int(call.group.partition("#")[2].partition("/")[0] or 1)
-    ending = "th" if number % 100 in (11, 12, 13) else _ENDINGS.get(number % 10, "th")
-    which = f"{number}{ending} " * (number > 1)
-    return f"the {which}group of {name_ranks(call.members)}{' (on the GPU)' * is_on_gpu(call)}"
-
-
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(("  " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows)
+_SAME_GROUPS = (
+    "Every rank must make every new_group() call, with the same list and in the same order, also\n"
+    "for groups that it is no member of. With use_local_synchronization=True, only members call it."
+)
+_SAME_LAYOUT = "The backend sends memory as it lies. Pass `tensor.contiguous()` on every rank."
+_FIXES = {"op": _SAME_CALLS, "layout": _SAME_LAYOUT, "ranks": _SAME_GROUPS}
+_OPEN_CALLS = 8  # that are shown for each rank
 
 
 def _value(call: Call, field: str) -> str:
@@ -89,49 +28,68 @@ def _value(call: Call, field: str) -> str:
         "dtype": call.dtype,
         "shape": ", ".join(dict.fromkeys(str(list(shape)) for shape in call.shapes)),
         "reduce op": call.reduce_op,
+        "layout": " and ".join(dict.fromkeys(filter(None, call.orders))),
+        "ranks": str(list(call.listed)),
         "root": str(call.root),
         "split sizes": f"sends {list(call.sends)}, expects {list(call.receives)}",
     }[field]
 
 
-def _advice(entries: Sequence[Entry], ledger: Ledger, absent: bool) -> list[str]:
-    """For ranks that are at different places in the program; `absent` ones have finished."""
-    if any(entry.call.handling for entry in entries):
-        return ["", _HANDLING]
-    in_step = [entry.call for entry in entries if entry.call.via in _PASSES]
-    if not in_step or (len({entry.call.via for entry in entries}) == 1 and not absent):
-        return []
-    for call in in_step:
-        site = call.file, call.line, call.via
-        counts = {rank: ledger.calls_from[(rank, *site)] for rank in call.members}
-        # DDP sends its bucket order in the second step's forward pass, and nothing in the first.
-        second_step = (call.op, call.dtype) == ("broadcast", "int32")
-        if call.via == "forward" and not min(counts.values()) and not second_step:
-            return ["", _LONE_FORWARD]
-        if len(sides := grouped(sorted(counts), counts.__getitem__)) > 1:
-            made = ", ".join(f"{counts[side[0]]} on {name_ranks(side)}" for side in sides)
-            return ["", f"Collectives from {_where(call)}: {made}.", _UNEVEN_BATCHES]
-    return []
+def _places(entries: Sequence[Entry]) -> dict[int, str]:
+    """Where each rank made its call. If that is a shared wrapper, also where their stacks part."""
+    places = {entry.rank: where(entry.call) for entry in entries}
+    if len({(entry.call.file, entry.call.line) for entry in entries}) == 1:
+        for callers in itertools.zip_longest(*(entry.call.callers for entry in entries)):
+            if len(set(callers)) > 1:
+                for entry, caller in zip(entries, callers, strict=True):
+                    if caller:
+                        places[entry.rank] += f", called from {short_path(caller[0])}:{caller[1]}"
+                break
+    return places
+
+
+def garbled(entries: Sequence[Entry]) -> Finding:
+    """Calls on tensors whose strides gloo ignores."""
+    call = entries[0].call
+    ranks = tuple(entry.rank for entry in entries if entry.call.garbled == call.garbled)
+    summary = (
+        f"{call.op} of a tensor that is not contiguous: {name_ranks(ranks)} gave {call.garbled}"
+    )
+    alike = grouped(entries, lambda entry: (describe(entry.call), where(entry.call)))
+    rows = [[name_ranks(e.rank for e in s), describe(s[0].call), where(s[0].call)] for s in alike]
+    fix = (
+        "gloo ignores the strides: the result is wrong, and memory beside the tensor's elements\n"
+        "may be overwritten. NCCL raises an error. Pass `tensor.contiguous()`, and copy it back."
+    )
+    return Finding(summary, f"{table(rows)}\n\n{fix}", ranks)
 
 
 def mismatch(found: Mismatch, ledger: Ledger, hung: bool = False) -> Finding:
     entries = sorted(found.entries.values())
     field = next(filter(None, itertools.starmap(difference, itertools.combinations(entries, 2))))
     call = entries[0].call
-    alike = grouped(entries, lambda e: (describe(e.call), _value(e.call, field), _where(e.call)))
+    places = _places(entries)
+    alike = grouped(entries, lambda e: (describe(e.call), _value(e.call, field), places[e.rank]))
     rows = [["", "call", field, "where"]]
     for same in alike:
         one = same[0].call
         rows.append(
-            [name_ranks(e.rank for e in same), describe(one), _value(one, field), _where(one)]
+            [
+                name_ranks(e.rank for e in same),
+                describe(one),
+                _value(one, field),
+                places[same[0].rank],
+            ]
         )
     if call.op in POINT_TO_POINT:
         subject = "send and recv"
         which = f"Message {found.number}" if found.number else "A message"
         place = f"{which} between {name_ranks(found.entries)}"
+    elif call.op == NEW_GROUP:
+        subject, place = NEW_GROUP, f"Call {found.number} of {NEW_GROUP}"
     else:
         subject = "the op" if field == "op" else call.op
-        place = f"Call {found.number} of {_group(call)}"
+        place = f"Call {found.number} of {group_name(call)}"
         if absent := set(call.members) - found.entries.keys():
             rows.append([name_ranks(absent), "(had not got there)", "", ""])
     sides = grouped(
@@ -140,15 +98,16 @@ def mismatch(found: Mismatch, ledger: Ledger, hung: bool = False) -> Finding:
     values = " against ".join(
         f"{_value(side[0].call, field)} on {name_ranks(e.rank for e in side)}" for side in sides[:3]
     )
-    rows = [[*row[:2], row[3]] for row in rows] if field == "op" else rows
-    lines = [f"{place} does not match:", _table(rows)]
+    rows = [[*row[:2], row[3]] for row in rows] if field in ("op", "ranks") else rows
+    lines = [f"{place} does not match:", table(rows)]
     lines += ["These calls wait for each other and cannot finish: a deadlock."] * hung
     if found.agreed:
         lines += [
             "Last calls that agreed:",
-            _table([[describe(c), _where(c)] for c in found.agreed]),
+            table([[describe(c), where(c)] for c in found.agreed]),
         ]
-    lines += _advice(entries, ledger, absent=False) or ["", _SAME_CALLS] * (field == "op")
+    fix = ["", _FIXES[field]] if field in _FIXES else []
+    lines += advice.for_calls(entries, ledger, absent=False) or fix
     what = "the op" if field == "op" else f"the {field} of {subject}"
     fewest_first = [entry.rank for side in sorted(sides, key=len) for entry in side]
     return Finding(
@@ -162,7 +121,7 @@ def never_matched(item: Unmatched) -> Finding:
         f"collective mismatch: rank {item.entry.rank} started {call.op}, "
         f"which {name_ranks(item.missing)} never called"
     )
-    text = f"Call {item.number} of {_group(call)}:\n  {describe(call)}  {_where(call)}"
+    text = f"Call {item.number} of {group_name(call)}:\n  {describe(call)}  {where(call)}"
     text += f"\n\n{_SAME_CALLS}"
     return Finding(summary, text, (item.entry.rank,))
 
@@ -170,7 +129,14 @@ def never_matched(item: Unmatched) -> Finding:
 def deadlock(waits: Mapping[int, Unmatched], finished: Iterable[int], ledger: Ledger) -> Finding:
     gone = set(finished) & set().union(*(item.missing for item in waits.values()))
     clauses, lines = [], []
-    for same in grouped(sorted(waits), lambda r: (waits[r].entry.call, waits[r].missing)):
+    places = _places([item.entry for item in waits.values()])
+    also = {rank: _other_open_calls(ledger, item) for rank, item in waits.items()}
+
+    def alike(rank: int) -> object:
+        call = waits[rank].entry.call
+        return describe(call), call.group, places[rank], waits[rank].missing, also[rank]
+
+    for same in grouped(sorted(waits), alike):
         item = waits[same[0]]
         call = item.entry.call
         who = f"{name_ranks(same)} wait{'s' * (len(same) == 1)}"
@@ -179,23 +145,39 @@ def deadlock(waits: Mapping[int, Unmatched], finished: Iterable[int], ledger: Le
             whom = f"any of {whom}"
         if item.missing <= gone:
             whom += f", which {'has' if len(item.missing) == 1 else 'have'} finished"
-        clauses.append(f"{who} in {call.op} for {whom}")
-        number = "" if call.op in POINT_TO_POINT else f", call {item.number} of {_group(call)}"
-        lines.append(f"{who} in {describe(call)}{number}\n  from {_where(call)}")
-    lines += _advice([item.entry for item in waits.values()], ledger, absent=bool(gone))
+        clauses.append(f"{who} in {call.op}{f' on {call.label}' * bool(call.label)} for {whom}")
+        lines.append(f"{who} in {_numbered(item)}\n  from {places[same[0]]}{also[same[0]]}")
+    if any(item.entry.call.op == NEW_GROUP for item in waits.values()):
+        lines += ["", _SAME_GROUPS]
+    lines += advice.for_calls([item.entry for item in waits.values()], ledger, absent=bool(gone))
     lines += ["", last_calls(ledger, gone)] if gone else []
     summary = f"deadlock: {'; '.join(clauses[:4])}{'; ...' * (len(clauses) > 4)}"
     return Finding(summary, "\n".join(lines), (*sorted(gone), *sorted(waits)))
 
 
+def _numbered(item: Unmatched) -> str:
+    call = item.entry.call
+    if call.op == NEW_GROUP or (call.op in POINT_TO_POINT and not call.label):
+        return describe(call)
+    number = "" if call.op in POINT_TO_POINT else f"call {item.number} of "
+    return f"{describe(call)}, {number or 'on '}{group_name(call)}"
+
+
+def _other_open_calls(ledger: Ledger, awaited: Unmatched) -> str:
+    others = [u for u in ledger.unmatched(awaited.entry.rank) if u.entry != awaited.entry]
+    lines = [f"{_numbered(u)}, from {where(u.entry.call)}" for u in others[:_OPEN_CALLS]]
+    lines += [f"{len(others) - _OPEN_CALLS} more"] * (len(others) > _OPEN_CALLS)
+    return "".join(f"\n  also open: {line}" for line in lines)
+
+
 def last_calls(ledger: Ledger, ranks: Iterable[int]) -> str:
     def rows(entries: Iterable[Entry]) -> tuple[tuple[str, ...], ...]:
-        return tuple((f"#{e.position}", describe(e.call), _where(e.call)) for e in entries)
+        return tuple((f"#{e.position}", describe(e.call), where(e.call)) for e in entries)
 
     lines = []
     for same in grouped(sorted(ranks), lambda rank: rows(ledger.history[rank])):
-        if table := rows(ledger.history[same[0]]):
-            lines += [f"Last calls of {name_ranks(same)}:", _table(table)]
+        if shown := rows(ledger.history[same[0]]):
+            lines += [f"Last calls of {name_ranks(same)}:", table(shown)]
         else:
             lines.append(f"No calls from {name_ranks(same)}.")
     return "\n".join(lines)

@@ -1,50 +1,116 @@
-"""The user's line behind a collective, and the library function that it called."""
+"""The user's lines behind a collective, and the library function that they called."""
 
 from __future__ import annotations
 
 import sys
 import threading
 from types import FrameType
+from typing import Any, NamedTuple
 
 from .._core import torch_private
 from .._core.environment import is_library
-from .._core.stacks import is_harness
-from .log_format import QUIET
+from .._core.stacks import as_rank, is_harness
+from . import c10d_private
+from .log_format import QUIET, Place
 
 _USER, _LIBRARY, _HARNESS = 1, 2, 3
 _TYPED_IN = ("<string>", "<stdin>", "<ipython", "<python-input", "<doctest", "<dynamic-code>")
-_STARTS_A_TEST = ("pytest_pyfunc_call", "call_fixture_func", "serve")
+_CALLERS = 16  # of the user's frames that are kept
+# Our own wrappers and tools call these, in the middle of a test's stack.
+_PASSED_THROUGH = ("torch.distributed.", "torch.nn.", "torch._", "torch.autograd", "fsdp_lite")
+_RANK_ENTRY = as_rank.__code__
 _owners: dict[str, int] = {}
+
+
+class Site(NamedTuple):
+    """Where a call comes from. It holds frames, and so must not be kept."""
+
+    places: tuple[Place, ...]  # of the user's frames, innermost first
+    inside: list[FrameType]  # the library frames inside the first of those, innermost first
+    background: bool  # the thread is neither the test's nor autograd's
+    handling: str  # the exception in flight
+
+    @property
+    def place(self) -> Place:
+        return self.places[0] if self.places else ("", 0)
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """Equal for calls from the same place."""
+        places, inside, background, handling = self
+        return (
+            places,
+            len(inside),
+            (inside and inside[-1].f_code.co_name) or "",
+            background,
+            handling,
+        )
+
+
+def locate(frame: FrameType | None) -> Site:
+    """The site of the call that `frame` makes."""
+    frame, inside = find(frame)
+    places: list[Place] = []
+    while frame is not None and len(places) < _CALLERS:
+        file = frame.f_code.co_filename
+        owner = _owners.get(file) or _classify(frame)
+        if owner == _USER or not places:
+            places.append((file, frame.f_lineno or 0))
+        elif owner == _HARNESS:
+            break
+        frame = frame.f_back
+    error = sys.exc_info()[1]
+    background = threading.get_ident() != threading.main_thread().ident and not _backward_caller()
+    return Site(tuple(places), inside, background, "" if error is None else brief(error))
 
 
 def find(frame: FrameType | None) -> tuple[FrameType | None, list[FrameType]]:
     """The innermost frame of the user's, and the library frames inside it, innermost first."""
     inside: list[FrameType] = []
     while frame is not None:
-        owner = _owners.get(frame.f_code.co_filename) or _classify(frame)
+        code = frame.f_code
+        owner = _owners.get(code.co_filename) or _classify(frame)
         if owner == _USER:
             return frame, inside
-        if owner == _LIBRARY or frame.f_code.co_name == QUIET:
+        if owner == _LIBRARY or code.co_name == QUIET:
             inside.append(frame)
-        elif inside and frame.f_code.co_name in _STARTS_A_TEST:
-            return inside.pop(), inside  # the test itself is installed code
+        elif code is _RANK_ENTRY:
+            return _installed_test(inside)
         frame = frame.f_back
-    # On a GPU, backward() runs in a thread of autograd's, while its caller waits.
-    main = threading.main_thread().ident or 0
-    if threading.get_ident() != main:
-        frame = sys._current_frames().get(main)
-        if frame and torch_private.runs_backward(frame):
-            while frame and (_owners.get(frame.f_code.co_filename) or _classify(frame)) != _USER:
-                inside.append(frame)
-                frame = frame.f_back
-            return frame, inside
+    if frame := _backward_caller():
+        frame, outer = find(frame)
+        return frame, inside + outer
     return None, inside
 
 
-def is_quiet(frame: FrameType | None) -> bool:
+def _installed_test(frames: list[FrameType]) -> tuple[FrameType | None, list[FrameType]]:
+    """With no frame of the user's, the site is in the innermost code that a test runner called."""
+    for index, frame in enumerate(frames):
+        called = frame.f_back is not None and _owners[frame.f_back.f_code.co_filename] == _HARNESS
+        if called and not str(frame.f_globals.get("__name__")).startswith(_PASSED_THROUGH):
+            return frame, frames[:index]
+    return (frames[-1], frames[:-1]) if frames else (None, [])
+
+
+def _backward_caller() -> FrameType | None:
+    """On a GPU, backward() runs in a thread of autograd's, while its caller waits."""
+    main = threading.main_thread().ident or 0
+    if threading.get_ident() != main and c10d_private.is_in_backward():
+        frame = sys._current_frames().get(main)
+        if frame and torch_private.runs_backward(frame):
+            return frame
+    return None
+
+
+def is_quiet(site: Site) -> bool:
     """Whether the call comes from assert_replicated, and so is left out of recordings."""
-    codes = (inner.f_code for inner in find(frame)[1])
+    codes = (inner.f_code for inner in site.inside)
     return any(code.co_name == QUIET and is_harness(code.co_filename) for code in codes)
+
+
+def brief(error: BaseException) -> str:
+    words = error.args[0] if error.args and isinstance(error.args[0], str) else ""
+    return f"{type(error).__name__}: {words}".splitlines()[0][:120].rstrip(": ")
 
 
 def entry_point(inside: list[FrameType], op: str) -> str:

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Collection, Mapping, Sequence
 
 from .._core.messages import Snapshot
-from .ledger import Ledger, Mismatch, Unmatched, is_on_gpu
-from .log_format import Call
+from .ledger import Ledger, Mismatch, Unmatched
+from .log_format import NEW_GROUP, Call
+from .replay import Step
 
-# Of one core. gloo's idle loops take about 0.2% each.
-_IDLE_SHARE = 0.1
-_HOOKS = os.path.join("pytest_distgpu", "_check", "kernels.py")
+_IDLE_SHARE = 0.1  # of one core
+_IN_A_CALL = ("call", "operator", "new_group")
 
 Sample = tuple[float, Snapshot]
 
@@ -56,9 +55,12 @@ def find(
         last = ledger.recent[rank][-1]
         if last != pending[-1].entry and _is_in(last.call, snapshot):
             continue  # its peers have made this call too, so it is only slow
-        waits[rank] = awaited(pending)
+        waits[rank] = awaited(ledger, pending)
+        if (waits[rank].entry.call.op == NEW_GROUP) != (snapshot.within == "new_group"):
+            del waits[rank]  # it connects a group that we know nothing of, or has connected
+            continue
         known = (
-            _is_in_blocking_call(snapshot)
+            snapshot.within in _IN_A_CALL
             and waits[rank].entry == last
             and not (ledger.any_source_pending or ledger.saw_error)
         )
@@ -71,40 +73,63 @@ def find(
     return waits
 
 
-def awaited(pending: Sequence[Unmatched]) -> Unmatched:
-    """The call that a rank most likely waits in."""
-    return pending[-1] if pending[-1].entry.call.blocking else pending[0]
+def awaited(ledger: Ledger, pending: Sequence[Unmatched]) -> Unmatched:
+    """Of a rank's unmatched calls, the one that it most likely waits in."""
+    position = ledger.awaiting.get(pending[0].entry.rank)
+    named = (item for item in pending if item.entry.position == position)
+    return next(named, pending[-1] if pending[-1].entry.call.blocking else pending[0])
+
+
+def deserted_on_gpu(
+    ledger: Ledger, working: Mapping[int, Snapshot], finished: Collection[int], timeout: float
+) -> dict[int, Unmatched]:
+    """The ranks with a GPU call that a finished rank never made. NCCL gives those no error."""
+    if not finished or ledger.incomplete or ledger.saw_error:
+        return {}
+    waits: dict[int, Unmatched] = {}
+    for rank, snapshot in working.items():
+        for item in ledger.unmatched(rank):
+            _, call, position = item.entry
+            needed = call.peer is None or call.blocking or ledger.awaiting.get(rank) == position
+            deserted = call.on_gpu and needed and not item.missing.isdisjoint(finished)
+            if deserted and not snapshot.timed and not times_out(call, snapshot, timeout):
+                waits.setdefault(rank, item)
+    return waits
+
+
+def stuck_on_gpu(ledger: Ledger, still: Mapping[int, Snapshot], timeout: float) -> dict[int, Step]:
+    """Of the ranks that stand `still`, those whose GPU calls wait for each other in the replay.
+
+    NCCL's calls return at once and its waits spin, so such a rank never looks idle.
+    """
+    if ledger.incomplete or ledger.saw_error:
+        return {}
+    stuck = {
+        rank: step
+        for rank, snapshot in still.items()
+        if (step := ledger.replay.held_up(rank, at_end=False)) and step.call.on_gpu
+        if snapshot.alone and not snapshot.timed and not times_out(step.call, snapshot, timeout)
+    }
+    return ledger.replay.in_cycles(stuck)
 
 
 def is_final(
-    found: Mismatch,
-    latest: Mapping[int, Snapshot],
-    blocked: Collection[int],
-    finished: Collection[int],
-    timeout: float,
+    found: Mismatch, latest: Mapping[int, Snapshot], gone: Collection[int], timeout: float
 ) -> bool:
     """Whether the backend can no longer answer a mismatch with an error that the test expects."""
-    calls = {rank: entry.call for rank, entry in found.entries.items() if rank not in finished}
-    if any(times_out(call, latest.get(rank), timeout) for rank, call in calls.items()):
-        return False
 
-    def has_returned(rank: int) -> bool:
-        if rank not in latest:
-            return False
-        top = latest[rank].stack[-1]
-        if is_on_gpu(calls[rank]):  # NCCL says nothing, and hangs wherever the host next syncs
-            return not (top.file.endswith(_HOOKS) and top.name == "kernel")
-        return calls[rank].blocking and not top.file.endswith(_HOOKS)
+    def may_expect_an_error(rank: int, call: Call) -> bool:
+        if (snapshot := latest.get(rank)) is None:
+            return True
+        # Under TORCH_DISTRIBUTED_DEBUG=DETAIL, gloo's operator compares calls once all have come.
+        compares = snapshot.within == "operator" and not call.on_gpu
+        early = compares and len(found.entries) < len(call.members)
+        return early or snapshot.timed or times_out(call, snapshot, timeout)
 
-    # With some of each, one that goes on may leave, and so fail the call of one that waits.
-    return all(rank in blocked for rank in calls) or all(map(has_returned, calls))
+    calls = ((rank, entry.call) for rank, entry in found.entries.items() if rank not in gone)
+    return not any(may_expect_an_error(rank, call) for rank, call in calls)
 
 
 def _is_in(call: Call, snapshot: Snapshot) -> bool:
     at_its_line = any((f.file, f.line) == (call.file, call.line) for f in snapshot.stack)
-    return call.blocking and at_its_line and _is_in_blocking_call(snapshot)
-
-
-def _is_in_blocking_call(snapshot: Snapshot) -> bool:
-    *_, caller, top = snapshot.stack
-    return top.file.endswith(_HOOKS) and caller.file.endswith("distributed_c10d.py")
+    return call.blocking and at_its_line and snapshot.within in _IN_A_CALL

@@ -8,13 +8,24 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from .._core import torch_private
-from . import call_log, call_sites, jitter, signatures
-from .log_format import LOG_ERROR, LOG_REFUSED
+from . import (
+    buffers,
+    c10d_private,
+    call_log,
+    call_sites,
+    groups,
+    handles,
+    jitter,
+    signatures,
+    waits,
+)
+from .log_format import LOG_REFUSED
+from .patches import Function, Patches
 from .signatures import Operator
 
 if TYPE_CHECKING:
@@ -37,14 +48,14 @@ class Collective:
 
 _recordings: list[list[Collective]] = []
 _library: Any = None
-_replaced: dict[tuple[Any, str], Any] = {}
+_patches = Patches()
 unavailable: str | None = None
 
 
 @contextlib.contextmanager
 def record_collectives() -> Iterator[list[Collective]]:
     """Yields a list that grows with each collective, send and receive that this rank makes."""
-    attach()
+    _register()
     if unavailable:
         raise RuntimeError(f"record_collectives() cannot work on this torch: {unavailable}")
     records: list[Collective] = []
@@ -56,7 +67,13 @@ def record_collectives() -> Iterator[list[Collective]]:
 
 
 def attach() -> None:
-    """Registers the kernels, or leaves the reason in `unavailable`."""
+    """Readies the check for the next test, or leaves the reason why not in `unavailable`."""
+    _register()
+    handles.forget()
+    buffers.configure(call_log.strict and not unavailable)
+
+
+def _register() -> None:
     global _library, unavailable
     if _library is not None or unavailable:
         return
@@ -67,14 +84,12 @@ def attach() -> None:
         ops = torch_private.collective_ops()
         if "allreduce_" not in ops:
             raise LookupError("collectives do not go through the dispatcher")
-        for name in sorted(ops.keys() & signatures.OPERATORS.keys()):
-            op, arguments = ops[name]
-            operator = dataclasses.replace(signatures.OPERATORS[name], arguments=tuple(arguments))
-            _library.impl(name, _kernel(op, operator), "BackendSelect", with_keyset=True)
-        _replace(torch.distributed.Work, "wait", _wait)
-        _replace(torch_private.future_class(), "wait", _wait)
-        _replace(torch_private.future_class(), "value", _value)
-        call_log.watch_groups()
+        for name, (op, arguments) in ops.items():
+            if "process_group" in arguments:
+                _library.impl(name, _kernel(name, op, arguments), "BackendSelect", with_keyset=True)
+        handles.install(_patches)
+        _patches.wrap(sys.modules[c10d_private.C10D], c10d_private.NAME_GROUP, _naming_group)
+        groups.watch()
     except Exception as error:
         unavailable = f"{type(error).__name__}: {error}".splitlines()[0]
         detach()
@@ -85,68 +100,42 @@ def detach() -> None:
     if _library is not None:
         torch_private.destroy_library(_library)
         _library = None
-    while _replaced:
-        (kind, name), plain = _replaced.popitem()
-        setattr(kind, name, plain)
+    buffers.configure(False)
+    _patches.undo()
+    waits.markers.clear()
 
 
-def is_attached() -> bool:
-    return _library is not None
-
-
-def _replace(kind: Any, name: str, wrap: Callable[[Any], Callable[..., Any]]) -> None:
-    plain = _replaced[kind, name] = getattr(kind, name)
-    wrapper = wrap(plain)
-    torch_private.hide_from_compiler(wrapper)
-    setattr(kind, name, wrapper)
-
-
-def _wait(plain: Callable[..., Any]) -> Callable[..., Any]:
-    def wait(work: Any, *limit: Any, **named_limit: Any) -> Any:
-        """Its frame shows the watcher that a thread waits, and with what limit."""
-        __tracebackhide__ = True
+def _naming_group(plain: Function) -> Function:
+    def name_group(ranks: Sequence[int], use_hashed_name: bool) -> Any:
+        name = plain(ranks, use_hashed_name)
         try:
-            result = plain(work, *limit, **named_limit)
-        except Exception:
-            call_log.write(LOG_ERROR)
-            raise
-        jitter.around_call()
-        return result
+            if not use_hashed_name:
+                call_log.log_new_group(name, ranks, sys._getframe(1))
+        except Exception as error:
+            call_log.give_up(error)
+        return name
 
-    return wait
-
-
-def _value(plain: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    def value(future: Any) -> Any:
-        __tracebackhide__ = True
-        try:
-            return plain(future)
-        except Exception:
-            call_log.write(LOG_ERROR)
-            raise
-
-    return value
+    return name_group
 
 
-def _kernel(op: Any, operator: Operator) -> Callable[..., Any]:
+def _kernel(name: str, op: Any, names: Sequence[str]) -> Function:
     import torch.distributed as dist
 
+    known = signatures.OPERATORS.get(name)
+    operator = known and dataclasses.replace(known, arguments=tuple(names))
     below = torch_private.keys_below_backend_select()
     redispatch = torch_private.redispatcher(op)
     unobserved = torch_private.no_torch_function()
     unbox = dist.ProcessGroup.unbox
-    group_at = operator.arguments.index("process_group")
+    group_at = names.index("process_group")
 
     def kernel(keyset: Any, *arguments: Any) -> Any:
         __tracebackhide__ = True
         with unobserved():  # a tensor subclass or a mode must not see us read shapes
-            if not _is_traced(operator, arguments):
-                group = unbox(arguments[group_at])
-                jitter.around_call()
-                call_log.log(operator, group, arguments, sys._getframe().f_back)
-                if _recordings and not call_sites.is_quiet(sys._getframe().f_back):
-                    for records in _recordings:
-                        records.append(_record(operator, group, arguments))
+            if operator is None:
+                call_log.leave_out(f"the check does not know the operator c10d::{name}")
+            elif not _is_traced(operator, arguments):
+                _observe(operator, unbox(arguments[group_at]), arguments)
         try:
             return redispatch(keyset & below, *arguments)
         except Exception:
@@ -154,7 +143,22 @@ def _kernel(op: Any, operator: Operator) -> Callable[..., Any]:
             raise
 
     torch_private.hide_from_compiler(kernel)
+    waits.markers[kernel.__code__] = "operator"
     return kernel
+
+
+def _observe(operator: Operator, group: Any, arguments: Sequence[Any]) -> None:
+    jitter.around_call()
+    site = call_sites.locate(sys._getframe(1))
+    try:
+        how = handles.how(operator, site)
+        if entry := call_log.log(operator, group, arguments, site, how):
+            handles.started(entry, operator, arguments, site)
+    except Exception as error:  # the call is for the backend to accept or refuse
+        call_log.give_up(error)
+    if _recordings and not call_sites.is_quiet(site):
+        for records in _recordings:
+            records.append(_record(operator, group, arguments))
 
 
 def _is_traced(operator: Operator, arguments: Sequence[Any]) -> bool:

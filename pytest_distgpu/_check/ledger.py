@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-from .log_format import LOG_ENDED, LOG_ERROR, LOG_REFUSED, LOG_UNKNOWN, ON_GPU, QUIET, Call
+from . import log_format as log
+from .agreement import difference, is_empty, is_transitive
+from .log_format import NEW_GROUP, ON_GPU, POINT_TO_POINT, QUIET, Call, Entry, Race
+from .replay import Replay
 
 _HISTORY = 3
 _IDLE_SEQUENCES = 1024  # a new tag or group for each call must not grow memory
-POINT_TO_POINT = ("send", "recv")
-
-
-class Entry(NamedTuple):
-    rank: int
-    call: Call
-    position: int  # in this rank's log, from 1
 
 
 @dataclass(frozen=True)
 class Mismatch:
+    """Calls that must pair up and do not agree."""
+
     entries: dict[int, Entry]  # ranks that arrive later are added
     number: int  # of the call in its group, or between the two ranks
     agreed: tuple[Call, ...]
@@ -30,6 +27,8 @@ class Mismatch:
 
 @dataclass(frozen=True)
 class Unmatched:
+    """A call that the `missing` ranks have yet to make."""
+
     entry: Entry
     missing: frozenset[int]
     number: int
@@ -61,7 +60,7 @@ class _Inbox:
     def add(self, entry: Entry) -> None:
         call = entry.call
         self.balance += 1 if call.op == "send" else -1
-        self.comparable &= not _is_empty(call)  # an empty message fits a buffer of any dtype
+        self.comparable &= not is_empty(call)  # an empty message fits a buffer of any dtype
         alike = self.unpaired.setdefault(call.dtype, deque())
         if not alike or alike[0].call.op == call.op:
             alike.append(entry)
@@ -69,62 +68,9 @@ class _Inbox:
             del self.unpaired[call.dtype]
 
 
-def is_on_gpu(call: Call) -> bool:
-    return call.group.endswith(ON_GPU)
-
-
-def _is_empty(call: Call) -> bool:
-    return all(0 in shape for shape in call.shapes)
-
-
-def squeezed(call: Call) -> tuple[tuple[int, ...], ...]:
-    # A scalar against a one-element tensor is the same data.
-    return tuple(tuple(size for size in shape if size != 1) for shape in call.shapes)
-
-
-def difference(one: Entry, other: Entry) -> str | None:
-    """The field in which two calls that must pair up do not."""
-    a, b = one.call, other.call
-    if a.op != b.op and a.op not in POINT_TO_POINT:
-        return "op"
-    if a.sends:
-        return _exchange_difference(one, other)
-    if (a.dtype, a.shapes) != (b.dtype, b.shapes) and not (_is_empty(a) and _is_empty(b)):
-        if a.dtype != b.dtype:
-            return "dtype"
-        if squeezed(a) != squeezed(b) and not _is_flattened_message(a, b):
-            return "shape"
-    if a.reduce_op and b.reduce_op and a.reduce_op != b.reduce_op:  # an old torch may not tell
-        return "reduce op"
-    if a.root != b.root:
-        return "root"
-    return None
-
-
-def _is_flattened_message(a: Call, b: Call) -> bool:
-    """One end has a flat buffer for the same elements, and so no layout to disagree with."""
-    if a.op not in POINT_TO_POINT or not len(a.shapes) == len(b.shapes) == 1:
-        return False
-    (one,), (other,) = squeezed(a), squeezed(b)
-    return math.prod(one) == math.prod(other) and 1 in (len(one), len(other))
-
-
-def _exchange_difference(one: Entry, other: Entry) -> str | None:
-    """In an all-to-all, two ranks need agree only on what passes between them."""
-    a, b = one.call, other.call
-    if any(len(sizes) != len(a.members) for sizes in (a.sends, a.receives, b.sends, b.receives)):
-        return None  # the backend refuses this itself
-    i, j = a.members.index(one.rank), a.members.index(other.rank)
-    if a.sends[j] != b.receives[i] or b.sends[i] != a.receives[j]:
-        return "split sizes"
-    return "dtype" if a.dtype != b.dtype and (a.sends[j] or b.sends[i]) else None
-
-
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, list) else value
-
-
 class Ledger:
+    """What the logs of one test's ranks add up to."""
+
     def __init__(self) -> None:
         self._known: dict[int, dict[str, Call]] = defaultdict(dict)
         self._sequences: dict[tuple[Any, ...], _Sequence] = {}
@@ -140,7 +86,18 @@ class Ledger:
         self.recent: dict[int, deque[Entry]] = defaultdict(lambda: deque(maxlen=_HISTORY))
         # The same without the quiet calls, and numbered without them, for reports.
         self.history: dict[int, deque[Entry]] = defaultdict(lambda: deque(maxlen=_HISTORY))
-        self.incomplete = False  # some calls are not in the logs
+        self.left_out: dict[str, None] = {}  # why some calls are not in the logs
+        self.awaiting: dict[int, int] = {}  # the position of the call whose wait ends a rank's log
+        self.races: dict[int, Race] = {}  # the first of each rank
+        self.replay = Replay()
+        self.stuck_on_gpu: list[int] = []  # ranks that were seen to stand where the replay does
+        self._unsound: dict[int, Entry] = {}  # each rank's first call that is wrong in itself
+        self._unwaited: dict[tuple[int, str], Entry] = {}  # each rank's last on each group
+        self._new_groups: Counter[int] = Counter()
+
+    @property
+    def incomplete(self) -> bool:
+        return bool(self.left_out)
 
     @property
     def saw_error(self) -> bool:
@@ -153,24 +110,65 @@ class Ledger:
         return not (pending or self._mismatches or self.saw_error)
 
     def feed(self, rank: int, text: str) -> None:
+        """Takes the next whole lines of a rank's log."""
         known = self._known[rank]
         for line in text.splitlines():
             if rank in self._ended:
-                return
+                break
             if (call := known.get(line)) is not None:
                 self.positions[rank] += 1
                 self._enter(Entry(rank, call, self.positions[rank]))
-            elif line.startswith("="):
-                number, _, fields = line[1:].partition(" ")
-                known[number] = Call(*_tuples(json.loads(fields)))
-            elif line in (LOG_ERROR, LOG_REFUSED):
-                if line == LOG_REFUSED and rank not in self._first_error:
-                    self._refused.add(rank)
-                self._first_error.setdefault(rank, self.positions[rank])
-            elif line == LOG_ENDED:
-                self._ended.add(rank)
-            elif line == LOG_UNKNOWN:
-                self.incomplete = True
+            else:
+                self._read(rank, line[:1], line[1:])
+        self.replay.run()
+
+    def _read(self, rank: int, kind: str, rest: str) -> None:
+        if kind == log.LOG_DEFINE:
+            number, _, fields = rest.partition(" ")
+            self._known[rank][number] = log.decode_call(fields)
+        elif kind in (log.LOG_WAIT, log.LOG_HANDLED):
+            self._settle(rank, int(rest), waits=kind == log.LOG_WAIT)
+        elif kind == log.LOG_BATCH_END:
+            self.replay.end_batch(rank)
+        elif kind == log.LOG_ERROR:
+            self._note_error(rank, refused=kind + rest == log.LOG_REFUSED)
+        elif kind == log.LOG_RACE:
+            self.races.setdefault(rank, log.decode_race(rest))
+        elif kind == log.LOG_STRICT:
+            self.replay.strict = True
+        elif kind == log.LOG_ENDED:
+            self._ended.add(rank)
+        elif kind == log.LOG_UNKNOWN:
+            self.left_out[rest] = None
+
+    def _settle(self, rank: int, position: int, waits: bool) -> None:
+        for key, entry in list(self._unwaited.items()):
+            if (entry.rank, entry.position) == (rank, position):
+                del self._unwaited[key]
+        if waits:
+            self.awaiting[rank] = position
+            self.replay.wait(rank, position)
+
+    def _note_error(self, rank: int, refused: bool) -> None:
+        if refused and rank not in self._first_error:
+            self._refused.add(rank)
+        self._first_error.setdefault(rank, self.positions[rank])
+        last = self._unsound.get(rank)
+        if refused and last and last.position == self.positions[rank]:
+            del self._unsound[rank]  # the backend has said so itself
+
+    def unsound(self) -> list[Entry]:
+        """The calls that gloo garbles or, failing those, that NCCL refuses."""
+        entries = [self._unsound[rank] for rank in sorted(self._unsound)]
+        return [entry for entry in entries if entry.call.garbled] or entries
+
+    def never_waited_for(self) -> list[Entry]:
+        """Async collectives that had no wait, nor had a later one of the same group."""
+        return list(self._unwaited.values())
+
+    def has_ended(self, rank: int) -> bool:
+        """Whether the rank has failed or skipped, after which its log says nothing."""
+        return rank in self._ended
 
     def mismatch(self, *, errors_were_caught: bool) -> Mismatch | None:
         """The earliest mismatch that the test did not provoke, or cause by an earlier error."""
@@ -196,10 +194,11 @@ class Ledger:
     def unmatched(self, rank: int) -> list[Unmatched]:
         """The calls of `rank` that some party has yet to make, oldest first."""
         found = [
-            Unmatched(slot[rank], sequence.parties.difference(slot), sequence.closed + index + 1)
-            for sequence in self._sequences.values()
+            Unmatched(slot[rank], missing, sequence.closed + index + 1)
+            for key, sequence in self._sequences.items()
             for index, slot in enumerate(sequence.open)
-            if rank in slot
+            if rank in slot and key[0] == slot[rank].call.group
+            if (missing := self._awaited_by(slot[rank], sequence).difference(slot))
         ]
         for entry in self.recent[rank]:
             call = entry.call
@@ -210,6 +209,13 @@ class Ledger:
                     found.append(Unmatched(entry, frozenset(peers), 0))
         return sorted(found, key=lambda item: item.entry.position)
 
+    def _awaited_by(self, entry: Entry, sequence: _Sequence) -> frozenset[int]:
+        call = entry.call
+        if call.op != NEW_GROUP:
+            return sequence.parties
+        connecting = entry.rank in call.listed and self.recent[entry.rank][-1] == entry
+        return frozenset(call.listed if connecting else ())
+
     @property
     def any_source_pending(self) -> bool:
         return any(inbox.balance for inbox in self._any_source.values())
@@ -218,7 +224,7 @@ class Ledger:
     def _inbox(entry: Entry) -> tuple[str, int, int]:
         call = entry.call
         receiver = call.peer if call.op == "send" and call.peer is not None else entry.rank
-        return call.group, receiver, call.tag
+        return call.group, receiver, 0 if call.on_gpu else call.tag  # NCCL ignores tags
 
     def _enter(self, entry: Entry) -> None:
         rank, call, _ = entry
@@ -229,8 +235,17 @@ class Ledger:
             history = self.history[rank]
             history.append(Entry(rank, call, history[-1].position + 1 if history else 1))
         self.calls_from[rank, call.file, call.line, call.via] += 1
+        self.awaiting.pop(rank, None)
+        self.replay.add(entry)
+        if call.garbled or call.refused:
+            self._unsound.setdefault(rank, entry)
         if call.op not in POINT_TO_POINT:
+            if call.watched:
+                self._unwaited[rank, call.group] = entry
+            self._new_groups[rank] += call.op == NEW_GROUP
             self._pair((call.group,), call.members, entry)
+            if call.on_both:  # with NCCL alone, it would take its turn among the GPU's calls
+                self._pair((call.group + ON_GPU,), call.members, entry)
             return
         inbox = self._inbox(entry)
         if call.peer is None and inbox not in self._any_source:
@@ -255,14 +270,16 @@ class Ledger:
         if index == len(sequence.open):
             sequence.open.append({})
         slot = sequence.open[index]
-        # Agreement is transitive, but for split sizes.
         for other in slot.values() if not sequence.broken else ():
             if difference(entry, other):
                 sequence.broken = True
                 earlier = [next(iter(sequence.open[i].values())).call for i in range(index)]
                 agreed = (*sequence.agreed, *(c for c in earlier if c.via != QUIET))[-_HISTORY:]
-                self._mismatches.append(Mismatch(slot, sequence.closed + index + 1, agreed))
-            if sequence.broken or not entry.call.sends:
+                number = sequence.closed + index + 1
+                if entry.call.op == NEW_GROUP:  # each has a sequence of its own
+                    number = self._new_groups[entry.rank]
+                self._mismatches.append(Mismatch(slot, number, agreed))
+            if sequence.broken or is_transitive(entry.call):
                 break
         slot[entry.rank] = entry
         if len(slot) == len(sequence.parties):

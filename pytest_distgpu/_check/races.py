@@ -63,6 +63,14 @@ class Order(Generic[Label]):
                 self.wait(HOST, clock)
             self._accesses.clear()
 
+    def is_finished(self) -> bool:
+        """Whether the host has waited for all the work of every stream."""
+        with self._lock:
+            host = self._clocks[HOST]
+            return all(
+                c.get(stream, 0) <= host.get(stream, 0) for stream, c in self._clocks.items()
+            )
+
     def is_in_use(self, storage: object) -> bool:
         """Whether an access to `storage` may be in flight. If not, the host can race with none."""
         return storage in self._accesses

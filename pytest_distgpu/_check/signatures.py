@@ -14,6 +14,8 @@ Shapes = tuple[tuple[int, ...], ...]
 
 @dataclass(frozen=True)
 class Operator:
+    """One operator of the c10d namespace."""
+
     name: str  # as in torch.distributed
     data: int | None = 0  # the argument with this rank's contribution, or its buffer
     agreed: int | None = 0  # the argument whose shapes are the same on every rank
@@ -26,11 +28,18 @@ class Operator:
     def any_tensor(self, arguments: Sequence[Any]) -> Any:
         return (tensors(arguments, 0) or tensors(arguments, self.data))[0]
 
+    def operands(self, arguments: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """The tensors of the first argument and, if the operator is not in place, of the second."""
+        apart = self.arguments[1] != "process_group"
+        return tensors(arguments, 0), tensors(arguments, 1 if apart else None)
+
     def key(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         """Equal for calls that differ only in their tensors' values."""
         key: list[Any] = [self.name]
         for name, value in zip(self.arguments, arguments, strict=False):
-            if name == "reduce_op":
+            if value is None or isinstance(value, int):
+                key.append(value)
+            elif name == "reduce_op":
                 key.append(_reduce_number(value))
             elif name != "process_group":
                 key.append(_key(value))
@@ -65,6 +74,7 @@ OPERATORS = {
     "_reduce_scatter_base_": Operator("reduce_scatter_tensor", 1, 0),
     "reduce_scatter_tensor_coalesced_": Operator("reduce_scatter_tensor", 1, 0),
     "gather_": Operator("gather", 1, 1),
+    "gather_into_tensor_": Operator("gather_into_tensor", 1, 1),
     "scatter_": Operator("scatter"),
     "alltoall_": Operator("all_to_all", 1, None),
     "alltoall_base_": Operator("all_to_all_single", 1, None),
@@ -87,7 +97,7 @@ def _key(value: Any) -> Any:
         return tuple([_key(item) for item in value])
     if value is None or isinstance(value, int):
         return value
-    return value.dtype, value.shape, value.is_cpu, value.is_sparse
+    return value.dtype, value.shape, value.is_cpu, value.is_sparse or value.stride()
 
 
 def tensors(arguments: Sequence[Any], index: int | None) -> list[Any]:

@@ -321,6 +321,11 @@ class Vote:
     value: str
 
 
+# The wait of a blocking call, a wait for a handle, the backend's operator itself, the connecting
+# of a new group, or other code of torch.distributed that may wait for its store.
+Within = Literal["call", "handle", "operator", "new_group", "store", "other"]
+
+
 @dataclass(frozen=True)
 class Snapshot:
     stack: tuple[Frame, ...]
@@ -328,6 +333,9 @@ class Snapshot:
     runnable: bool  # some thread has, or waits for, a core
     waiting: bool  # every thread that could communicate is in an untimed wait for peers
     timeouts: tuple[tuple[str, float], ...]  # seconds, by group
+    within: Within = "other"  # what the thread of `stack` stands in
+    timed: bool = False  # some thread waits for peers, with a limit below the test's timeout
+    alone: bool = False  # no thread but the test's own could start a call
 
 
 # What the launcher sees of a rank from outside.

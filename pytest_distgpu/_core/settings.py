@@ -27,6 +27,7 @@ class Settings:
     timeout: float | None = None
     start: str = "auto"
     no_check: bool = False
+    strict: bool = False
     jitter: int | None = None
     reuse: bool = False
     debug: bool = False
@@ -48,6 +49,8 @@ class Settings:
 active: list[Settings] = [Settings()]
 # How many simulated GPUs this process has. Its ranks get as many.
 simulated_gpus = 0
+# The summary lines of the test that pytest is running, to which run() and run_script() add.
+summary_lines: list[str] | None = None
 # Called when a pytest run ends, by modules that keep processes which were started for it.
 at_end_of_run: list[Callable[[], None]] = []
 
@@ -100,6 +103,7 @@ class Keywords:
     device: str | None = None
     timeout: float | None = None
     check: bool | None = None
+    strict: bool | None = None
     nodes: int | tuple[int, ...] | None = None
     expect_crash: tuple[int, ...] = ()
 
@@ -149,11 +153,14 @@ def keywords(**given: object) -> Keywords:
         "device": functools.partial(choice, choices=DEVICES),
         "timeout": seconds,
         "check": flag,
+        "strict": flag,
         "nodes": _nodes,
         "expect_crash": _ranks,
     }
     if unknown := sorted(given.keys() - readers.keys()):
         raise BadInput(f"the keyword {unknown[0]!r} is unknown: use {', '.join(readers)}")
+    if given.get("strict") is True and given.get("check") is False:
+        raise BadInput("strict=True needs the collective check: drop it, or drop check=False")
     return Keywords(**{k: readers[k](k, value) for k, value in given.items() if value is not None})
 
 

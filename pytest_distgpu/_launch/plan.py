@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from .._check.ledger import Ledger
+from .._core import settings as _settings
 from .._core.messages import Event, FixtureValue, Note, Step, Stream, WantFixture
 from .._core.policy import Policy
 from .._core.settings import Keywords, Settings
@@ -31,6 +32,7 @@ class LaunchPlan:
     job: bytes
     timeout: float
     check: bool
+    strict: bool = False
     policy: Policy = field(default_factory=Policy)
     steps: tuple[Step, ...] = ()  # each needs those before it
     libraries: Libraries = field(default_factory=Libraries)
@@ -53,13 +55,17 @@ class LaunchPlan:
         settings: Settings,
     ) -> LaunchPlan:
         """The plan that a test's keywords and the run's options add up to."""
+        # A test that asks to be strict is checked even under --distgpu-no-check.
+        check = keywords.strict or (keywords.check is not False and not settings.no_check)
+        by_default = settings.strict or bool(_settings.simulated_gpus)
         return cls(
             name,
             world_size,
             placement,
             pickle.dumps(job),
             timeout=keywords.timeout or settings.seconds,
-            check=keywords.check is not False and not settings.no_check,
+            check=check,
+            strict=check and (by_default if keywords.strict is None else keywords.strict),
             nodes=keywords.ranks_per_node(world_size),
             expect_crash=keywords.crashing_ranks(world_size),
         )

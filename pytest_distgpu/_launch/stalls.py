@@ -7,24 +7,31 @@ import math
 from collections import deque
 
 from .._check import deadlock
-from .._check.ledger import Unmatched
+from .._check.ledger import Ledger, Mismatch, Unmatched
 from .._core.messages import Snapshot
 from .._verdict.records import Run
 
 # Seconds.
 _DEADLOCK_AFTER = 0.55
-_MISMATCH_AFTER = 1.0
+_STILL_ON_GPU = 1.0
+_MISMATCH_AFTER = 0.6  # for the backend to raise an error that the test catches
+_AFTER_LEAVING = 2.0  # the same, where that error would come of a finished rank's exit
 
 
 class Stalls:
+    """Keeps each rank's last snapshots, and says when the check has settled the verdict."""
+
     def __init__(self, run: Run, timeout: float) -> None:
         self._run, self._timeout = run, timeout
         self._samples = [deque[deadlock.Sample](maxlen=12) for _ in run.ranks]
+        self._last: dict[int, Snapshot] = {}  # never forgotten: a busy rank logs all the time
         self._mismatch_at = math.inf
         self._suspected: dict[int, Unmatched] = {}
+        self._was_unsound = False
 
     def add(self, rank: int, now: float, snapshot: Snapshot) -> None:
         self._samples[rank].append((now, snapshot))
+        self._last[rank] = snapshot
 
     def has_heard_from(self, rank: int) -> bool:
         return bool(self._samples[rank])
@@ -45,14 +52,17 @@ class Stalls:
         }
 
     def stands_in_torch(self, rank: int, span: float) -> bool:
-        """It has stood in one call that needs peers, idle or not: stores poll, and NCCL spins."""
+        """Whether it has stood in a call that needs peers, idle or not: stores poll, NCCL spins."""
+        last = self._still(rank, span)
+        return last is not None and (last.waiting or last.within not in ("other", "handle"))
+
+    def _still(self, rank: int, span: float) -> Snapshot | None:
+        """The rank's last snapshot, if its stack has been the same for `span` seconds."""
         if not (samples := self._samples[rank]):
-            return False
+            return None
         now, last = samples[-1]
         alike = itertools.takewhile(lambda s: s[1].stack == last.stack, reversed(samples))
-        since = min(when for when, _ in alike)
-        in_torch = last.stack[-1].file.endswith(("distributed_c10d.py", "rendezvous.py"))
-        return (last.waiting or in_torch) and now - since >= span
+        return last if now - min(when for when, _ in alike) >= span else None
 
     def note_deadlock(self, blocked: dict[int, Snapshot]) -> None:
         """Puts into the run those of the blocked ranks that wait for nobody but each other."""
@@ -60,28 +70,51 @@ class Stalls:
             size = len(self._run.ranks)
             self._run.deadlock = deadlock.find(ledger, blocked, (), size, self._timeout)
 
-    def is_hopeless(self, now: float, asked: float, troubled: bool) -> bool:
-        """Whether a mismatch or a deadlock has settled the verdict. A deadlock goes into the run.
+    def verdict_is_certain(self, now: float, asked: float, troubled: bool) -> bool:
+        """Whether the check has found a fault that is sure to stand. A deadlock goes into the run.
 
         `asked` is the time of the last probe. Once a rank is in trouble, that explains any wait.
         """
-        ledger, records = self._run.ledger, self._run.ranks
+        ledger = self._run.ledger
         if ledger is None:
             return False
+        # Seen twice, since the backend may be about to refuse the call itself.
+        was_unsound, self._was_unsound = self._was_unsound, bool(ledger.unsound())
+        if ledger.races or (was_unsound and self._was_unsound):
+            return True
         # A rank that has not answered the last probe may be anywhere by now.
         latest = {r: s[-1][1] for r, s in enumerate(self._samples) if s and s[-1][0] >= asked}
-        blocked = {r: s for r, s in self.blocked(_DEADLOCK_AFTER).items() if r in latest}
-        gone = [record.rank for record in records if record.exited]
         if found := ledger.mismatch(errors_were_caught=True):
             self._mismatch_at = min(self._mismatch_at, now)
-            waited = now >= self._mismatch_at + _MISMATCH_AFTER
-            if waited and deadlock.is_final(found, latest, blocked, gone, self._timeout):
+            if self._is_final(found, now):
                 return True
-        if troubled:
+        return not troubled and (self._deadlocks(ledger, latest) or self._hangs(ledger, latest))
+
+    def _is_final(self, found: Mismatch, now: float) -> bool:
+        records = self._run.ranks
+        leaving = any(records[rank].finished for rank in found.entries)
+        if now < self._mismatch_at + (_AFTER_LEAVING if leaving else _MISMATCH_AFTER):
             return False
+        gone = [record.rank for record in records if record.exited or record.finished]
+        return deadlock.is_final(found, self._last, gone, self._timeout)
+
+    def _deadlocks(self, ledger: Ledger, latest: dict[int, Snapshot]) -> bool:
+        records = self._run.ranks
+        blocked = {r: s for r, s in self.blocked(_DEADLOCK_AFTER).items() if r in latest}
+        gone = [record.rank for record in records if record.exited]
+        finished = [record.rank for record in records if record.finished]
+        working = {r: s for r, s in self._last.items() if r not in finished and r not in gone}
         # Found twice running, since a call may have released a rank just after it answered.
         before = self._suspected
         self._suspected = deadlock.find(ledger, blocked, gone, len(records), self._timeout)
+        if not self._suspected and not self._run.policy.exit_is_no_fault:
+            self._suspected = deadlock.deserted_on_gpu(ledger, working, finished, self._timeout)
         if self._suspected == before:
             self._run.deadlock = before
         return bool(self._run.deadlock)
+
+    def _hangs(self, ledger: Ledger, latest: dict[int, Snapshot]) -> bool:
+        working = [rank for rank in latest if not self._run.ranks[rank].finished]
+        still = {rank: last for rank in working if (last := self._still(rank, _STILL_ON_GPU))}
+        ledger.stuck_on_gpu = list(deadlock.stuck_on_gpu(ledger, still, self._timeout))
+        return bool(ledger.stuck_on_gpu)

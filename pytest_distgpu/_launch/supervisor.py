@@ -32,6 +32,7 @@ from .._core.messages import (
     WantFixture,
     WantTerminal,
 )
+from .._verdict import findings
 from .._verdict.judge import would_be_green
 from .._verdict.records import RankRecord
 from .plan import Host, LaunchPlan, Ranks, Result
@@ -106,6 +107,7 @@ class Supervisor:
                 self._host.reclaim_terminal()
         self._run.elapsed = self._now() - self._began
         self._result.quit = self._terminal.quit
+        self._result.summary_lines += findings.summary_lines(self._run)
         return self._result
 
     def _in(self, *states: RankState) -> list[RankRecord]:
@@ -237,7 +239,7 @@ class Supervisor:
     def _probe(self, now: float) -> None:
         """Judges the answers to the last probe, and sends the next."""
         asked, self._probed = self._probed, now
-        if self._stalls.is_hopeless(now, asked, troubled=self._trouble_at < math.inf):
+        if self._stalls.verdict_is_certain(now, asked, troubled=self._trouble_at < math.inf):
             self._stop(self._in(*_WORKING))
             self._give_up()
         for record in self._in(*_ALIVE):

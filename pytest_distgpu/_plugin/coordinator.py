@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from .._core import settings as _settings
 from .._core.environment import RankReads
 from .._core.errors import BadInput
 from .._core.settings import Settings
@@ -146,6 +147,8 @@ class Coordinator:
                 for name in sorted(marks.left_alone(item, self.settings))
             ]
             stack.callback(item.stash.__delitem__, _SUMMARY_LINES)
+            stack.callback(setattr, _settings, "summary_lines", _settings.summary_lines)
+            _settings.summary_lines = item.stash[_SUMMARY_LINES]
             if self._runs_tests and self._may_be_ours(item):
                 if obstacle := marks.obstacle(item):
                     item.stash[_OBSTACLE] = obstacle

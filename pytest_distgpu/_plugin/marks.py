@@ -14,7 +14,7 @@ from . import fixtures
 
 MARKS = {
     "world_size": "world_size(*sizes, backend=None, device=None, timeout=None, check=True, "
-    "nodes=None, expect_crash=None): "
+    "strict=None, nodes=None, expect_crash=None): "
     "run the test in that many fresh processes",
     "gpu": "gpu(n): the test needs n GPUs; without n, one for each rank",
     "skip_if_asan": "skip_if_asan: skip the test under AddressSanitizer",

@@ -95,6 +95,7 @@ _OPTIONS = (
     _Option("timeout", _seconds, "time limit of a distributed test (default: 300)", "SECONDS"),
     _choice("start", ("auto", "fresh", "spawn"), "how ranks start"),
     _Option("no_check", _flag, "do not check collectives for mismatches and deadlocks"),
+    _Option("strict", _flag, "fail what would race, hang or raise on NCCL, on any backend"),
     _Option("jitter", _seed, "delay ranks by small seeded amounts, to bring out races", "SEED"),
     _Option("reuse", _flag, "keep ranks and their group between passing tests of one size"),
     _Option("debug", _flag, "log what the harness does to a file, which the summary names"),

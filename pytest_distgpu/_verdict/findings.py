@@ -4,20 +4,74 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from .._check import call_reports, deadlock
-from .._check.call_reports import Finding
-from .._check.ledger import POINT_TO_POINT
-from .._check.log_format import Call
+from .._check import call_reports, call_text, deadlock, nccl_rules
+from .._check.call_text import Finding
+from .._check.ledger import Ledger
+from .._check.log_format import POINT_TO_POINT, Call
 from .._core.messages import Frame
 from .._core.stacks import format_stack, grouped, name_ranks
 from .records import Run
 
 
 def find_mismatch(run: Run, failed: bool) -> Finding | None:
-    """Calls that do not agree. `failed` says whether any rank has failed."""
-    ledger = run.ledger
-    if ledger is None:
+    """A fault that leads the report, since it may be behind any other failure.
+
+    `failed` says whether any rank has failed.
+    """
+    if (ledger := run.ledger) is None:
         return None
+    return _misuse(ledger) or _disagreement(run, ledger, failed) or _on_nccl(run, ledger, failed)
+
+
+def summary_lines(run: Run) -> list[str]:
+    """What the summary says of a test, in the form that `_plugin/summary.py` takes."""
+    if (ledger := run.ledger) is None:
+        return []
+    lines = [
+        f"not every call was checked in {{}} ({{names}}): {why}" for why in ledger.left_out if why
+    ]
+    passed = all(record.finished and record.passed_so_far for record in run.ranks)
+    if passed and not ledger.saw_error and not ledger.races:
+        lines += [
+            f"{{}} ({{names}}) never waited for the async {call.op} at {call_text.where(call)}"
+            for _, call, _ in ledger.never_waited_for()
+        ]
+    return list(dict.fromkeys(lines))
+
+
+def _misuse(ledger: Ledger) -> Finding | None:
+    """A call or an access that is wrong whatever the other ranks do."""
+    if entries := ledger.unsound():
+        return (call_reports.garbled if entries[0].call.garbled else nccl_rules.refused)(entries)
+    return nccl_rules.race(*min(ledger.races.items())) if ledger.races else None
+
+
+def _on_nccl(run: Run, ledger: Ledger, failed: bool) -> Finding | None:
+    """What the replay under NCCL's ordering has found."""
+    replay = ledger.replay
+    if ledger.incomplete or run.policy.exit_is_no_fault or run.expect_crash:
+        return None
+    if replay.strict and not ledger.saw_error and (finding := nccl_rules.misordered(replay)):
+        return finding
+    ranks = range(len(run.ranks))
+    if failed or ledger.saw_error or any(map(ledger.has_ended, ranks)):
+        return None
+    ended = all(record.finished for record in run.ranks)
+    at_end = ended and not any(map(ledger.unmatched, ranks))
+    stuck = {
+        rank: step
+        for rank in ledger.stuck_on_gpu or ranks
+        if (step := replay.held_up(rank, at_end=at_end))
+    }
+    if stuck and (ledger.stuck_on_gpu or (replay.strict and ended)):
+        return nccl_rules.hang(replay, stuck)
+    stuck = replay.in_cycles(stuck)
+    if run.timed_out and stuck and all(step.call.on_gpu for step in stuck.values()):
+        return nccl_rules.hang(replay, stuck)
+    return nccl_rules.hang(replay, stuck, only_by_rule=True) if run.deadlock else None
+
+
+def _disagreement(run: Run, ledger: Ledger, failed: bool) -> Finding | None:
     healthy = not failed and not run.timed_out and not run.deadlock
 
     def may_have_expired(call: Call) -> bool:
@@ -41,14 +95,14 @@ def find_mismatch(run: Run, failed: bool) -> Finding | None:
             for item in ledger.unmatched(record.rank):
                 call = item.entry.call
                 # A wait inside C++ (DDP, a functional collective) hides its error from us.
-                direct = call.via in ("", call.op) and not call.blocking
+                direct = call.on_gpu or (call.via in ("", call.op) and not call.blocking)
                 if direct and call.op not in POINT_TO_POINT and not may_have_expired(call):
                     return call_reports.never_matched(item)
     return None
 
 
 def find_deadlock(run: Run, stranded: Mapping[int, tuple[Frame, ...]]) -> Finding | None:
-    """Also when the rank that was waited for finished, and its leaving broke the wait."""
+    """A deadlock, also one that ended when the rank that was waited for finished and left."""
     if run.ledger is None:
         return None
     waits = dict(run.deadlock)
@@ -56,7 +110,7 @@ def find_deadlock(run: Run, stranded: Mapping[int, tuple[Frame, ...]]) -> Findin
     finished = [r.rank for r in run.ranks if r.phase == "exit" and r.passed_so_far]
     for rank, frames in stranded.items():
         if rank not in waits and (pending := run.ledger.unmatched(rank)):
-            waits[rank] = deadlock.awaited(pending)
+            waits[rank] = deadlock.awaited(run.ledger, pending)
             stacks[rank] = frames
     if not run.deadlock and not any(item.missing & set(finished) for item in waits.values()):
         return None

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from .._check import call_reports
-from .._check.call_reports import Finding
+from .._check.call_text import Finding
 from .._core.messages import Frame, Outcome, Phase, PhaseDone
 from .._core.stacks import at, format_stack, grouped, name_ranks, own_frames, without_addresses
 from . import watchdog

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .._check.call_reports import Finding
+from .._check.call_text import Finding
 from .._core.stacks import at, format_stack, name_ranks, short_path
 from .records import RankRecord, Run
 

@@ -1,6 +1,5 @@
 """Waits that nothing can release. Each would otherwise end as "timed out"."""
 
-import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -11,11 +10,6 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-
-from pytest_distgpu._check import deadlock, kernels
-from pytest_distgpu._check.ledger import Ledger
-from pytest_distgpu._check.log_format import Call
-from pytest_distgpu._core.messages import Frame, Snapshot
 
 
 def both_receive(comms):
@@ -149,18 +143,3 @@ def test_each_way_of_waiting_is_recognised(failure):
     report = failure(body, world_size=len(ways))
     assert report.summary.startswith("deadlock: ")
     assert all(f"\nrank {rank} waits in " in report for rank in range(len(ways)))
-
-
-@pytest.mark.parametrize(("line", "stuck"), [(1, {0, 1}), (2, set())])
-def test_a_call_that_all_have_made_is_only_slow(line, stuck):
-    """As on a slow network, which one machine cannot provide: no CPU is used meanwhile."""
-    ledger = Ledger()
-    for rank in (0, 1):
-        for call in (
-            Call("g", (0, 1), "recv", peer=1 - rank, blocking=False, file="it.py", line=1),
-            Call("g", (0, 1), "all_reduce", file="it.py", line=2),
-        ):
-            ledger.feed(rank, f"=0 {json.dumps(list(vars(call).values()))}\n0")
-    files = ["it.py", dist.distributed_c10d.__file__, kernels.__file__]
-    blocked = Snapshot(tuple(Frame(file, line, "wait") for file in files), 0, False, True, ())
-    assert deadlock.find(ledger, {0: blocked, 1: blocked}, (), 2, 300).keys() == stuck

@@ -1,6 +1,5 @@
 """Memory does not grow with the number of calls, and the last one is still checked."""
 
-import json
 import tracemalloc
 
 import psutil
@@ -9,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from pytest_distgpu._check.ledger import Ledger
-from pytest_distgpu._check.log_format import Call
+from pytest_distgpu._check.log_format import Call, encode
 
 
 def test_a_mismatch_after_100000_collectives(failure):
@@ -62,8 +61,7 @@ def test_the_ledger_forgets_calls_that_never_repeat(call):
         tracemalloc.reset_peak()
         for number in numbers:
             for rank in (0, 1):
-                fields = json.dumps(list(vars(call(number, rank)).values()))
-                ledger.feed(rank, f"=0 {fields}\n0")
+                ledger.feed(rank, f"=0 {encode(call(number, rank))}\n0")
         return tracemalloc.get_traced_memory()[1]
 
     tracemalloc.start()

@@ -19,7 +19,7 @@ from torch._subclasses import FakeTensorMode
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
-from pytest_distgpu._check import call_log
+from pytest_distgpu._check import groups as known_groups
 
 pytestmark = pytest.mark.world_size(2, device="cpu")
 three_ranks = pytest.mark.world_size(3, device="cpu")
@@ -373,7 +373,7 @@ def test_a_probe_does_not_keep_locals_alive(monkeypatch):
         return weakref.ref(x)
 
     inside = []
-    monkeypatch.setattr(call_log, "timeouts", hold_the_probe)
+    monkeypatch.setattr(known_groups, "timeouts", hold_the_probe)
     left = compute()()
     checked.set()
     assert left is None

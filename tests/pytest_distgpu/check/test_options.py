@@ -10,47 +10,8 @@ import torch.distributed as dist
 
 from pytest_distgpu import run
 
-MISMATCHES = """
-    import pytest, torch, torch.distributed as dist
-    from pytest_distgpu import record_collectives
-
-    @pytest.mark.parametrize("n", range(2))
-    def test_silent(with_comms, rank, n):
-        dist.all_reduce(torch.ones([(2, 3), (3, 2)][rank]))
-
-    def test_recording(with_comms):
-        with record_collectives() as calls:
-            dist.barrier()
-        assert len(calls) == 1
-"""
-
-RACE = """
-    import time, pytest, torch.distributed as dist
-
-    @pytest.mark.parametrize("barrier", ["missing", "present"])
-    @pytest.mark.parametrize("attempt", range(10))
-    def test_race(with_comms, rank, tmp_path, attempt, barrier):
-        dist.barrier()
-        if rank == 0:
-            (tmp_path / "weights").touch()
-        if barrier == "present":
-            dist.barrier()
-        time.sleep(0.005)  # other work, which hides the race on a quiet machine
-        assert (tmp_path / "weights").exists()
-"""
-
-SCHEDULE = """
-    import json, pathlib, pytest, torch.distributed as dist
-    from pytest_distgpu._check import jitter
-
-    def test_schedule(with_comms, rank, monkeypatch):
-        delays = []
-        monkeypatch.setattr(jitter, "sleep", delays.append)
-        for call in range(30):
-            dist.barrier()
-            delays.append(call)
-        pathlib.Path(f"delays-{rank}").write_text(json.dumps(delays))
-"""
+SUITES = Path(__file__).parent / "suites"
+MISMATCHES = SUITES / "silent_mismatch.py"
 
 
 @pytest.mark.world_size(2, device="cpu", check=False)
@@ -73,7 +34,8 @@ def test_run_takes_check_too():
 
 
 def test_the_option_turns_the_check_off(make_suite):
-    make_suite(MISMATCHES).run("--distgpu-device=cpu", "--distgpu-no-check").assert_all_passed(3)
+    suite = make_suite({"test_it.py": MISMATCHES})
+    suite.run("--distgpu-device=cpu", "--distgpu-no-check").assert_all_passed(3)
 
 
 def test_a_torch_that_it_cannot_attach_to_is_reported_once(make_suite):
@@ -89,7 +51,12 @@ def test_a_torch_that_it_cannot_attach_to_is_reported_once(make_suite):
 
 
 def test_jitter_finds_a_missing_barrier_and_prints_the_command_that_repeats_it(make_suite):
-    suite = make_suite({"test_race.py": RACE, "test_schedule.py": SCHEDULE})
+    suite = make_suite(
+        {
+            "test_race.py": SUITES / "missing_barrier.py",
+            "test_schedule.py": SUITES / "jitter_schedule.py",
+        }
+    )
 
     def delays():
         return [(suite.path / f"delays-{rank}").read_text() for rank in range(2)]
@@ -115,4 +82,4 @@ def test_reports_point_into_the_file_of_the_test(make_suite):
     pytest_itself = [Path(sys.executable).with_name("pytest")]
     test = suite.run("-k", "0", "--distgpu-device=cpu", command=pytest_itself)["test_silent[0]"]
     assert test.message.startswith("collective mismatch in the shape of all_reduce")
-    assert "rank 1  all_reduce(float32[3, 2], SUM)  [3, 2]  torch/test_it.py:7" in test.text
+    assert "rank 1  all_reduce(float32[3, 2], SUM)  [3, 2]  torch/test_it.py:12" in test.text

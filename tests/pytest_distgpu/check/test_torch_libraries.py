@@ -1,4 +1,4 @@
-"""torch's own parallel libraries run under the check, and each is seen by it."""
+"""torch's parallel libraries and ours pass under strict, and the check sees each of them."""
 
 import copy
 
@@ -9,18 +9,24 @@ import torch.distributed._functional_collectives as funcol
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+from torch.distributed.pipelining import (
+    PipelineStage,
+    Schedule1F1B,
+    ScheduleGPipe,
+    ScheduleInterleaved1F1B,
+)
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
+import fsdp_lite
 from pytest_distgpu import record_collectives
 
-pytestmark = pytest.mark.world_size(2, device="cpu")
+pytestmark = pytest.mark.world_size(2, device="cpu", strict=True)
 
 
 @pytest.fixture
@@ -55,6 +61,35 @@ def test_ddp(model, option):
     trains_alike(model, lambda m: DistributedDataParallel(m, **options), {"all_reduce"})
 
 
+def own_hook(group, bucket):
+    work = dist.all_reduce(bucket.buffer().div_(2), async_op=True)
+    return work.get_future().then(lambda done: done.value()[0])
+
+
+@pytest.mark.parametrize("hook", [default_hooks.allreduce_hook, own_hook])
+def test_ddp_hooks(model, hook):
+    def wrap(model):
+        wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
+        wrapped.register_comm_hook(None, hook)
+        return wrapped
+
+    trains_alike(model, wrap, {"all_reduce"})
+
+
+def test_ddp_with_join(model, rank):
+    wrapped = DistributedDataParallel(model)
+    with wrapped.join(divide_by_initial_world_size=False):
+        for _ in range(1 + rank):
+            wrapped.zero_grad()
+            wrapped(torch.ones(6)).sum().backward()
+    assert model[2].bias.grad.tolist() == [1] * 6
+
+
+@pytest.mark.parametrize("wrapper", ["FSDP", "DDP"])
+def test_fsdp_lite(model, wrapper):
+    trains_alike(model, getattr(fsdp_lite, wrapper), {"all_reduce"} if wrapper == "DDP" else set())
+
+
 def test_a_ddp_hook_that_communicates_from_the_threads_of_gloo(model, rank):
     wrapped = DistributedDataParallel(model)
     state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=1)
@@ -75,7 +110,7 @@ def test_fsdp1(model):
     trains_alike(model, shard, {"all_gather", "reduce_scatter_tensor"})
 
 
-@pytest.mark.world_size(3, device="cpu")
+@pytest.mark.world_size(3, device="cpu", strict=True)
 def test_fsdp2_with_uneven_shards(model):
     def shard(model):
         mesh = init_device_mesh("cpu", (3,))
@@ -85,7 +120,7 @@ def test_fsdp2_with_uneven_shards(model):
     trains_alike(model, shard, {"all_gather_into_tensor", "reduce_scatter_tensor"})
 
 
-@pytest.mark.world_size(4, device="cpu")
+@pytest.mark.world_size(4, device="cpu", strict=True)
 def test_tensor_parallelism_inside_fsdp2(model):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
 
@@ -106,6 +141,19 @@ def test_pipelining(model, rank, schedule):
         pipeline.step(target=targets) if rank else pipeline.step(inputs)
     torch.testing.assert_close(model[2 * rank].weight.grad, reference[2 * rank].weight.grad)
     assert {call.op for call in calls} >= {"send", "recv"}
+
+
+@pytest.mark.world_size(3, device="cpu", strict=True)
+def test_interleaved_pipelining(with_comms, rank):
+    torch.manual_seed(0)
+    layers = nn.Sequential(*(nn.Linear(2, 2) for _ in range(6)))
+    inputs, targets = torch.randn(2, 6, 2)
+    reference = copy.deepcopy(layers)
+    nn.functional.mse_loss(reference(inputs), targets).backward()
+    stages = [PipelineStage(layers[i], i, 6, torch.device("cpu")) for i in (rank, rank + 3)]
+    pipeline = ScheduleInterleaved1F1B(stages, 6, loss_fn=nn.functional.mse_loss)
+    pipeline.step(*[inputs] * (rank == 0), target=targets if rank == 2 else None)
+    torch.testing.assert_close(layers[rank].weight.grad, reference[rank].weight.grad)
 
 
 @pytest.mark.parametrize("in_a_thread", [False, True])

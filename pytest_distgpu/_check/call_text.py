@@ -1,0 +1,63 @@
+"""How a report shows one call: what it is, where it was made, and on which group."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .._core.stacks import name_ranks, short_path
+from .log_format import NEW_GROUP, POINT_TO_POINT, Call
+
+_ENDINGS = {1: "st", 2: "nd", 3: "rd"}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A fault that the check has found, with its first line and the rest of its report."""
+
+    summary: str
+    text: str
+    ranks: tuple[int, ...]  # those at fault first
+
+
+def describe(call: Call) -> str:
+    if call.op == NEW_GROUP:
+        return f"{NEW_GROUP}({list(call.listed)})"
+    shapes = [str(list(shape)) for shape in call.shapes]
+    if len(shapes) > 1 and len(set(shapes)) == 1:
+        shapes = [f"{shapes[0]} x {len(shapes)}"]
+    parts = [f"{call.dtype}{', '.join(shapes[:4])}{', ...' * (len(shapes) > 4)}", call.reduce_op]
+    if call.sends:
+        parts.append(f"sends={list(call.sends)}")
+    if call.root is not None:
+        parts.append(f"root={call.root}")
+    if call.op in POINT_TO_POINT:
+        peer = "any" if call.peer is None else call.peer
+        parts += [
+            f"{'dst' if call.op == 'send' else 'src'}={peer}",
+            f"tag={call.tag}" * bool(call.tag),
+        ]
+    return f"{call.op}({', '.join(filter(None, parts))})"
+
+
+def where(call: Call) -> str:
+    place = f"{short_path(call.file)}:{call.line}" if call.file else "a background thread"
+    if call.file and call.via and call.via not in (call.op, f"i{call.op}"):
+        place += f" in {call.via}()"
+    return f"{place}, while handling {call.handling}" if call.handling else place
+
+
+def group_name(call: Call) -> str:
+    """Names a group by its label or, among those with its members, by the order of making."""
+    gpu = " (on the GPU)" * call.on_gpu
+    if call.label:
+        return f"the {call.label} group of {name_ranks(call.members)}{gpu}"
+    number = int(call.group.partition("#")[2].partition("/")[0] or 1)
+    ending = "th" if number % 100 in (11, 12, 13) else _ENDINGS.get(number % 10, "th")
+    which = f"{number}{ending} " * (number > 1)
+    return f"the {which}group of {name_ranks(call.members)}{gpu}"
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(("  " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows)

@@ -1,0 +1,198 @@
+"""Follows the handles that reach Python: which call each stands for, and when it is waited for.
+
+The kernels see a call start. Only the method of ProcessGroup that made it sees its handle.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from .._core import torch_private
+from . import buffers, c10d_private, call_log, jitter, waits
+from .call_sites import Site
+from .calls import How
+from .log_format import LOG_BATCH_END, LOG_ERROR, LOG_HANDLED, LOG_WAIT, POINT_TO_POINT, Entry
+from .patches import Function, Patches
+from .races import Event
+from .signatures import Operator
+
+# After these, the wait may be made in C++ or on the GPU, out of our sight.
+_HANDS_OVER = ("get_future", "get_future_result", "synchronize", "block_current_stream", "boxed")
+_COLLECTIVE = How(False), How(True)
+
+
+@dataclass
+class _Ticket:
+    """What a handle stands for. A batch has one ticket, as it has one handle on NCCL."""
+
+    position: int = 0
+    event: Event | None = None
+
+
+class _Thread(threading.local):
+    from_python = False  # inside a method of ProcessGroup
+    coalescing = False
+    batch_left = 0  # calls that batch_isend_irecv() has yet to make
+    batch: _Ticket | None = None
+    ticket: _Ticket | None = None  # of the last call
+
+
+_thread = _Thread()
+_tickets: WeakKeyDictionary[Any, _Ticket] = WeakKeyDictionary()
+
+
+def install(patches: Patches) -> None:
+    import torch.distributed as dist
+
+    for name in c10d_private.CALL_METHODS:
+        patches.wrap(dist.ProcessGroup, name, _calling)
+    patches.wrap(dist.ProcessGroup, c10d_private.START_BATCH, _starting_batch)
+    patches.wrap(dist.ProcessGroup, c10d_private.END_BATCH, _ending_batch)
+    patches.wrap(dist.Work, "wait", _waiting)
+    patches.wrap(dist.Work, "is_completed", _polling)
+    for name in _HANDS_OVER:
+        patches.wrap(dist.Work, name, _handing_over)
+    patches.wrap(torch_private.future_class(), "wait", _waiting)
+    patches.wrap(torch_private.future_class(), "value", _reading_value)
+
+
+def forget() -> None:
+    """Drops the handles of an earlier test, whose positions are those of another log."""
+    _tickets.clear()
+
+
+def how(operator: Operator, site: Site) -> How:
+    """The way by which the call that a kernel has just been given came."""
+    from_python = _thread.from_python
+    if operator.name not in POINT_TO_POINT:
+        return _COLLECTIVE[from_python]
+    if size := c10d_private.batch_size(site.inside):
+        _thread.batch_left = (_thread.batch_left or size) - 1
+    return How(from_python, bool(size) or _thread.coalescing)
+
+
+def started(entry: Entry, operator: Operator, arguments: Sequence[Any], site: Site) -> None:
+    """Takes note of a call that has just been logged."""
+    event = buffers.started(entry, operator, arguments, site) if call_log.strict else None
+    if entry.call.blocking or not (_thread.from_python or entry.call.batched):
+        return
+    ticket = _thread.ticket = (entry.call.batched and _thread.batch) or _Ticket()
+    ticket.position, ticket.event = entry.position, event
+    if entry.call.batched:
+        _thread.batch = ticket
+        if not _thread.batch_left and not _thread.coalescing:
+            _end_batch()
+
+
+def _end_batch() -> None:
+    if _thread.batch:
+        call_log.write(LOG_BATCH_END)
+    _thread.batch, _thread.batch_left, _thread.coalescing = None, 0, False
+
+
+def _calling(plain: Function) -> Function:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        _thread.from_python, _thread.ticket = True, None
+        try:
+            work = plain(*args, **kwargs)
+        except BaseException:
+            _end_batch()
+            raise
+        finally:
+            _thread.from_python = False
+        if _thread.ticket and work is not None:
+            _tickets[work] = _thread.ticket
+        return work
+
+    return call
+
+
+def _starting_batch(plain: Function) -> Function:
+    def start_batch(*args: Any, **kwargs: Any) -> None:
+        __tracebackhide__ = True
+        plain(*args, **kwargs)
+        _thread.coalescing, _thread.ticket = True, None
+
+    return start_batch
+
+
+def _ending_batch(plain: Function) -> Function:
+    def end_batch(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        ticket = _thread.ticket
+        _end_batch()
+        work = plain(*args, **kwargs)
+        if ticket and work is not None:
+            _tickets[work] = ticket
+        return work
+
+    waits.markers[end_batch.__code__] = "operator"  # NCCL starts the batch here
+    return end_batch
+
+
+def _settle(work: Any, line: str) -> None:
+    if _tickets and (ticket := _tickets.pop(work, None)):
+        call_log.write(f"{line}{ticket.position}")
+        if ticket.event:
+            buffers.finished(ticket.event)
+
+
+def _waiting(plain: Function) -> Function:
+    def wait(work: Any, *limit: Any, **named_limit: Any) -> Any:
+        __tracebackhide__ = True
+        expires = (limit or named_limit) and any(
+            map(waits.expires, (*limit, *named_limit.values()))
+        )
+        if expires:
+            waits.timed.add(threading.get_ident())
+        holds_up_the_test = not expires and threading.get_ident() == threading.main_thread().ident
+        _settle(work, LOG_WAIT if holds_up_the_test else LOG_HANDLED)
+        try:
+            result = plain(work, *limit, **named_limit)
+        except Exception:
+            call_log.write(LOG_ERROR)
+            raise
+        finally:
+            if expires:
+                waits.timed.discard(threading.get_ident())
+        jitter.around_call()
+        return result
+
+    waits.markers[wait.__code__] = "handle"
+    return wait
+
+
+def _polling(plain: Function) -> Function:
+    def is_completed(work: Any) -> Any:
+        __tracebackhide__ = True
+        if completed := plain(work):
+            _settle(work, LOG_HANDLED)
+        return completed
+
+    return is_completed
+
+
+def _handing_over(plain: Function) -> Function:
+    def hand_over(work: Any) -> Any:
+        __tracebackhide__ = True
+        _settle(work, LOG_HANDLED)
+        return plain(work)
+
+    return hand_over
+
+
+def _reading_value(plain: Function) -> Function:
+    def value(future: Any) -> Any:
+        __tracebackhide__ = True
+        try:
+            return plain(future)
+        except Exception:
+            call_log.write(LOG_ERROR)
+            raise
+
+    return value
