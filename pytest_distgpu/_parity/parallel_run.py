@@ -12,6 +12,7 @@ import torch
 
 from . import batches, exchange, outputs, report
 from .comparator import Comparator
+from .compare import difference, largest
 from .data_parallel import DataSplit
 from .layout import Layout
 from .reference import Reference
@@ -80,8 +81,11 @@ class ParallelRun:
         border = outputs.locate(actual, expected, self.split, comparator)
 
         if self.split.slices > 1 and comparator.step == 1:
-            alike = self._try_again(batch, wrong_slice)
-            if alike and _changed(losses, alike, ranks, allowed):
+            with outputs.recording(modules, skip_forwarded=True) as given_alike:
+                alike = self._try_again(batch, wrong_slice)
+            # A loss in half precision is often too coarse to show the change.
+            moved = self.split.own_slice == wrong_slice and _moved(actual, given_alike, comparator)
+            if alike and (_changed(losses, alike, ranks, allowed) or exchange.on_any_rank(moved)):
                 return Trace(border=border, mixes_slices=True)
         is_narrower = exchange.on_any_rank(_coarsest(actual) > _coarsest(expected))
         return Trace(border=border, is_narrower=is_narrower)
@@ -125,6 +129,18 @@ class ParallelRun:
 def _changed(before: ByRank, after: ByRank, ranks: Sequence[int], allowed: float) -> bool:
     """One of these ranks has another loss than it had."""
     return any(abs((before[rank] or 0.0) - (after[rank] or 0.0)) > allowed for rank in ranks)
+
+
+def _moved(
+    before: dict[str, outputs.Outputs], after: dict[str, outputs.Outputs], comparator: Comparator
+) -> bool:
+    """This rank's last module has another output than it had."""
+    if not (before and after):
+        return False
+    old, new = (
+        next(reversed(side.values())).values[-1].nan_to_num(0, 0, 0) for side in (before, after)
+    )
+    return bool(difference(new, old, comparator.atol + comparator.rtol * largest(old)))
 
 
 def _coarsest(recorded: dict[str, outputs.Outputs]) -> float:

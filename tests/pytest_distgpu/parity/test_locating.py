@@ -68,14 +68,14 @@ def test_a_fault_that_does_not_come_back(with_comms):
     assert "another loss when it ran again" in report_for((2, lambda y: y + next(errors, 0)))
 
 
-def report_for_flat_loss(parallelize, data_parallel=False):
+def report_for_flat_loss(parallelize, data_parallel=False, dtype=torch.float32):
     """The loss is mostly a constant, like that of an untrained language model."""
     torch.manual_seed(0)
     with pytest.raises(ParityError) as caught:
         assert_parity(
-            nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)),
+            nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)).to(dtype),
             parallelize,
-            [torch.randn(4, 4)],
+            [torch.randn(4, 4).to(dtype)],
             lambda model, batch: 1 + 2e-4 * model(batch).square().mean(),
             data_parallel=data_parallel,
         )
@@ -100,7 +100,8 @@ def test_a_sound_forward_pass_is_not_blamed_for_wrong_gradients(with_comms):
     assert "data_parallel" not in report
 
 
-def test_model_parallelism_is_pointed_out_even_if_the_loss_agrees(with_comms):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_model_parallelism_is_pointed_out_even_if_the_loss_agrees(with_comms, dtype):
     def average(module, inputs, y):
         total = y.detach().clone()
         dist.all_reduce(total)
@@ -110,4 +111,15 @@ def test_model_parallelism_is_pointed_out_even_if_the_loss_agrees(with_comms):
         model[1].register_forward_hook(average)
         return model
 
-    assert "Pass data_parallel=False" in report_for_flat_loss(parallelize, data_parallel=True)
+    assert "Pass data_parallel=False" in report_for_flat_loss(parallelize, True, dtype)
+
+
+def test_a_nan_is_not_taken_for_model_parallelism(with_comms):
+    def parallelize(model):
+        model.register_forward_hook(lambda module, inputs, y: y * torch.nan)
+        return model
+
+    torch.manual_seed(0)
+    with pytest.raises(ParityError, match=r"^step 1: the loss differs") as caught:
+        assert_parity(nn.Linear(2, 2), parallelize, torch.randn(1, 4, 2), lambda m, x: m(x).mean())
+    assert "data_parallel" not in str(caught.value)
