@@ -10,24 +10,27 @@ import tempfile
 from pathlib import Path
 
 TESTS = """
-import pytest, torch, torch.distributed as dist
+import os, pathlib, pytest, torch, torch.distributed as dist
 
 @pytest.mark.parametrize("index", range({count}))
 def test_ranks(with_comms, index):
     dist.all_reduce(torch.ones(1, device=with_comms.device))
+    if index == 0:
+        pathlib.Path("template").write_text(str(os.getppid()))
 
 @pytest.mark.parametrize("index", range({count}))
 def test_plain(index):
     torch.ones(1)
 """
 CONFTEST = """
-import itertools, psutil
+import itertools, pathlib, psutil
 
 done = itertools.count(1)
 
 def pytest_runtest_logfinish():
     if (count := next(done)) % ({count} // 5) == 0:
-        processes = zip(("pytest", "template"), [psutil.Process(), *psutil.Process().children()])
+        pids = [None, *(int(file.read_text()) for file in pathlib.Path().glob("template"))]
+        processes = zip(("pytest", "template"), map(psutil.Process, pids))
         print(f"\\n>{{count:6}} tests", *(
             f"{{name}}: {{p.num_fds()}} descriptors, {{p.memory_info().rss / 2**20:.1f}} MiB"
             for name, p in processes
@@ -42,6 +45,7 @@ if __name__ == "__main__":
         Path(folder, "conftest.py").write_text(CONFTEST.format(count=count))
         for name in ("test_ranks", "test_plain"):
             command = [sys.executable, "-m", "pytest", "-qs", "-pdistgpu", f"test_it.py::{name}"]
+            Path(folder, "template").unlink(missing_ok=True)
             done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
             if done.returncode:
                 sys.exit(done.stdout + done.stderr)

@@ -201,6 +201,7 @@ def launch(
     from ._launch.devices import inventory
     from ._launch.launcher import Launcher
     from ._launch.plan import Host, LaunchPlan
+    from ._verdict import stray_errors
     from ._verdict.judge import judge
 
     settings = _settings.active[-1]
@@ -235,6 +236,7 @@ def launch(
         raise RankFailure("\n\n".join(parts), cause.ranks[0] if cause.ranks else None)
     if verdicts[0].outcome == "skipped":
         raise unittest.SkipTest(verdicts[0].causes[0].summary)
+    stray_errors.warn(result.extras)
     return result
 
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+PACKAGES = re.compile("(site|dist)-packages/")  # Debian's Python has the second
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OWN_MODULES = ("pytest_distgpu.", "_distgpu_private.")
@@ -93,7 +94,7 @@ def torchrun_variables(local_rank: int, world_size: int, layout: Layout) -> dict
 
 def is_library(file: str) -> bool:
     """Installed code, the standard library or this package, as opposed to the user's own."""
-    return file.startswith((*_LIBRARIES, _PACKAGE, "<frozen")) or "site-packages" in file
+    return file.startswith((*_LIBRARIES, _PACKAGE, "<frozen")) or bool(PACKAGES.search(file))
 
 
 RANK_VARIABLES = frozenset(torchrun_variables(0, 1, Layout(0, 1)))

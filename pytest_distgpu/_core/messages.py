@@ -48,7 +48,6 @@ class Fork:
 class ForkTemplate:
     """Asks for a fork that is a template too. Comes with two descriptors: socket, stderr."""
 
-    token: int
     directory: str
 
 
@@ -173,6 +172,11 @@ class DumpStack:
 
 
 @dataclass(frozen=True)
+class Interrupt:
+    """Passes Ctrl-C on, by signal."""
+
+
+@dataclass(frozen=True)
 class Kill:
     pass
 
@@ -232,7 +236,7 @@ class Imported:
 
 @dataclass(frozen=True)
 class Started:
-    """torch is imported: the test's clock may run."""
+    """torch and the tests are imported: the test's clock may run."""
 
     unchecked: str | None = None  # why the collective check could not attach
 
@@ -259,6 +263,20 @@ class Finished:
     exit_code: int = 0
     reusable: bool = False
     has_group: bool = False
+
+
+@dataclass(frozen=True)
+class Closing:
+    """All that is the test's has ended. What is left is our own closing of the group."""
+
+
+@dataclass(frozen=True)
+class StrayError:
+    """An exception that nothing could catch: in a thread, or else an unraisable one."""
+
+    in_thread: bool
+    title: str
+    error: Error
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.machinery
 import io
 import reprlib
@@ -14,6 +15,7 @@ from typing import Any
 import cloudpickle
 
 from . import large_values
+from .environment import is_library
 from .errors import BadInput
 
 # Filled in a rank. Several conftest.py files can share a module name, so they go by path.
@@ -110,9 +112,10 @@ def _look_up(path: str, module: str, name: str) -> object:
 def _needs_source(module: types.ModuleType) -> bool:
     file = vars(module).get("__file__") or ""
     name = module.__name__
-    if not file.endswith(".py") or "site-packages" in file or name.startswith("pytest_distgpu"):
+    if not file.endswith(".py") or is_library(file):
         return False
-    if "@pytest_ar" in vars(module):  # a test file: by value it keeps its rewritten asserts
+    # By value, a test file keeps its rewritten asserts.
+    if "@pytest_ar" in vars(module) and name not in _shipped_with_plugins():
         return True
     top = name.partition(".")[0]
     if top in sys.stdlib_module_names:
@@ -123,6 +126,18 @@ def _needs_source(module: types.ModuleType) -> bool:
             if spec := finder.find_spec(top, None):
                 return bool(spec.origin != getattr(sys.modules.get(top), "__file__", None))
     return True
+
+
+@functools.cache
+def _shipped_with_plugins() -> set[str]:
+    """pytest rewrites every module of a distribution that has a plugin, as ours has `fsdp_lite`."""
+    import importlib.metadata
+
+    plugins = importlib.metadata.entry_points(group="pytest11")
+    records = (plugin.dist.read_text("RECORD") or "" for plugin in plugins if plugin.dist)
+    files = (line.partition(",")[0] for record in records for line in record.splitlines())
+    names = (file.removesuffix(".py") for file in files if file.endswith(".py"))
+    return {name.removesuffix("/__init__").replace("/", ".") for name in names}
 
 
 def _culprit(value: object, attempt: Callable[[object], bytes]) -> tuple[list[str], object]:

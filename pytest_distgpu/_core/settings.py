@@ -15,6 +15,7 @@ from .errors import BadInput
 DEVICES = ("auto", "cpu", "cuda")
 MOST_SIMULATED_GPUS = 64
 BACKENDS = ("gloo", "nccl", "cpu:gloo,cuda:nccl")
+_FOREVER = 1e9  # seconds; a longer timeout is no limit
 
 
 @dataclass(frozen=True)
@@ -84,9 +85,9 @@ def world_size(what: str, value: object, settings: Settings) -> int:
 
 
 def seconds(what: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise BadInput(f"{what} is {value!r}: use a number of seconds above 0, such as 60")
-    return float(value)
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
+        raise BadInput(f"{what} is {value!r}: use a number of seconds above 0, such as 60, or inf")
+    return math.inf if value > _FOREVER else float(value)
 
 
 def flag(what: str, value: object) -> bool:

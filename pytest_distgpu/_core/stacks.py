@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NoReturn, TypeVar
 
-from .environment import is_library
+from .environment import PACKAGES, is_library
 from .messages import Frame
 
 T = TypeVar("T")
@@ -43,8 +43,8 @@ def own_frames(frames: Sequence[Frame]) -> list[Frame]:
 
 
 def short_path(file: str) -> str:
-    if "site-packages/" in file:
-        return file.rpartition("site-packages/")[2]
+    if PACKAGES.search(file):
+        return str(PACKAGES.split(file)[-1])
     try:
         return file.removeprefix(os.getcwd() + os.sep)
     except OSError:

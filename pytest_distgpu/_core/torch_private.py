@@ -58,6 +58,17 @@ def open_groups() -> list[Any]:
     return list(_c10d()._world.pg_map)
 
 
+def renew_world(prefix: str) -> None:
+    """Gives the default group an empty part of its store, and names new groups from "1" again."""
+    import torch.distributed
+
+    dist: Any = torch.distributed
+    world, group = _c10d()._world, dist.group.WORLD
+    backend, store = world.pg_map[group]
+    world.pg_map[group] = backend, dist.PrefixStore(prefix, store.underlying_store)
+    world.group_count = 1
+
+
 def watch_groups(
     added: Callable[[Any, dict[int, int]], None], removed: Callable[[Any], None]
 ) -> None:

@@ -20,9 +20,7 @@ from .._rank import errors
 from .._rank.context import Rank
 from . import LABEL, pytest_private
 from .fixture_rules import FixtureRules, Key
-from .locator import Locator
-from .locator import locate as locate
-from .locator import own_modules as own_modules
+from .locator import Locator, own_modules
 from .protocol import RankProtocol
 
 

@@ -15,7 +15,7 @@ import pytest
 from .._core.errors import BadInput
 from .._core.messages import Error, FixtureShown, Note, Output, PhaseDone, Subtest, Warned
 from .._core.policy import Policy
-from .._rank import debugger, errors, group
+from .._rank import debugger, errors, group, stray_errors
 from .._rank.context import Rank
 from . import hypothesis_sync, pytest_private, rank_session
 
@@ -119,6 +119,9 @@ class RankProtocol:
                 self._check_world_size()
             elif when == "call":
                 group.await_gpu()
+            elif when == "teardown":
+                stray_errors.start(warnings.filters)
+                pytest_private.collect_stray_errors(self._config)  # any that came just before
 
         # Nothing is raised again: in a rank even KeyboardInterrupt is this test's failure.
         call = pytest.CallInfo.from_call(action, when)

@@ -273,6 +273,16 @@ def failure_repr(parts: Iterable[object], path: str, line: int, message: str) ->
     return ExceptionChainRepr(chain)
 
 
+def collect_stray_errors(config: pytest.Config) -> None:
+    """Warns of the thread and unraisable exceptions that pytest has noted. Before 8.4 it has."""
+    for plugin, name in (
+        ("threadexception", "collect_thread_exception"),
+        ("unraisableexception", "collect_unraisable"),
+    ):
+        if collect := getattr(config.pluginmanager.get_plugin(plugin), name, None):
+            collect(config)
+
+
 def readdress(report: pytest.TestReport, item: pytest.Item) -> None:
     """A rank's id for a test may lack xdist's group, or hold another random value."""
     report.nodeid = item.nodeid

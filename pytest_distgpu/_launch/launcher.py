@@ -10,7 +10,7 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .._core import coverage, environment, procfs
+from .._core import coverage, environment, limits, procfs
 from .._core import settings as _settings
 from .._core.debug import log
 from .._core.environment import Layout, ProcessEnv
@@ -67,6 +67,14 @@ class Launcher:
     @contextlib.contextmanager
     def start(self, plan: LaunchPlan, layout: Layout, host: Host) -> Iterator[StartedRanks]:
         """Starts this machine's ranks of a job, and ends them on leaving."""
+        try:
+            yield from self._start(plan, layout, host)
+        except OSError as error:
+            if refusal := limits.refusal(error):
+                raise refusal from None
+            raise
+
+    def _start(self, plan: LaunchPlan, layout: Layout, host: Host) -> Iterator[StartedRanks]:
         owner = plan.policy.keep_ranks_for
         # Loading more would outdate the kept ranks, and these must go on.
         goes_on = owner and owner == self._owner and self._pools.kept and self._pools.kept.alive

@@ -15,6 +15,7 @@ from .._core.messages import (
     Event,
     Exited,
     Imported,
+    Interrupt,
     Kill,
     Logged,
     Output,
@@ -47,6 +48,8 @@ class LocalRanks:
         process = self._live[rank].process
         if isinstance(message, Kill):
             process.template.signal(process, signal.SIGKILL)
+        elif isinstance(message, Interrupt):
+            process.template.signal(process, signal.SIGINT)
         elif isinstance(message, DumpStack):
             # The signal can cut a C call short, and what the rank does next is not its fault.
             self._live[rank].heard = False

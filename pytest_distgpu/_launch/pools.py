@@ -8,12 +8,14 @@ import tempfile
 from collections import deque
 from collections.abc import Sequence
 
+from .._core import limits
 from .._core.environment import ProcessEnv
-from .._core.messages import Connect, Connected, Release
+from .._core.messages import Connect, Connected, PhaseDone, Release
 from . import ports
 from .template.templates import Source
 
 _MOST_SPARES = 16  # ranks
+_FREE_DESCRIPTORS = 64  # that spares leave to pytest and its tests
 _CONNECTING = 2.0  # seconds
 
 
@@ -99,9 +101,10 @@ class Pools:
             self._discard_spares()
         count = min(depth, _MOST_SPARES // size)
         added = []
-        while len(self._spares) < count:
-            added.append(RankPool(sources))
-            self._spares.append(added[-1])
+        with contextlib.suppress(OSError):  # the next job's trouble is not this one's
+            while len(self._spares) < count and limits.can_open(4 * size + _FREE_DESCRIPTORS):
+                added.append(RankPool(sources))
+                self._spares.append(added[-1])
         return added
 
     def dismiss(self) -> None:
@@ -113,7 +116,8 @@ class Pools:
                 process.control.send(Release())
             for process in living:  # NCCL wants its communicators closed
                 with contextlib.suppress(EOFError):
-                    process.control.receive(5)
+                    while not isinstance(process.control.receive(5), PhaseDone | None):
+                        pass
             pool.close()
 
     def close(self) -> None:

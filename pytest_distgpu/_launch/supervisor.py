@@ -12,10 +12,12 @@ from .._core import coverage, stacks
 from .._core.clock import Stopwatch, clock
 from .._core.debug import log
 from .._core.messages import (
+    Closing,
     Covered,
     DumpStack,
     Exited,
     Finished,
+    Interrupt,
     Kill,
     LeftTerminal,
     Logged,
@@ -35,6 +37,7 @@ from .._core.messages import (
 from .._verdict import findings
 from .._verdict.judge import would_be_green
 from .._verdict.records import RankRecord
+from .interrupts import Interrupts
 from .plan import Host, LaunchPlan, Ranks, Result
 from .stalls import Stalls
 from .terminal_queue import TerminalQueue
@@ -47,6 +50,12 @@ _GRACE = 1.2  # for the other ranks to fail by themselves, or to end, once one h
 _RELEASE_AFTER = 0.4  # of a peer's idle waiting
 _STRANDED_AFTER = 0.7
 _LAST_WORDS = 0.3
+_CLOSING = 10.0  # for our own destroy_process_group()
+
+_NOT_CLOSED = (
+    "destroy_process_group() hung after {} ({names}), as it does while a CUDA graph or a call "
+    "is alive; the ranks were killed and the verdict stands"
+)
 
 
 class RankState(enum.Enum):
@@ -55,7 +64,8 @@ class RankState(enum.Enum):
     STARTING = enum.auto()  # importing torch, which the test's timeout does not cover
     RUNNING = enum.auto()  # at work on the job
     AT_GATE = enum.auto()  # finished, and keeping its sockets open for its peers' last calls
-    RELEASED = enum.auto()  # closing its group and exiting
+    RELEASED = enum.auto()  # running the test's exit handlers and finalizers
+    CLOSING = enum.auto()  # done with all that is the test's: closing our group, and exiting
     KEPT = enum.auto()  # finished, and living on for the next job
     STOPPED = enum.auto()  # killed by us, and not yet reaped
     EXITED = enum.auto()
@@ -92,23 +102,37 @@ class Supervisor:
         self._failed_at = math.inf  # since when the outcome cannot be green
         self._votes: dict[int, Vote] = {}
         self._terminal = TerminalQueue(ranks, host)
+        self._closing_at: dict[int, float] = {}
+        self._interrupts = Interrupts()
+        self._interrupted: list[RankRecord] | None = None
 
     def watch(self) -> Result:
-        """Returns once every rank has exited or is kept."""
+        """Returns once every rank has exited or is kept. After Ctrl-C, it then raises."""
+        __tracebackhide__ = True
         try:
-            while self._in(*_ALIVE, RankState.STOPPED):
-                self._poll(_TICK)
-                if self._terminal.quit:
-                    self._stop(self._in(*_ALIVE))
-                elif not self._terminal.is_lent and self._in(*_ALIVE):
-                    self._decide()
+            with self._interrupts.held():
+                while self._in(*_ALIVE, RankState.CLOSING, RankState.STOPPED):
+                    self._step()
         finally:
             if self._terminal.is_lent:
                 self._host.reclaim_terminal()
+        if self._interrupts.seen:
+            raise KeyboardInterrupt(_whereabouts(self._interrupted or ()))
         self._run.elapsed = self._now() - self._began
         self._result.quit = self._terminal.quit
         self._result.summary_lines += findings.summary_lines(self._run)
+        if any(record.abandoned for record in self._records) and self._failed_at == math.inf:
+            self._result.summary_lines.append(_NOT_CLOSED)
         return self._result
+
+    def _step(self) -> None:
+        self._poll(_TICK)
+        if self._terminal.quit or (self._interrupts.seen and self._terminal.is_lent):
+            self._stop(self._in(*_ALIVE, RankState.CLOSING))
+        elif self._interrupts.seen and self._interrupted is None:
+            self._interrupt()
+        elif not self._terminal.is_lent:
+            self._decide()
 
     def _in(self, *states: RankState) -> list[RankRecord]:
         return [record for record in self._records if self._states[record.rank] in states]
@@ -144,7 +168,7 @@ class Supervisor:
             # A snapshot of a living rank is better, but says nothing of a later crash.
             if not record.stopped or (message.frames and not self._stalls.has_heard_from(rank)):
                 record.stack = message.frames
-        elif record.stopped:
+        elif record.stopped or record.abandoned:
             pass  # what it says now comes of our killing its peers
         elif isinstance(message, Logged):
             self._stalls.forget(rank)
@@ -165,6 +189,9 @@ class Supervisor:
             record.phases[message.phase] = message
             if message.outcome != "passed":
                 self._on_trouble(record)
+        elif isinstance(message, Closing):
+            self._move(record, RankState.CLOSING)
+            self._closing_at[rank] = self._now()
         elif isinstance(message, Finished):
             record.finished = message
             self._move(record, RankState.AT_GATE)
@@ -174,7 +201,8 @@ class Supervisor:
 
     def _on_request(self, rank: int, message: object) -> None:
         if isinstance(message, WantFixture):
-            self._ranks.send(rank, self._host.fixture(message))
+            with self._interrupts.allowed():
+                self._ranks.send(rank, self._host.fixture(message))
             self._stopwatch.read(paused=True)
         elif isinstance(message, Vote):
             self._votes[rank] = message
@@ -205,7 +233,7 @@ class Supervisor:
         self._trouble_at = min(self._trouble_at, self._now())
         if not would_be_green(self._run):
             self._give_up()
-        elif not any(other.stopped for other in self._records):
+        elif not self._interrupts.seen and not any(other.stopped for other in self._records):
             self._failed_at = math.inf  # a stranded rank can speak before the one that left
 
     def _give_up(self) -> None:
@@ -217,6 +245,7 @@ class Supervisor:
         now = self._now()
         self._count_votes()
         self._release()
+        self._abandon_closing(now)
         if now >= self._failed_at + _GRACE:
             self._stop(self._held_up_by_failure())
         elif now >= self._trouble_at + _GRACE:
@@ -227,6 +256,22 @@ class Supervisor:
             self._time_out(now)
         elif now >= self._probed + _PROBE_EVERY:
             self._probe(now)
+
+    def _interrupt(self) -> None:
+        """Passes Ctrl-C on, so that ranks tear their fixtures down."""
+        self._interrupted = self._in(RankState.RUNNING)
+        for record in self._interrupted:
+            self._ranks.send(record.rank, Interrupt())
+        self._stop(self._in(RankState.STARTING))
+        self._give_up()
+
+    def _abandon_closing(self, now: float) -> None:
+        """Kills the ranks that our own last call keeps alive. That is no fault of the test's."""
+        patience = _CLOSING if self._failed_at == math.inf else _GRACE
+        for record in self._in(RankState.CLOSING):
+            if now >= self._closing_at[record.rank] + patience:
+                record.abandoned, self._states[record.rank] = True, RankState.STOPPED
+                self._ranks.send(record.rank, Kill())
 
     def _time_out(self, now: float) -> None:
         seconds = max(self._plan.timeout, _STARTUP) if self._starting else self._plan.timeout
@@ -351,3 +396,14 @@ def _brief(message: object) -> str:
     if isinstance(message, Snapshot):
         return f"{dataclasses.replace(message, stack=())}{stacks.at(message.stack)}"
     return repr(message)
+
+
+def _whereabouts(records: Collection[RankRecord]) -> str:
+    """Where Ctrl-C met the ranks. pytest would show a line of ours."""
+
+    def place(record: RankRecord) -> str:
+        errors = (done.error.frames for done in record.phases.values() if done.error)
+        return stacks.at(next(errors, record.stack))
+
+    groups = stacks.grouped(records, place)
+    return "; ".join(stacks.name_ranks(r.rank for r in same) + place(same[0]) for same in groups)

@@ -8,7 +8,7 @@ import pytest
 
 from .._core import pickling
 from .._core.large_values import ValueFile
-from .._item import item_job, pytest_private
+from .._item import locator, pytest_private
 from .._item.fixture_rules import Key
 from .._item.pytest_private import Definition
 
@@ -49,7 +49,7 @@ class FixtureValues:
             f"fixture {key[0]!r} runs in the pytest process, and its value",
             "Put @pytest_distgpu.per_rank under its @pytest.fixture, or name it in the ini option "
             "distgpu_per_rank, to build it in each rank instead.",
-            by_path=item_job.own_modules(item),
+            by_path=locator.own_modules(item),
             large=file.destination,
         )
         if file.is_used:

@@ -10,7 +10,7 @@ import pytest
 from .._core.messages import FixtureValue, Step, WantFixture
 from .._core.policy import Policy
 from .._core.settings import Settings
-from .._item import item_job, pytest_private
+from .._item import item_job, locator, pytest_private
 from .._item.item_job import ItemJob
 from .._item.rank_session import Boot, Collect, name_of
 from .._launch.template import libraries
@@ -55,7 +55,7 @@ def make(
     base = pytest_private.base_temp(item.config)
     handlers = pytest_private.log_handlers(item.config)
     job = ItemJob(
-        item_job.locate(item, index, with_params=policy.params_from_pytest and not forked),
+        locator.locate(item, index, with_params=policy.params_from_pytest and not forked),
         settings,
         policy,
         frozenset(in_ranks),

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import pytest
 
 from .._core.clock import clock
 from .._core.errors import BadInput, RankFailure
+from .._core.messages import Event
 from .._item import pytest_private
 from .._launch.plan import Result
+from .._verdict import stray_errors
 from .._verdict.judge import Verdict, judge
 from . import relays, reports
 from .reports import When
@@ -30,6 +32,7 @@ class StandIn:
         self._verdicts: dict[str, Verdict] = {}
         self._durations: dict[str, float] = {}
         self._failed_subtests = 0
+        self._untold: Sequence[Event] = ()
         self._raised: BaseException | None = None
         self._end_of_run: BaseException | None = None
 
@@ -63,6 +66,7 @@ class StandIn:
         verdict, teardown = judge(result.run)
         self._verdicts = {verdict.phase: verdict, "teardown": teardown}
         self._durations = _durations(result, clock() - began)
+        self._untold = result.extras
         relays.warnings(self._item, result)
         relays.fixtures(self._item, result, teardown=False)
         self._tell("setup")
@@ -89,6 +93,7 @@ class StandIn:
             raise self._raised
         self._failed_subtests = relays.subtests(self._item, self._result)
         self._tell("call")
+        self._warn_of_stray_errors()
 
     def _teardown(self) -> None:
         __tracebackhide__ = True
@@ -96,6 +101,16 @@ class StandIn:
         if self._result is not None:
             relays.fixtures(self._item, self._result, teardown=True)
             self._tell("teardown")
+            self._warn_of_stray_errors()  # if the test did not pass, they are still to be told
+
+    def _warn_of_stray_errors(self) -> None:
+        __tracebackhide__ = True
+        events, self._untold = self._untold, []
+        try:
+            stray_errors.warn(events)
+        except Warning as error:  # under -W error
+            self._raised, self._refusal = error, f"{type(error).__name__}: {error}"
+            raise
 
     def _tell(self, when: When) -> None:
         __tracebackhide__ = True

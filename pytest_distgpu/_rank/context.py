@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -56,7 +57,8 @@ class Rank:
     def report(self, done: PhaseDone) -> None:
         if self.is_this_process():
             if done.outcome != "passed":
-                self.log(LOG_ENDED)
+                with contextlib.suppress(OSError):  # a full disk must not cost us the report
+                    self.log(LOG_ENDED)
             streams.flush()
             exiting = done.error and (done.error.module, done.error.name) == _SYSTEM_EXIT
             if exiting and self.start.must_crash and done.phase != "exit":

@@ -12,7 +12,10 @@ import signal
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any, NoReturn
+
+from . import buffers
 
 STACK_SIGNAL = signal.SIGURG  # ignored by default, so harmless if a test resets it
 leave = os._exit
@@ -59,16 +62,22 @@ def leave_a_stack(path: str) -> None:
 
 
 def run_handlers() -> None:
-    """Raises what the first failing handler raised; Python itself would only print it."""
+    """Joins threads, runs exit handlers and flushes files.
+
+    Raises what the first failing handler raised; Python itself would only print it.
+    """
     failures: list[BaseException] = []
 
-    def note(unraisable: Any) -> None:
+    def note(unraisable: Any) -> Any:
+        if "atexit" not in (unraisable.err_msg or ""):
+            return others(unraisable)
         sys.__unraisablehook__(unraisable)
-        if "atexit" in (unraisable.err_msg or ""):
-            failures.append(unraisable.exc_value.with_traceback(unraisable.exc_traceback))
+        failures.append(unraisable.exc_value.with_traceback(unraisable.exc_traceback))
 
+    others: Callable[[Any], Any] = sys.unraisablehook
     sys.unraisablehook = note
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
+    buffers.flush(close_compressed=True)
     if failures:
         raise failures[0]

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from .._core import pickling
 from .._core.large_values import Destination
 from .._core.messages import PhaseDone
-from . import errors, group
+from . import errors, group, stray_errors
 from .context import Rank
 
 
@@ -24,6 +24,7 @@ def run_as_call(rank: Rank, action: Callable[[], bytes | None]) -> int:
         group.await_gpu()
         return value
 
+    stray_errors.start()
     rank.report(PhaseDone("setup", "passed"))
     rank.report(errors.attempt("call", call))
     rank.report(PhaseDone("teardown", "passed"))

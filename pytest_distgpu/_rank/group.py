@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 from dataclasses import dataclass
 from datetime import timedelta
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._check import jitter
 from .._core import environment, torch_private
-from .._core.messages import Connect, Start
+from .._core.messages import Closing, Connect, Start
 from . import context
 
 if TYPE_CHECKING:
@@ -41,8 +42,11 @@ class Comms:
     node: int = 0
 
 
+_LONGEST_WAIT = 2_000_000  # seconds; torch's stores count milliseconds in 32 bits
+
 # Held until the process ends: gloo's destructor waits out its event loop's 10 ms ticks.
 _opened: list[Comms] = []
+_jobs = itertools.count()
 # A backend that was connected before the job came, by the settings that it was made with.
 _connected: dict[object, Any] = {}
 
@@ -80,7 +84,7 @@ def connect(message: Connect) -> None:
 
 def _timeout(test_timeout: float) -> timedelta:
     # The test's own timeout must come first: it has the better report.
-    return timedelta(seconds=max(1800, 2 * test_timeout))
+    return timedelta(seconds=min(max(1800, 2 * test_timeout), _LONGEST_WAIT))
 
 
 def _gloo_settings(timeout: timedelta) -> object:
@@ -144,6 +148,11 @@ def _is_open() -> bool:
     return bool(_opened) and dist.group.WORLD is _opened[-1].group
 
 
+def renew() -> None:
+    """Makes a kept group look new to the next job: no keys in its store, and no group made yet."""
+    torch_private.renew_world(f"job-{next(_jobs)}")
+
+
 def is_as_opened() -> bool:
     """No group was leaked, and ours was not closed."""
     groups = torch_private.open_groups()
@@ -154,5 +163,6 @@ def close() -> None:
     import torch.distributed as dist
 
     if _is_open():
+        context.require("the exit").send(Closing())
         with contextlib.suppress(ValueError):  # the test destroyed it by its handle
             dist.destroy_process_group()

@@ -24,7 +24,19 @@ from .._core.messages import (
     Start,
     Started,
 )
-from . import context, debugger, errors, exits, group, steps, streams, watcher
+from . import (
+    buffers,
+    context,
+    debugger,
+    errors,
+    exits,
+    group,
+    loading,
+    steps,
+    stray_errors,
+    streams,
+    watcher,
+)
 from .context import Job, Rank
 from .seeds import seed
 
@@ -58,6 +70,7 @@ def _serve(fds: list[int], stack_file: str) -> int:
     control = Channel(fds[0])
     streams.connect(fds[2], fds[3])
     exits.leave_a_stack(stack_file)
+    loading.belongs_to(os.path.dirname(stack_file))
     debugger.install()
     watcher.start(Channel(fds[1]), _last_words)
     message = control.receive()
@@ -70,6 +83,9 @@ def _serve(fds: list[int], stack_file: str) -> int:
         rank = context.current = Rank(message, control, os.getpid(), call_log.write)
         finished = _run(rank)
         code = finished.exit_code
+        # A kept rank may never get to its exit. If this fails, it will fail again there.
+        if finished.reusable and errors.attempt("exit", _tidy).outcome != "passed":
+            finished = dataclasses.replace(finished, reusable=False)
         rank.send(finished)
         # Not held back by the gate: a crash in an exit handler is news at once.
         handled = None if finished.reusable else errors.attempt("exit", exits.run_handlers)
@@ -88,11 +104,14 @@ def _run(rank: Rank) -> Finished:
     start = rank.start
     steps.apply_environment(start.process_env)
     call_log.begin(start)
+    stray_errors.stop()
     _modules_at_start = len(sys.modules) if "torch" in sys.modules else 0
     jobs: list[Job] = []
-    loading = errors.attempt("setup", lambda: jobs.append(_load(rank)))
-    if loading.outcome != "passed":
-        rank.report(loading)
+    loaded = errors.attempt("setup", lambda: jobs.append(_load(rank)))
+    # Only now, so that a test has the same time whether or not a template did its imports.
+    rank.send(Started(kernels.unavailable if start.check else None))
+    if loaded.outcome != "passed":
+        rank.report(loaded)
         return Finished()
     handlers = exits.handler_count()
     seed(f"{start.seed}:{start.rank}")
@@ -111,6 +130,8 @@ def _run(rank: Rank) -> Finished:
     )
     _tell_imports(rank)
     has_group = reusable and not rank.keeps_state and bool(torch_private.open_groups())
+    if has_group:
+        group.renew()
     return Finished(code, reusable, has_group)
 
 
@@ -127,7 +148,6 @@ def _load(rank: Rank) -> Job:
         kernels.attach()
     else:
         kernels.detach()
-    rank.send(Started(kernels.unavailable if start.check else None))
     if start.coverage:
         _measuring = coverage.start(start.coverage)
     if todo := [step for step in start.steps if not steps.is_done(step)]:
@@ -160,6 +180,14 @@ def _tell_imports(rank: Rank) -> None:
         rank.send(Imported(tuple(n for n in new if n.partition(".")[0] not in unfinished)))
 
 
+def _tidy() -> None:
+    buffers.flush(close_compressed=False)
+    stray_errors.collect_garbage()
+
+
 def _close() -> None:
+    stray_errors.collect_garbage()  # not before the gate: a group that it frees closes its sockets
+    if context.require("the exit").start.reuse:
+        buffers.flush(close_compressed=True)
     if "torch.distributed" in sys.modules:
         group.close()

@@ -17,6 +17,7 @@ from .._core import environment
 from .._core.environment import ProcessEnv
 from .._core.errors import BadInput
 from .._core.messages import Step
+from . import loading
 from .seeds import seed
 
 _done: set[str] = set()
@@ -29,7 +30,8 @@ def run_once(step: Step, seeded: bool = False) -> None:
     if step.key not in _done:
         if seeded and "torch" in sys.modules:
             seed(f"{os.path.basename(step.key)}:{os.environ.get('PYTEST_XDIST_WORKER')}")
-        step.run()
+        with loading.contained():
+            step.run()
         _done.add(step.key)
 
 

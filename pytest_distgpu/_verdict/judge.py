@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from .._check import call_reports
 from .._check.call_text import Finding
+from .._core import limits
 from .._core.messages import Frame, Outcome, Phase, PhaseDone
 from .._core.stacks import at, format_stack, grouped, name_ranks, own_frames, without_addresses
 from . import watchdog
@@ -226,6 +227,7 @@ def _cause(same: Sequence[_Fault], lead: str | None = None) -> Cause:
     if error is None:
         record = fault.record
         line = f"{who}: {_death(record)}{_DURING[fault.phase]}{at(record.stack)}"
+        line += _limit(line + record.last_stderr[-_LAST_ERROR:])
         return Cause(ranks, fault.phase, line, line, format_stack(record.stack))
     summary = f"{who}: {error.message}"
     if lead is not None:
@@ -234,8 +236,12 @@ def _cause(same: Sequence[_Fault], lead: str | None = None) -> Cause:
         news = next((line for line in lines if without_addresses(line) not in known), lines[0])
         heading = f"{who} failed at the same line: {news.strip()}"
         return Cause(ranks, fault.phase, summary, heading, "", fault.done)
-    heading = f"{who} failed{_DURING[fault.phase]}{at(error.frames)}"
+    heading = f"{who} failed{_DURING[fault.phase]}{at(error.frames)}{_limit(error.message)}"
     return Cause(ranks, fault.phase, summary, heading, error.text, fault.done)
+
+
+def _limit(error: str) -> str:
+    return f"; {reason}" if (reason := limits.explain(error)) else ""
 
 
 def _from_finding(finding: Finding) -> Cause:

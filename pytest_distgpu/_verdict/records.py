@@ -18,6 +18,7 @@ class RankRecord:
     finished: Finished | None = None
     exited: Exited | None = None
     stopped: bool = False  # we killed it
+    abandoned: bool = False  # we killed it after the test, as our closing of its group hung
     kept: bool = False  # it lives on for the next test
     waiting: bool = False  # when last seen, it was waiting for peers
     stack: tuple[Frame, ...] = ()
@@ -36,7 +37,7 @@ class RankRecord:
     @property
     def crashed(self) -> bool:
         """An exit code alone proves nothing: the rank must have said that it was done."""
-        if self.exited is None or self.stopped:
+        if self.exited is None or self.stopped or self.abandoned:
             return False
         said_so = self.finished is not None and "exit" in self.phases
         return not (said_so and self.finished and self.exited.code == self.finished.exit_code)

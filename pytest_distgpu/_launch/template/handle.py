@@ -11,11 +11,10 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..._core import stacks
+from ..._core import limits, stacks
 from ..._core.channel import Channel
 from ..._core.debug import log
 from ..._core.messages import (
@@ -29,9 +28,9 @@ from ..._core.messages import (
     Signal,
     Sweep,
 )
-from ..._rank import streams
+from ..._rank import loading, streams
 from ..._rank.exits import STACK_SIGNAL
-from . import hazards, server
+from . import hazards, keeper, server
 
 _STDERR_SHOWN = 8192  # bytes
 _ANSWER = 0.5  # seconds for a template to act on a message or a signal
@@ -52,24 +51,29 @@ class Process:
     code: int | None = None
 
 
-# Given the template's socket, directory and file for errors, this starts it. It returns the
-# process id, and a way to wait for its end.
-Starter = Callable[[int, str, int], tuple[int, Callable[[], object]]]
+# Given the template's socket, directory and file for errors, this starts it.
+Starter = Callable[[int, str, int], None]
 
 
 class Template:
     """A running template: asks it to load steps, and to fork, signal and discard ranks."""
 
     def __init__(self, start: Starter, within: str | None = None) -> None:
-        self.directory = tempfile.mkdtemp(prefix="distgpu-", dir=within)
-        ours, theirs = socket.socketpair()
-        self.channel = Channel(ours)
-        # With no name, since the template removes its directory when it ends.
-        self._errors = tempfile.TemporaryFile(buffering=0, dir=self.directory)  # noqa: SIM115
-        with theirs:
-            theirs.setblocking(True)
-            self._pid, self._wait = start(theirs.fileno(), self.directory, self._errors.fileno())
-        log.debug("template %d started", self._pid)
+        with contextlib.ExitStack() as undo:
+            self.directory = tempfile.mkdtemp(prefix="distgpu-", dir=within)
+            undo.callback(shutil.rmtree, self.directory, ignore_errors=True)
+            # With no name, since the template removes its directory when it ends.
+            self._errors = undo.enter_context(
+                tempfile.TemporaryFile(buffering=0, dir=self.directory)
+            )
+            ours, theirs = socket.socketpair()
+            self.channel = Channel(undo.enter_context(ours))
+            with theirs:
+                theirs.setblocking(True)
+                start(theirs.fileno(), self.directory, self._errors.fileno())
+            self._pid = self._await_start()
+            undo.pop_all()
+        log.debug("template %s started", self._pid)
         self.loaded: set[str] = set()  # the keys of steps that it has run
         self._tokens = itertools.count()
         self._processes: dict[int, Process] = {}
@@ -80,16 +84,15 @@ class Template:
     def fresh(cls, hash_seed: int) -> Template:
         """A new interpreter."""
 
-        def start(fd: int, directory: str, errors: int) -> tuple[int, Callable[[], object]]:
-            process = subprocess.Popen(
-                server.command(server.serve, fd, directory, os.getpid()),
+        def start(fd: int, directory: str, errors: int) -> None:
+            subprocess.run(
+                server.command(server.start, fd, directory, os.getpid()),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=errors,
                 pass_fds=[fd],
                 env={**os.environ, "PYTHONHASHSEED": str(hash_seed)},
             )
-            return process.pid, process.wait
 
         return cls(start)
 
@@ -97,21 +100,23 @@ class Template:
     def forked(cls, adopt: Callable[[], None]) -> Template:
         """A fork of this process. `adopt` runs in it first."""
 
-        def start(fd: int, directory: str, errors: int) -> tuple[int, Callable[[], object]]:
+        def start(fd: int, directory: str, errors: int) -> None:
             parent = os.getpid()
             streams.flush()
             if (pid := hazards.fork()) == 0:
                 try:
+                    kept_by = keeper.detach(fd, directory, parent)
                     adopt()
                     null = os.open(os.devnull, os.O_RDWR)
                     for standard, source in enumerate((null, null, errors)):
                         os.dup2(source, standard)
-                    server.serve(fd, directory, parent)
+                    server.serve(fd, directory, kept_by)
                 except BaseException:
                     server.write_traceback(errors)
                 finally:
                     os._exit(1)
-            return pid, lambda: os.waitpid(pid, 0)
+            with contextlib.suppress(ChildProcessError):  # if SIGCHLD is ignored
+                os.waitpid(pid, 0)
 
         template = cls(start)
         template.modules.update(sys.modules)
@@ -120,16 +125,8 @@ class Template:
     def copy(self) -> Template:
         """A fork of this template, which ends when this one does."""
 
-        def start(fd: int, directory: str, errors: int) -> tuple[int, Callable[[], object]]:
-            token = next(self._tokens)
-            self.channel.send(ForkTemplate(token, directory), [fd, errors])
-            with contextlib.suppress(EOFError):  # then the copy looks lost as well
-                while True:
-                    reply = self.channel.receive()
-                    if isinstance(reply, Forked) and reply.token == token:
-                        return reply.pid, lambda: None
-                    self._note(reply)
-            return self._pid, lambda: None
+        def start(fd: int, directory: str, errors: int) -> None:
+            self.channel.send(ForkTemplate(directory), [fd, errors])
 
         copy = Template(start, within=self.directory)
         copy.loaded, copy.modules = set(self.loaded), set(self.modules)
@@ -169,13 +166,18 @@ class Template:
 
     def fork(self, hash_seed: int | None = None) -> Process:
         """A rank that waits for a job. With a `hash_seed`, it becomes a new interpreter."""
-        control, watch = socket.socketpair(), socket.socketpair()
-        stdout, stderr = os.pipe(), os.pipe()
-        theirs = [control[1].detach(), watch[1].detach(), stdout[1], stderr[1]]
         token = next(self._tokens)
-        self.channel.send(Fork(token, hash_seed), theirs)
-        for fd in theirs:
-            os.close(fd)
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+
+            def closed_in_time(pair: tuple[int, int]) -> tuple[int, int]:
+                ours.callback(os.close, pair[0])  # only if we run out of descriptors
+                theirs.callback(os.close, pair[1])
+                return pair
+
+            opens = (_socket_pair, _socket_pair, os.pipe, os.pipe)
+            control, watch, stdout, stderr = pairs = [closed_in_time(one()) for one in opens]
+            self.channel.send(Fork(token, hash_seed), [pair[1] for pair in pairs])
+            ours.pop_all()
         os.set_blocking(stdout[0], False)
         os.set_blocking(stderr[0], False)
         stack = server.stack_file(self.directory, token)
@@ -222,27 +224,33 @@ class Template:
             while self.channel.receive(3) is not None:
                 pass
         self.channel.close()
-        log.debug("template %d ended; its stderr:\n%s", self._pid, self.stderr())
+        log.debug("template %s ended; its stderr:\n%s", self._pid, self.stderr())
         self._errors.close()
         for process in list(self._processes.values()):
             self.discard(process)
         shutil.rmtree(self.directory, ignore_errors=True)
-        # Unmapping torch takes a while, which the run need not wait for.
-        with contextlib.suppress(RuntimeError):  # the interpreter is ending
-            threading.Thread(target=self._collect, name="distgpu-reaper", daemon=True).start()
+        loading.remove_temporary_files(self.directory)
+
+    def _await_start(self) -> int | None:
+        """Its process id. One that died at once looks lost, unless a limit explains that."""
+        try:
+            started = self.channel.receive()
+        except EOFError:
+            if limits.explain(cause := self.with_cause("the template did not start")):
+                raise OSError(cause) from None
+            return None
+        assert isinstance(started, Forked)
+        return started.pid
 
     def _end_hung(self, request: Prepare) -> str:
         """Kills the template, and says where it stood."""
+        assert self._pid is not None
         os.kill(self._pid, STACK_SIGNAL)
         with contextlib.suppress(EOFError):
             self.channel.receive(_ANSWER)
         os.kill(self._pid, signal.SIGKILL)
         where = stacks.at(stacks.parse_dump(self.stderr()))
         return f"loading {request.step.key} took more than {request.timeout:g} s{where}"
-
-    def _collect(self) -> None:
-        with contextlib.suppress(ChildProcessError):
-            self._wait()
 
     def _note(self, message: object) -> None:
         if isinstance(message, Forked) and message.token in self._processes:
@@ -252,3 +260,8 @@ class Template:
         elif isinstance(message, Reaped):  # discarded before it had made its file
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(server.stack_file(self.directory, message.token))
+
+
+def _socket_pair() -> tuple[int, int]:
+    first, second = socket.socketpair()
+    return first.detach(), second.detach()

@@ -11,7 +11,7 @@ import traceback
 import warnings
 from types import FrameType
 
-from ..._core import procfs, settings
+from ..._core import limits, procfs, settings
 
 # A thread that runs nothing but one of these packages holds no lock that a rank needs.
 _HARMLESS = {"execnet", "pytest_rerunfailures", "pytest_timeout", "tqdm"}
@@ -22,7 +22,10 @@ def fork() -> int:
     with warnings.catch_warnings():
         # Python warns of any thread; find() knows which ones matter.
         warnings.simplefilter("ignore", DeprecationWarning)
-        return os.fork()
+        try:
+            return os.fork()
+        except OSError as error:
+            raise OSError(error.errno, f"{limits.NO_FORK}: {error.strerror}") from None
 
 
 def find() -> str | None:

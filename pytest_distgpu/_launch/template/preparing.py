@@ -13,7 +13,7 @@ from ..._core import environment, procfs, torch_private
 from ..._core.channel import Channel, readable
 from ..._core.debug import log
 from ..._core.messages import Hazard, Prepare, Prepared
-from ..._rank import exits, steps
+from ..._rank import buffers, steps
 from . import hazards
 from .import_watch import ImportWatch
 
@@ -28,7 +28,7 @@ def prepare(request: Prepare, cancelled: int) -> Prepared:
     if request.trial and (tried := _trial(request, cancelled)).hazard:
         return dataclasses.replace(tried, spoiled=False)
     prepared = _attempt(request)
-    exits.forget_inherited_handlers()
+    buffers.before_fork()
     return prepared
 
 

@@ -20,8 +20,9 @@ from ..._core.channel import Channel, readable
 from ..._core.debug import log
 from ..._core.messages import Fork, Forked, ForkTemplate, Prepare, Reaped, Signal, Sweep
 from ..._rank import exits, main
-from . import hazards, preparing
+from . import hazards, keeper, preparing
 
+_ITSELF = -1  # the token with which a template tells its own process id
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 _HUGE_PAGES_AFTER = 10  # forks: making them takes about 0.1 s, which a short run would not win back
 
@@ -45,16 +46,22 @@ def stack_file(directory: str, token: int) -> str:
     return f"{directory}/stack-{token}"
 
 
+def start(fd: int, directory: str, supervisor: int) -> NoReturn:
+    """Makes a template, under its keeper, of a new interpreter."""
+    serve(fd, directory, keeper.detach(fd, directory, supervisor))
+
+
 def serve(fd: int, directory: str, parent: int) -> NoReturn:
-    """Makes this process a template, which talks to `parent` over the socket `fd`."""
+    """Makes this process a template, which talks over the socket `fd` and ends with `parent`."""
     try:
-        # Its own session: signals from the terminal go to pytest alone, which then ends us.
         os.setsid()
         procfs.adopt_orphans()
         faulthandler.register(exits.STACK_SIGNAL, 2, all_threads=False)
         coverage.stop_inherited()
         exits.forget_inherited_handlers()
-        _Server(Channel(fd), directory, parent).run()
+        channel = Channel(fd)
+        channel.send(Forked(_ITSELF, os.getpid()))
+        _Server(channel, directory, parent).run()
     except BaseException:
         write_traceback(2)
     finally:
@@ -114,7 +121,7 @@ class _Server:
             for pid in [pid for pid, token in self._ranks.items() if token == message.token]:
                 os.kill(pid, message.number)
         elif isinstance(message, Sweep):
-            self._sweep({*self._ranks, *self._own})
+            keeper.sweep({*self._ranks, *self._own})
         elif isinstance(message, Prepare):
             before = procfs.children()
             prepared = preparing.prepare(message, self._channel.fileno())
@@ -128,25 +135,33 @@ class _Server:
         self._forks += 1
         if self._forks == _HUGE_PAGES_AFTER:
             procfs.use_huge_pages()
-        pid = hazards.fork()
-        if pid == 0:
-            self._become_rank(stack_file(self._directory, message.token), fds, message.hash_seed)
-        self._ranks[pid] = message.token
-        log.debug("forked %d", pid)
-        self._channel.send(Forked(message.token, pid))
+        try:
+            pid = hazards.fork()
+        except OSError:  # one test's trouble: it looks like a rank that died at once
+            write_traceback(fds[3])
+            self._channel.send(Reaped(message.token, 1))
+        else:
+            if pid == 0:
+                stack = stack_file(self._directory, message.token)
+                self._become_rank(stack, fds, message.hash_seed)
+            self._ranks[pid] = message.token
+            log.debug("forked %d", pid)
+            self._channel.send(Forked(message.token, pid))
         for fd in fds:
             os.close(fd)
 
     def _fork_template(self, message: ForkTemplate, channel: int, errors: int) -> None:
-        if (pid := hazards.fork()) == 0:
-            try:
-                self._stop_serving()
-                os.dup2(errors, 2)
-                serve(channel, message.directory, self._pid)
-            finally:
-                exits.leave(1)
-        self._own.add(pid)
-        self._channel.send(Forked(message.token, pid))
+        try:
+            if (pid := hazards.fork()) == 0:
+                try:
+                    self._stop_serving()
+                    os.dup2(errors, 2)
+                    serve(channel, message.directory, self._pid)
+                finally:
+                    exits.leave(1)
+            self._own.add(pid)
+        except OSError:
+            write_traceback(errors)
         os.close(channel)
         os.close(errors)
 
@@ -186,25 +201,15 @@ class _Server:
                     log.debug("reaped %d, code %d", pid, code)
                     self._channel.send(Reaped(self._ranks.pop(pid), code))
 
-    def _sweep(self, spared: set[int]) -> None:
-        # Each death hands us the next generation, also those that left the rank's group.
-        while strays := procfs.children() - spared:
-            for pid in strays:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.kill(pid, signal.SIGKILL)
-            for pid in strays:
-                with contextlib.suppress(ChildProcessError):
-                    os.waitpid(pid, 0)
-
     def _end(self) -> NoReturn:
         try:
             signal.pthread_sigmask(signal.SIG_BLOCK, self._handlers)
             for pid in self._ranks:
                 kill_group(pid)
-            self._sweep(set())
+            keeper.sweep(set())
             if self._channel.ended or os.getppid() != self._parent:  # else it is still in use
                 shutil.rmtree(self._directory, ignore_errors=True)
-            self._channel.close()  # tells the supervisor that all is gone
+            self._channel.hang_up()  # tells the supervisor that all is gone
         finally:
             exits.leave(0)
 

@@ -79,7 +79,10 @@ class Templates:
         self._why = hazards.find() or ""
         log.debug("forking pytest: hazard %r, rank read %r", self._why, rank_read)
         if not self._why:
-            self._forked, self._forked_read = Template.forked(adopt), rank_read
+            try:
+                self._forked, self._forked_read = Template.forked(adopt), rank_read
+            except OSError as error:  # if it lasts, each test will report it
+                self._why = f"pytest could not be forked: {error}"
 
     def rule_out_fork(self, why: str) -> None:
         if self._forked:

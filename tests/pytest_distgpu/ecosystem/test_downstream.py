@@ -55,6 +55,34 @@ def test_by_entry_point(installed):
     assert sorted(run.statuses.values()) == ["passed"] * 3 + ["skipped"], run.output
 
 
+SHARDED = """
+import torch
+
+import fsdp_lite
+from pytest_distgpu import run
+
+def wrap(comms):
+    return type(fsdp_lite.FSDP(torch.nn.Linear(2, 2))).__module__
+
+def test_it():
+    assert {place!r} in fsdp_lite.__file__
+    assert run(wrap, world_size=1) == [fsdp_lite.FSDP.__module__]
+"""
+
+
+@pytest.mark.parametrize("place", ["dist-packages", "project"])
+def test_run_takes_no_installed_module_for_a_test_file(installed, make_suite, place):
+    """pytest rewrites the asserts of all that comes with a plugin, wherever it imports it from."""
+    _, python, wheels = installed
+    suite = make_suite(SHARDED.format(place=place))
+    with zipfile.ZipFile(wheels[1]) as wheel:  # as Debian has it, or as a checkout does
+        members = [n for n in wheel.namelist() if place != "project" or "dist-info" not in n]
+        wheel.extractall(suite.path.parent / place, members)
+    suite.env["PYTHONPATH"] += f":{suite.path.parent / 'dist-packages'}"
+    env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "", "PYTEST_PLUGINS": "suite_recorder"}
+    suite.run("test_it.py", command=[python, "-m", "pytest"], env=env).assert_all_passed(1)
+
+
 def test_by_name_the_gpu_job_fails_without_gpus(installed):
     suite, python, _ = installed
     args = ("-p", "distgpu", "-p", "meshkit", "--distgpu-missing-gpu=fail", "-m", "gpu")

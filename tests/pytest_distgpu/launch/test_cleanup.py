@@ -65,7 +65,8 @@ def test_a_killed_worker_takes_its_ranks_with_it(make_suite):
     os.mkfifo(suite.path / "pids")
     process = suite.start("-p", "xdist.plugin", "-n1", "-k", "not ends")
     pids = (suite.path / "pids").read_text().split()
-    psutil.Process(int(pids[0])).parent().kill()
+    (worker,) = psutil.Process(process.pid).children()
+    worker.kill()
     assert survivors(pids) == []
     run = suite.finish(process)
     assert "crashed while running" in run["test_hangs"].text

@@ -24,6 +24,9 @@ STATUSES = {
     "TestSubtest::test_fails": "failed",
     "test_after_a_failure": "passed",
     "test_same_on_import": "passed",
+    "test_private_group": "passed",
+    "test_new_world[1]": "passed",
+    "test_new_world[2]": "passed",
 }
 
 
@@ -53,3 +56,8 @@ def test_ranks_are_kept_after_a_clean_test(run, what):
 @pytest.mark.parametrize("what", UNCLEAN)
 def test_ranks_are_not_used_again_after_an_unclean_test(run, what):
     assert pid(run, what) not in [pid(run, step) for step in [*UNCLEAN, "last"] if step != what]
+
+
+def test_ranks_are_kept_although_a_test_used_the_store_and_made_groups(run):
+    names = ["test_private_group", "test_new_world[1]", "test_new_world[2]"]
+    assert len({run[name].sections["Captured stdout rank 0 call"] for name in names}) == 1

@@ -37,6 +37,7 @@ class Script(Host):
         self.size, self.now, self.sent = size, 0.0, []
         self._events, self._order = [], itertools.count()
         self._doing, self._dead = [WORKING] * size, set()
+        self.hangs_closing = set()
         for rank in range(size):
             self.at(start, rank, m.Started(), m.PhaseDone("setup", "passed"))
 
@@ -86,6 +87,8 @@ class Script(Host):
             self.at(self.now, rank, m.Stack((m.Frame("test_it.py", 9, "in_c"),)))
         elif isinstance(message, m.Kill):
             self.at(self.now, rank, m.Exited(-signal.SIGKILL))
+        elif isinstance(message, m.Release) and rank in self.hangs_closing:
+            self.at(self.now, rank, m.Closing())
         elif isinstance(message, m.Release):
             self.at(self.now, rank, m.PhaseDone("exit", "passed"), m.Exited(0))
 
@@ -249,3 +252,12 @@ def test_time_spent_stopped_does_not_count_against_the_timeout():
     script = Script().ends(602, 0).ends(602, 1)
     script.at(1, 0, lambda: setattr(script, "now", 600))
     assert script.watch(timeout=5).outcome == "passed"
+
+
+@pytest.mark.parametrize("timeout", [5, 300])
+def test_a_group_that_will_not_close_costs_ten_seconds_and_keeps_the_verdict(timeout):
+    script = Script().ends(1, 0).ends(1, 1)
+    script.hangs_closing = {1}
+    assert script.watch(timeout).outcome == "passed"
+    assert 11 <= script.when(1, m.Kill) < 11.2
+    assert script.result.summary_lines[0].startswith("destroy_process_group() hung")

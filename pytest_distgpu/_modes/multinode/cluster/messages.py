@@ -9,7 +9,7 @@ from ...._core import messages as ranks
 from ...._core.environment import Layout
 from ...._launch.devices.choice import Placement
 
-ToRank = ranks.Release | ranks.Probe | ranks.DumpStack | ranks.Kill | ranks.Votes
+ToRank = ranks.Release | ranks.Probe | ranks.DumpStack | ranks.Interrupt | ranks.Kill | ranks.Votes
 FromRank = (
     ranks.Started
     | ranks.PhaseDone
@@ -18,6 +18,8 @@ FromRank = (
     | ranks.Warned
     | ranks.Note
     | ranks.FixtureShown
+    | ranks.Closing
+    | ranks.StrayError
     | ranks.Covered
     | ranks.Vote
     | ranks.Snapshot

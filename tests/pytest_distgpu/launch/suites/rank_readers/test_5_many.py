@@ -1,5 +1,6 @@
 """Reads its rank and the size, for more ranks than there may be templates."""
 
+import contextlib
 import os
 
 import psutil
@@ -14,5 +15,10 @@ def test_true_place(rank, world_size):
 
 
 def test_templates_are_bounded():
-    below_roots = [child for root in psutil.Process().children() for child in root.children()]
-    assert len([child for child in below_roots if os.getsid(child.pid) == child.pid]) == 8
+    ours = [p for p in psutil.process_iter(["cwd", "ppid"]) if p.info["cwd"] == os.getcwd()]
+    templates = {}
+    for process in ours:
+        with contextlib.suppress(ProcessLookupError):  # a rank that was on its way out
+            if os.getsid(process.pid) == process.pid:
+                templates[process.pid] = process.info["ppid"]
+    assert sum(parent in templates for parent in templates.values()) == 8
