@@ -40,7 +40,7 @@ def begin(start: Start) -> None:
     global _file, _position, test_timeout, strict
     _known.clear()
     groups.place = start.rank, start.world_size
-    _position, test_timeout, strict = 0, start.timeout, False
+    _position, test_timeout, strict = 0, start.timeout, start.strict
     end()
     if start.check:
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND

@@ -144,6 +144,7 @@ class Start:
     seed: str
     timeout: float
     check: bool
+    strict: bool
     jitter: int | None
     reuse: bool
     directory: str

@@ -178,6 +178,7 @@ class Launcher:
                 seed=plan.name,
                 timeout=plan.timeout,
                 check=plan.check,
+                strict=plan.strict,
                 jitter=self._settings.jitter,
                 reuse=plan.reuse,
                 directory=directory,

@@ -1,0 +1,151 @@
+"""Under strict, the tensors of an async call are out of bounds until it is waited for."""
+
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
+
+strict = pytest.mark.world_size(2, device="cpu", strict=True)
+
+
+def read_late(comms):
+    x = torch.ones(4)
+    work = dist.all_reduce(x, async_op=True)
+    time.sleep(0.1)  # the call is over by now
+    assert (x * 2).tolist() == [4] * 4
+    work.wait()
+
+
+def test_the_report_gives_the_call_and_the_access(failure, line_of):
+    report = failure(read_late, strict=True)
+    assert report.summary.startswith("missing wait(): rank ")
+    assert " reads the output of all_reduce before waiting for it" in report.summary
+    call, access = (line for line in report.splitlines() if line.startswith("The "))
+    assert call.endswith(line_of(read_late, "all_reduce"))
+    assert access.startswith("The access, mul, at ")
+    assert access.endswith(line_of(read_late, "x * 2"))
+
+
+def in_backward(source, target):
+    leaf = torch.ones(4, requires_grad=True)
+    leaf.register_hook(lambda gradient: gradient + target)
+    leaf.sum().backward()
+
+
+def in_inference(source, target):
+    with torch.inference_mode():
+        torch.nn.functional.linear(target, torch.ones(1, 4))
+
+
+def in_a_dtensor(source, target):
+    DTensor.from_local(target, init_device_mesh("cpu", (2,))).sum()
+
+
+READS, WRITES = "reads the output", "writes the output"
+ACCESSES = {
+    "view": (lambda source, target: target.view(2, 2).T[1, 1].item(), READS),
+    "tolist": (lambda source, target: target.tolist(), READS),
+    "list": (lambda source, target: torch.cat([source, target]), READS),
+    "backward": (in_backward, READS),
+    "inference": (in_inference, READS),
+    "dtensor": (in_a_dtensor, READS),
+    "out": (lambda source, target: torch.ones(4, out=target), WRITES),
+    "other group": (lambda source, target: dist.all_reduce(target, group=dist.new_group()), WRITES),
+    "input": (lambda source, target: source[:1].zero_(), "writes the input"),
+    "free": (lambda source, target: source.untyped_storage().resize_(0), "frees the input"),
+}
+
+
+@pytest.mark.parametrize("kind", ACCESSES)
+def test_an_access_after_a_dropped_handle(failure, kind):
+    access, words = ACCESSES[kind]
+
+    def body(comms):
+        source, target = torch.ones(4), torch.ones(4)
+        dist.all_to_all_single(target, source, async_op=True)
+        access(source, target)
+
+    assert f"{words} of all_to_all_single before waiting" in failure(body, strict=True).summary
+
+
+def test_a_call_that_backward_starts(failure):
+    def body(comms):
+        leaf = torch.ones(4, requires_grad=True)
+        leaf.register_post_accumulate_grad_hook(
+            lambda leaf: dist.all_reduce(leaf.grad, async_op=True) and None
+        )
+        leaf.sum().backward()
+        leaf.grad.div_(2)
+
+    assert "writes the output of all_reduce" in failure(body, strict=True).summary
+
+
+def test_a_receive_does_not_stand_for_the_wait_of_a_collective(failure):
+    def body(comms):
+        comms.group.allreduce([x := torch.ones(1)])
+        dist.recv(torch.ones(1), 0) if comms.rank else dist.send(torch.ones(1), 1)
+        x.item()
+
+    assert "reads the output of all_reduce" in failure(body, strict=True).summary
+
+
+def poll(work, x):
+    while not work.is_completed():
+        time.sleep(0.001)
+
+
+WAITS = {
+    "wait": lambda work, x: work.wait(),
+    "future": lambda work, x: work.get_future().then(lambda _: x.mul_(1)).wait(),
+    "polling": poll,
+    "barrier": lambda work, x: dist.barrier(),
+    "later call": lambda work, x: dist.barrier(async_op=True).wait(),
+    "synchronize": lambda work, x: (time.sleep(0.05), torch.cpu.synchronize()),
+}
+
+
+@strict
+@pytest.mark.parametrize("wait", WAITS)
+def test_each_way_of_waiting_is_sound(with_comms, wait):
+    work = dist.all_reduce(x := torch.ones(1), async_op=True)
+    WAITS[wait](work, x)
+    x.clone()
+    work.wait()
+    assert x.item() == 2
+
+
+@strict
+def test_other_parts_views_and_inputs_may_be_used(with_comms, rank):
+    table, source, gathered = torch.ones(3, 4), torch.ones(2), torch.zeros(2, 2)
+    own = gathered[rank].fill_(rank)
+    works = [
+        dist.all_reduce(table[1, :2], async_op=True),
+        dist.all_to_all_single(target := torch.ones(2), source, async_op=True),
+        dist.broadcast(sent := torch.ones(1), 0, async_op=True),
+        dist.all_gather(list(gathered), own, async_op=True),
+    ]
+    table[:, 2:].add_(1)
+    views = [target.view(1, 2).T, target.detach(), *target.chunk(2), torch.zeros_like(target)]
+    with torch.inference_mode():
+        views += [target.reshape(2, 1), target.float(), target.new_ones(1)]
+    assert source.sum() == 2
+    assert own.tolist() == [rank] * 2
+    assert rank or sent.item() == 1
+    assert funcol.all_reduce(source, "sum", dist.new_group()).tolist() == [2, 2]
+    for work in works:
+        work.wait()
+    assert table[1].tolist() == [2] * 4
+
+
+@strict
+def test_torchs_transforms_work_while_a_call_is_open(with_comms):
+    work = dist.all_reduce(torch.ones(1), async_op=True)
+    assert torch.func.vmap(torch.func.grad(torch.sin))(torch.zeros(2)).tolist() == [1, 1]
+    assert torch.ones(2).to_sparse().sum() == 2
+    with torch._subclasses.FakeTensorMode():
+        assert (torch.ones(2) + 1).shape == (2,)
+    work.wait()
