@@ -7,6 +7,7 @@ from pathlib import Path
 from torch import nn
 from torch.optim import Optimizer
 
+from .._training.optimizers import follow_state
 from .._training.rollback import restored_on_error
 from . import optimizer_state
 from .model_state import ModelState
@@ -35,3 +36,5 @@ def load(ranks: Ranks, path: Path, model: nn.Module, optimizer: Optimizer | None
         ranks.together(lambda: state.apply_extra_state(staged))
         ranks.together(lambda: optimizer.load_state_dict(packed) if optimizer else None)
     ranks.together(lambda: state.apply_tensors(staged))
+    if optimizer is not None and any(shard.sharded for shard in state.shards.values()):
+        follow_state(optimizer)

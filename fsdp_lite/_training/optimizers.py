@@ -38,8 +38,8 @@ _WHOLE_TENSOR_OPTIMIZERS = {
     "zeroredundancyoptimizer",
 }
 
-# The `state` that each optimizer had when it was last checked. Loading replaces that object.
-_checked: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
+# For each optimizer that has our hooks: whether it has been checked since it last loaded a state.
+_checked: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
 _unmarked: list[tuple[torch.Tensor, type[torch.Tensor]]] = []
 
 
@@ -62,7 +62,7 @@ def _begin_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if not (shards or stamped):
         return
     with unguarded():
-        if stamped or _checked.get(optimizer) is not optimizer.state:
+        if stamped or not _checked.get(optimizer):
             _check(optimizer)
         grads = [grad for shard in shards if (grad := shard.grad) is not None]
     if _runs_only_torchs_code(optimizer, (*args[1:], *kwargs.values())):
@@ -135,9 +135,20 @@ def _check(optimizer: Optimizer) -> None:
         if foreign.item() and _foreign_stamp(optimizer) is None:
             raise RuntimeError(_not_ours("on another rank is for shards that it does not hold"))
     adopt_state(optimizer)
+    follow_state(optimizer)
+    _checked[optimizer] = True
+
+
+def follow_state(optimizer: Optimizer) -> None:
+    """From now on, what the optimizer saves is stamped, and what it loads is checked."""
     if optimizer not in _checked:
+        _checked[optimizer] = False
         optimizer.register_state_dict_post_hook(_stamp_state)
-    _checked[optimizer] = optimizer.state
+        optimizer.register_load_state_dict_post_hook(_note_load)
+
+
+def _note_load(optimizer: Optimizer) -> None:
+    _checked[optimizer] = False
 
 
 def adopt_state(optimizer: Optimizer) -> None:

@@ -344,6 +344,8 @@ def _run_locally(
         args, kwargs = _replaced((args, kwargs), lambda t: t.reshape(-1) if id(t) in shards else t)
         tag = Tag(tag.cut, Role.FLAT)
     result = func(*args, **kwargs)
+    if operation.kind is Kind.COLLECTIVE and tag.role is Role.REDUCED:
+        vars(operands.all[0][0]).pop(_TAG, None)  # a group counts only its default backend's calls
     reads = operation.name in _READS and not isinstance(result, torch.Tensor)
     if reads and tag.role is Role.REDUCED and OptimizerStep.watched:
         OptimizerStep.read = tag

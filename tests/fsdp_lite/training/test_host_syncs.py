@@ -75,6 +75,35 @@ def test_an_ordinary_step(twins, gpu_path, monkeypatch, wrap):
         pair.step()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        pytest.param(small_buckets, id="ddp", marks=pytest.mark.world_size(2)),
+        pytest.param(by_layer, id="fsdp", marks=pytest.mark.world_size(2)),
+        pytest.param(hybrid, id="hybrid", marks=pytest.mark.world_size(4)),
+    ],
+)
+def test_an_ordinary_step_on_gpus(with_comms, monkeypatch, wrap):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    model = wrap(nn.Sequential(*mlp(), nn.BatchNorm1d(2)).to(with_comms.device))
+    optimizer = torch.optim.AdamW(model.parameters())
+    x = torch.randn(4, 6, device=with_comms.device)
+    torch.cuda.set_sync_debug_mode("error")
+    for _ in range(3):
+        with model.no_sync():
+            model(x).square().mean().backward()
+        loss = model(x).square().mean()
+        loss.backward()
+        if isinstance(model, FSDP):
+            model.clip_grad_norm_(1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    with pytest.raises(RuntimeError, match="synchroniz"):
+        loss.item()
+    torch.cuda.set_sync_debug_mode("default")
+
+
 class Reuses(nn.Sequential):
     """Once `recomputes` is set, the last layer's gradient comes twice in one backward."""
 

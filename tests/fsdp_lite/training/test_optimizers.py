@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from fsdp_lite import FSDP, save_checkpoint
+from fsdp_lite import FSDP, load_checkpoint, save_checkpoint
 from fsdp_lite._training.optimizers import needs_whole_tensors
 
 
@@ -70,7 +70,7 @@ def test_an_optimizer_that_all_reduces_its_sums(twins):
     pair = twins(layer, FSDP)
     for kind, factor in [
         (Scaled, lambda p: summed(p.square().sum())),
-        (Scaled, lambda p: summed(torch.tensor(p.square().sum().item(), dtype=p.dtype)).item()),
+        (Scaled, lambda p: summed(p.new_tensor(p.square().sum().item())).item()),
         (
             type("ShardedLAMB", (Scaled,), {"supports_flat_params": True}),
             lambda p: summed(p.square().sum()),
@@ -132,6 +132,14 @@ def test_the_state_of_one_rank_is_refused_on_all(with_comms, trained, tmp_path):
     trained.assert_same_state()
 
 
+def test_state_from_a_checkpoint_says_which_shards_it_is_for(with_comms, trained, tmp_path):
+    save_checkpoint(tmp_path, trained.wrapped, trained.optimizers[1])
+    optimizer = torch.optim.Adam(trained.wrapped.parameters())
+    load_checkpoint(tmp_path, trained.wrapped, optimizer)
+    stamp = optimizer.state_dict()["param_groups"][0]["fsdp_lite_shards"]
+    assert stamp.startswith(f"shard {with_comms.rank} of 2")
+
+
 def test_each_rank_resumes_from_its_own_state(with_comms, trained, tmp_path):
     torch.save(trained.optimizers[1].state_dict(), tmp_path / str(with_comms.rank))
     resume(trained, torch.load(tmp_path / str(with_comms.rank)))
@@ -148,5 +156,5 @@ def test_own_state_in_one_dimension_as_earlier_releases_saved_it(trained):
 
 
 def test_the_state_of_whole_parameters_is_cut_to_shards(trained):
-    resume(trained, copy.deepcopy(trained.optimizers[0].state_dict()))
+    trained.optimizers[1].load_state_dict(copy.deepcopy(trained.optimizers[0].state_dict()))
     trained.train()
