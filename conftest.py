@@ -125,6 +125,7 @@ class Suite:
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(outer)}
         self.env.update(
             COLUMNS="200",
+            CUDA_VISIBLE_DEVICES="",  # so that inner runs are the same on every machine
             DISTGPU_LEASE_DIR=str(root / "leases"),
             PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",
             PYTEST_PLUGINS="pytest_distgpu._plugin.entry,suite_recorder",

@@ -221,6 +221,7 @@ class Error:
     text: str
     frames: tuple[Frame, ...] = ()
     stranded: bool = False  # it came only of another rank's going away
+    exit_code: int | None = None  # of a SystemExit
 
 
 @dataclass(frozen=True)

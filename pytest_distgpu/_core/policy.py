@@ -13,6 +13,7 @@ class Policy:
     torchrun_variables: bool = True  # ranks get RANK, WORLD_SIZE and the others
     may_span_nodes: bool = True  # under --distgpu-multinode
     may_reuse_ranks: bool = True  # under --distgpu-reuse
+    ranks_import_tests: str = ""  # why no template may import the test's files for its ranks
     keep_ranks_for: str = ""  # consecutive tests that give one name share ranks, with their state
 
     # pytest in a rank.

@@ -19,7 +19,9 @@ def decide(item: pytest.Item, settings: Settings, obstacle: str) -> None:
         wanted = requirements.read(item, settings)
         if wanted is None:
             return
-        placement = choice.choose(wanted.needs, inventory.take(), settings)
+        machine = choice.Inventory(asan=inventory.asan())
+        machine = machine if wanted.needs.only_asan else inventory.take()
+        placement = choice.choose(wanted.needs, machine, settings)
     except BadInput as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None
     if isinstance(placement, choice.Unavailable):

@@ -23,6 +23,12 @@ if TYPE_CHECKING:
     from .._item.item_job import ItemJob
     from .._rank.context import Job
 
+# A node's disk lasts for one test, and modules take note of its path when they are imported.
+_ON_NODES = Policy(
+    may_span_nodes=False,
+    may_reuse_ranks=False,
+    ranks_import_tests="nodes= gives each its own TMPDIR",
+)
 _SIZE = "_distgpu_world_size"  # the hidden parameter of a test with several sizes
 
 
@@ -70,7 +76,9 @@ def read(
         required_backends=needs.required_backends + required,
         skip_if_asan=needs.skip_if_asan or "skip_if_asan" in marks,
     )
-    return None if needs == Needs() else Requirements(needs, keywords)
+    if needs == Needs():
+        return None
+    return Requirements(needs, keywords, _ON_NODES if needs.nodes else Policy())
 
 
 def _marks(node: pytest.Item, settings: Settings) -> dict[str, list[pytest.Mark]]:

@@ -110,9 +110,7 @@ class Runner:
             policy=policy,
             steps=jobs.steps(item, self._boot),
             libraries=jobs.libraries_of(item),
-            # A played node's disk lasts for one test, and libraries remember its path.
-            reuse=bool(policy.keep_ranks_for)
-            or (settings.reuse and policy.may_reuse_ranks and not wanted.needs.nodes),
+            reuse=bool(policy.keep_ranks_for) or (settings.reuse and policy.may_reuse_ranks),
             wants_group=fixtures.uses_with_comms(item) or hasattr(item.function, DISTRIBUTED),
             failure_expected=pytest_private.xfail_covering(item, RankFailure("")) is not None,
             next_world_size=next_world_size,
@@ -163,8 +161,9 @@ class Runner:
         return None
 
     def _inventory(self, needs: Needs) -> Inventory:
-        only_asan = needs == Needs(skip_if_asan=True)  # no reason to import torch
-        return Inventory(asan=inventory.asan()) if only_asan else self._coordinator.inventory()
+        return (
+            Inventory(asan=inventory.asan()) if needs.only_asan else self._coordinator.inventory()
+        )
 
     def _run_on_ranks(
         self,

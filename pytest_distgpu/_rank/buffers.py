@@ -8,6 +8,8 @@ import io
 import os
 import stat
 import weakref
+from collections.abc import Iterator
+from itertools import chain, compress, starmap, tee
 from typing import Any
 
 _ANY_FILE: Any = io.IOBase.__base__  # the C class, which is quick to test for
@@ -46,9 +48,17 @@ def flush(close_compressed: bool) -> None:
 
 
 def _open_files() -> list[Any]:
-    objects = gc.get_objects()
-    kinds = {id(kind) for kind in set(map(type, objects)) if issubclass(kind, _ANY_FILE)}
-    return [one for one in objects if id(type(one)) in kinds and _writes_to_disk(one)]
+    return [file for file in list(_file_objects()) if _writes_to_disk(file)]
+
+
+def _file_objects() -> Iterator[Any]:
+    """Finds them without running Python code, so that no other thread runs meanwhile.
+
+    The collector's list holds tuples that other threads are still building. To go on with one that
+    has a second reference is a SystemError.
+    """
+    objects, same = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
+    return compress(objects, map(_ANY_FILE.__subclasscheck__, map(type, same)))
 
 
 def _writes_to_disk(file: Any) -> bool:

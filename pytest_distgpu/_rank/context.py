@@ -14,7 +14,6 @@ from .._core.messages import PhaseDone, Start
 from . import streams
 
 T = TypeVar("T")
-_SYSTEM_EXIT = SystemExit.__module__, SystemExit.__qualname__
 
 
 class Job(Protocol):
@@ -60,9 +59,9 @@ class Rank:
                 with contextlib.suppress(OSError):  # a full disk must not cost us the report
                     self.log(LOG_ENDED)
             streams.flush()
-            exiting = done.error and (done.error.module, done.error.name) == _SYSTEM_EXIT
-            if exiting and self.start.must_crash and done.phase != "exit":
-                os._exit(1)  # this is the death that the test wants, and its peers must see it
+            code = done.error.exit_code if done.error else None
+            if code is not None and self.start.must_crash and done.phase == "call":
+                os._exit(code)  # this is the death that the test wants, and its peers must see it
         self.send(done)
         if done.phase == "setup" or done.phase == "call":
             streams.mark_phase()

@@ -43,7 +43,13 @@ def describe(error: BaseException, text: str | None = None, message: str | None 
         printable(text),
         frames[-200:],
         stranded=is_stranded(error),
+        exit_code=exit_code(error) if isinstance(error, SystemExit) else None,
     )
+
+
+def exit_code(stop: SystemExit) -> int:
+    """The code that an interpreter would exit with."""
+    return stop.code % 256 if isinstance(stop.code, int) else int(stop.code is not None)
 
 
 def is_stranded(error: BaseException) -> bool:

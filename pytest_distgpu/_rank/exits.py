@@ -17,7 +17,8 @@ from typing import Any, NoReturn
 
 from . import buffers
 
-STACK_SIGNAL = signal.SIGURG  # ignored by default, so harmless if a test resets it
+# Ignored by default, so harmless if a test resets it. Windows lacks it, and starts no ranks.
+STACK_SIGNAL: int = getattr(signal, "SIGURG", 0)
 leave = os._exit
 
 

@@ -40,6 +40,11 @@ class Needs:
     skip_if_asan: bool = False
     nodes: tuple[int, ...] = ()  # the ranks of each node that this machine is to play
 
+    @property
+    def only_asan(self) -> bool:
+        """Whether it can be placed without torch, which is slow to import."""
+        return self == Needs(skip_if_asan=True)
+
     @classmethod
     def of(cls, world_size: int | None, keywords: Keywords) -> Needs:
         """What a size and its keywords ask for. Raises BadInput if they do not fit each other."""

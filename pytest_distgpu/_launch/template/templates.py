@@ -63,7 +63,8 @@ class Templates:
         self._preloads = tuple(map(Preload, settings.preload))
         self._forked: Template | None = None
         self._forked_read: str | None = None
-        self._fresh: dict[bool, Template] = {}  # by whether its ranks get torchrun's variables
+        # By whether its ranks get torchrun's variables, and whether they import the tests.
+        self._fresh: dict[tuple[bool, bool], Template] = {}
         self._branches = Branches(self._start_branch)
         self._loader = Loader()
         self._learned = Learned()
@@ -93,7 +94,8 @@ class Templates:
         """Whether the next ranks are forks of this process."""
         if self._forked and not self._forked.alive:
             self.rule_out_fork(self._forked.with_cause("the first template was lost"))
-        return self._forked is not None and not (policy.torchrun_variables and self._forked_read)
+        unfit = policy.ranks_import_tests or (policy.torchrun_variables and self._forked_read)
+        return self._forked is not None and not unfit
 
     def learn(self, plan: LaunchPlan, modules: Collection[str]) -> None:
         """Has templates import, from now on, these modules that the plan's ranks imported."""
@@ -113,8 +115,8 @@ class Templates:
         """`ranks` are those of this machine, each with its torchrun variables."""
         root = self.warm_up(plan)
         forked = root is not None and root is self._forked
-        chain = () if forked else plan.steps
-        needed = (*self._preloads, *chain)
+        chain = self._chain(root, plan)
+        needed = (*self._preloads, *(() if forked else plan.steps))
         seeds = [self._hash_seed_of(rank) for rank in ranks]
         if root and self._spawn:
             spawned = tuple(Source(root, seed) for seed in seeds)
@@ -136,7 +138,10 @@ class Templates:
             Source(branch.template) if branch else Source(last_resort, None if root else seed)
             for branch, seed in zip(branches, seeds, strict=True)
         )
-        return ReadyTemplates(sources, needed, self._route(forked, sources, needed, rule))
+        route = self._route(forked, sources, (*self._preloads, *chain), rule)
+        if why := plan.policy.ranks_import_tests:
+            route = dataclasses.replace(route, import_hazard=why)
+        return ReadyTemplates(sources, needed, route)
 
     def close(self) -> None:
         self._branches.close()
@@ -155,12 +160,17 @@ class Templates:
     def _choose_root(self, policy: Policy) -> Template:
         if self.will_fork(policy) and self._forked:
             return self._forked
-        has_variables = policy.torchrun_variables
-        if has_variables in self._fresh and not self._fresh[has_variables].alive:
-            self._fresh.pop(has_variables).close()
-        if has_variables not in self._fresh:
-            self._fresh[has_variables] = Template.fresh(self._hash_seed)
-        return self._fresh[has_variables]
+        kind = policy.torchrun_variables, bool(policy.ranks_import_tests)
+        if kind in self._fresh and not self._fresh[kind].alive:
+            self._fresh.pop(kind).close()
+        if kind not in self._fresh:
+            self._fresh[kind] = Template.fresh(self._hash_seed)
+        return self._fresh[kind]
+
+    def _chain(self, root: Template | None, plan: LaunchPlan) -> Sequence[Step]:
+        """The plan's steps that a template is to run."""
+        inherited = root is not None and root is self._forked
+        return () if inherited or plan.policy.ranks_import_tests else plan.steps
 
     def _root_rule(self, root: Template | None, policy: Policy) -> RankReadRule:
         shared = root is not None and root is self._forked  # by jobs with and without variables
@@ -169,7 +179,7 @@ class Templates:
     def _load_root(self, root: Template, plan: LaunchPlan) -> bool:
         """Returns False if a step spoiled it, or there is more to load."""
         rule, common = self._root_rule(root, plan.policy), len(self._learned.common)
-        chain = () if root is self._forked else plan.steps
+        chain = self._chain(root, plan)
         for step in self._steps(chain, rule):
             # torch's own modules are nearly always safe, and too slow to import twice.
             trial = step in self._preloads or step in chain

@@ -83,7 +83,7 @@ def spanning_size(coordinator: Coordinator, item: pytest.Item) -> int | None:
     """The world size of a test that may span nodes, or None for one that stays on node 0."""
     with contextlib.suppress(BadInput):  # the coordinator fails the test for it
         wanted = coordinator.requirements(item)
-        if wanted and wanted.policy.may_span_nodes and not wanted.needs.nodes:
+        if wanted and wanted.policy.may_span_nodes:
             return wanted.needs.world_size
     return None
 

@@ -176,7 +176,7 @@ class ContinuousJob:
 
 def _skip_of(error: BaseException, harness: torch_harness.Harness) -> _Skip | None:
     if isinstance(error, SystemExit):
-        code = job.exit_code(error)
+        code = errors.exit_code(error)
         return _Skip(harness.skips[code], code) if code in harness.skips else None
     done = errors.outcome_of("call", error)
     return _Skip(done.reason) if done.outcome == "skipped" else None
@@ -184,5 +184,5 @@ def _skip_of(error: BaseException, harness: torch_harness.Harness) -> _Skip | No
 
 def _early_exit(error: BaseException) -> str | None:
     if isinstance(error, SystemExit):
-        return f"exited with code {job.exit_code(error)} before the test ended"
+        return f"exited with code {errors.exit_code(error)} before the test ended"
     return None

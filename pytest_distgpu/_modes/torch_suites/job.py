@@ -92,10 +92,6 @@ def failure(
     return PhaseDone("call", "failed", error=described, xfail=xfail, report=serialized)
 
 
-def exit_code(stop: SystemExit) -> int:
-    return stop.code % 256 if isinstance(stop.code, int) else int(stop.code is not None)
-
-
 class _Attempt:
     """Runs `_run`, and turns the way that it ends into an outcome and an exit code."""
 
@@ -153,7 +149,7 @@ class _Attempt:
 
     def _code(self, error: BaseException) -> int:
         if isinstance(error, SystemExit):
-            return exit_code(error)
+            return errors.exit_code(error)
         skipped = errors.outcome_of("call", error).outcome == "skipped"
         return self._harness.skip_code if skipped else 1
 

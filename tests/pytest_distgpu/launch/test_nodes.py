@@ -13,6 +13,7 @@ from pytest_distgpu import record_collectives, run, run_script
 from pytest_distgpu._core.environment import Layout
 from pytest_distgpu._launch import seats
 
+CACHE = Path(tempfile.gettempdir(), "downloaded")  # on import, as such paths often are
 VARIABLES = ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "NODE_RANK", "GROUP_WORLD_SIZE")
 
 
@@ -26,12 +27,12 @@ def test_each_rank_has_the_variables_of_its_node(with_comms):
 
 @pytest.mark.world_size(4, nodes=2, device="cpu")
 def test_each_node_has_its_own_disk_and_all_share_tmp_path(with_comms, tmp_path):
-    local = Path(tempfile.gettempdir(), "downloaded")
     if with_comms.rank == 0:
-        local.touch()
+        CACHE.touch()
         (tmp_path / "saved").touch()
     dist.barrier()
-    assert local.exists() == (with_comms.node == 0)
+    assert str(CACHE.parent) == os.environ["TMPDIR"]
+    assert CACHE.exists() == (with_comms.node == 0)
     assert (tmp_path / "saved").exists()
 
 

@@ -45,12 +45,12 @@ def test_run_gives_none_for_the_dead():
 
 def test_a_survivors_assertion_is_the_cause():
     def body(comms):
-        assert lose_rank_1(comms) == "recovered"
+        assert lose_rank_1(comms, "sys.exit") == "recovered"
 
     error = failure(body)
     assert error.rank == 0
     assert "'survived' == 'recovered'" in str(error)
-    assert "rank 1: killed by SIGKILL, as expected" in str(error)
+    assert "rank 1: exited with code 3 before the test ended, as expected" in str(error)
 
 
 def test_a_survivor_that_does_not_handle_the_loss_fails():
