@@ -1,10 +1,11 @@
 """The cost of one more test, beside torch's harnesses and the bare floor, all in one run.
 
-python benchmarks/harness.py [--quick] [--plot docs/speed.svg]
+python benchmarks/harness.py [PART ...] [--quick] [--plot docs/speed.svg]
 """
 
 import argparse
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -26,12 +27,52 @@ def ddp():
     model(torch.ones(4, 8)).sum().backward()
     optimizer.step()
 """
+TORCHMETRICS = "import torchmetrics\n"
+TRANSFORMERS = """
+import transformers
+
+def with_transformers():
+    assert transformers.GPT2Config(n_layer=1).n_layer == 1
+    assert issubclass(transformers.GPT2LMHeadModel, torch.nn.Module)
+    all_reduce()
+"""
 OURS = """
 import pytest
 
 @pytest.mark.world_size({size}, device="cpu")
 @pytest.mark.parametrize("index", range({count}))
 def test(with_comms, index):
+    {body}()
+"""
+THROUGH_RUN = """
+import pytest
+from pytest_distgpu import run
+
+def work(comms):
+    {uses}
+    {body}()
+
+@pytest.mark.parametrize("index", range({count}))
+def test(index):
+    run(work, world_size={size}, device="cpu")
+"""
+VALUE_BYTES = 200_000_000
+LARGE_FIXTURE = """
+import pytest, resource
+
+def peak():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+@pytest.fixture(scope="module")
+def large():
+    baseline = peak()
+    yield torch.ones({value_bytes} // 4)
+    print("peak above the baseline:", peak() - baseline)
+
+@pytest.mark.world_size({size}, device="cpu")
+@pytest.mark.parametrize("index", range({count}))
+def test(with_comms, large, index):
+    assert large[index] == large[-1] == 1
     {body}()
 """
 PROCESS_EACH = """
@@ -95,7 +136,7 @@ PEER = "MultiProcessTestCase"
 
 
 def execute(source, command):
-    """The whole time, and the moment at which each test ended."""
+    """The whole time, and the moment at which each test ended, and what was printed."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "test_it.py").write_text(source)
         Path(folder, "conftest.py").write_text(CONFTEST)
@@ -104,42 +145,88 @@ def execute(source, command):
         whole = time.monotonic() - began
         if done.returncode:
             sys.exit(done.stdout + done.stderr)
-        return whole, list(map(float, Path(folder, "ends").read_text().split()))
+        return whole, list(map(float, Path(folder, "ends").read_text().split())), done.stdout
 
 
-def one_more(template, count, *options, body="all_reduce", size=2):
-    """Mean milliseconds from one test's end to the next's. The first two pay for loading."""
-    source = BODIES + template.format(size=size, count=count + 2, body=body)
+def measure(template, count, *options, body="all_reduce", size=2, imports="", uses="pass"):
+    """Mean milliseconds from one test's end to the next's, and what the run printed.
+
+    The first two tests pay for loading and are left out. torch's harness loads in every test.
+    """
+    first = 0 if template is PROCESS_EACH else 1
+    fields = {"size": size, "body": body, "uses": uses, "value_bytes": VALUE_BYTES}
+    source = BODIES + imports + template.format(count=count + first + 1, **fields)
     command = [sys.executable, "test_it.py"] if template is FLOOR else [*PYTEST, *options]
-    ends = execute(source, command + ["-p", "distgpu"] * (template is OURS))[1]
-    assert len(ends) == count + 2
-    return (ends[-1] - ends[1]) / count * 1000
+    ours = template in (OURS, THROUGH_RUN, LARGE_FIXTURE)
+    _, ends, printed = execute(source, command + ["-p", "distgpu"] * ours)
+    assert len(ends) == count + first + 1
+    return (ends[-1] - ends[first]) / count * 1000, printed
 
 
-def table(title, rows):
+def one_more(*arguments, **keywords):
+    return measure(*arguments, **keywords)[0]
+
+
+def table(title, rows, bare=None):
+    """Prints each cost, how many times faster than the peer it is, and its ratio to `bare`."""
     print(f"\n{title}")
     for name, cost in rows.items():
-        print(f"  {name:<26}{cost:9.1f} ms{rows[PEER] / cost:8.1f}x", flush=True)
+        faster = f"{rows[PEER] / cost:8.1f}x faster" if PEER in rows and name != PEER else ""
+        ratio = f"{cost / bare:7.2f}x a bare test" if bare and name != PEER else ""
+        print(f"  {name:<34}{cost:9.1f} ms{faster}{ratio}", flush=True)
     return rows
 
 
-def per_test(scale):
-    trivial = {
-        PEER: one_more(PROCESS_EACH, 2 * scale),
-        "bare fork (floor)": one_more(FLOOR, 50 * scale),
+def bare_test(scale):
+    rows = {
+        PEER: one_more(PROCESS_EACH, scale),
+        "bare fork (floor)": one_more(FLOOR, 30 * scale),
         "distgpu, fork": one_more(OURS, 50 * scale),
         "distgpu, fresh": one_more(OURS, 50 * scale, "--distgpu-start=fresh"),
         "MultiProcContinuousTest": one_more(CONTINUOUS, 50 * scale),
+        "the same, on distgpu": one_more(
+            CONTINUOUS, 50 * scale, "-p", "distgpu", "--distgpu-torch-suites"
+        ),
         "distgpu, reuse": one_more(OURS, 100 * scale, "--distgpu-reuse"),
     }
-    table("One more 2-rank all-reduce test, and how many times faster than the peer", trivial)
-    ddp = {
+    return table("One more 2-rank all-reduce test", rows)
+
+
+def ddp(scale):
+    rows = {
         PEER: one_more(PROCESS_EACH, scale, body="ddp"),
         "distgpu, fork": one_more(OURS, 25 * scale, body="ddp"),
         "distgpu, fresh": one_more(OURS, 25 * scale, "--distgpu-start=fresh", body="ddp"),
     }
-    table("One more test that builds DDP and steps an optimizer", ddp)
-    return trivial
+    table("One more test that builds DDP and steps an optimizer", rows)
+
+
+def libraries(scale):
+    count = 40 * scale
+    bare = one_more(OURS, count)
+    table("With no library", {"distgpu, marked": bare, "run()": one_more(THROUGH_RUN, count)})
+    metrics = {"imports": TORCHMETRICS, "uses": "assert torchmetrics.MeanMetric"}
+    rows = {
+        PEER: one_more(PROCESS_EACH, 1, **metrics),
+        "distgpu, marked": one_more(OURS, count, **metrics),
+        "run()": one_more(THROUGH_RUN, count, **metrics),
+    }
+    table("With torchmetrics imported", rows, bare)
+    models = {"imports": TRANSFORMERS, "body": "with_transformers"}
+    rows = {
+        PEER: one_more(PROCESS_EACH, 1, **models),
+        "run()": one_more(THROUGH_RUN, count, **models),
+    }
+    table("With a function that uses transformers", rows, bare)
+
+
+def large_value(scale):
+    bare = one_more(OURS, 40 * scale)
+    cost, printed = measure(LARGE_FIXTURE, 40 * scale, "-s")
+    table(f"With a module fixture of {VALUE_BYTES / 1e6:.0f} MB", {"distgpu": cost}, bare)
+    peak = int(re.search(r"peak above the baseline: (\d+)", printed)[1])
+    print(f"  pytest's peak above its baseline is {peak / VALUE_BYTES:.2f}x the value")
+    print("  the file that ranks map holds one more copy")
 
 
 def whole_run(scale):
@@ -149,7 +236,7 @@ def whole_run(scale):
             execute(ours, [*PYTEST, "-p", "distgpu"])[0],
             execute(BODIES + "def test(): pass", PYTEST)[0],
         )
-        for _ in range(2 * scale + 1)
+        for _ in range(scale + 2)
     ]
     ours, plain = map(statistics.median, zip(*pairs, strict=True))
     print(
@@ -192,12 +279,26 @@ def plot(path, trivial, whole, sizes):
         figure.savefig(path, metadata={"Date": None} if path.endswith(".svg") else None)
 
 
+PARTS = {
+    "bare": bare_test,
+    "ddp": ddp,
+    "libraries": libraries,
+    "large": large_value,
+    "whole": whole_run,
+    "sizes": by_size,
+}
+PLOTTED = ("bare", "whole", "sizes")
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; else all")
     parser.add_argument("--quick", action="store_true", help="fewer tests, more noise")
-    parser.add_argument("--plot", metavar="FILE")
+    parser.add_argument("--plot", metavar="FILE", help=f"also runs {', '.join(PLOTTED)}")
     arguments = parser.parse_args()
+    if unknown := [part for part in arguments.parts if part not in PARTS]:
+        parser.error(f"there is no part {unknown[0]!r}: choose from {', '.join(PARTS)}")
+    chosen = {*(arguments.parts or PARTS), *(PLOTTED if arguments.plot else ())}
     scale = 1 if arguments.quick else 3
-    measured = per_test(scale), whole_run(scale), by_size(scale)
+    measured = {name: part(scale) for name, part in PARTS.items() if name in chosen}
     if arguments.plot:
-        plot(arguments.plot, *measured)
+        plot(arguments.plot, *(measured[name] for name in PLOTTED))
