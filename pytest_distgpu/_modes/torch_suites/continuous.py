@@ -157,7 +157,8 @@ class ContinuousJob:
             if not opened:
                 # Beside the job's directory, not in it: the group outlasts this job.
                 file = f"{os.path.dirname(rank.start.directory)}/rendezvous"
-                harness.continuous.open(item.cls, rank.start.rank, rank.start.world_size, file)
+                place = rank.start.rank, rank.start.world_size
+                harness.continuous.open(item.cls, *place, file, rank.start.timeout)
                 opened = True
             if not skip:
                 harness.continuous.run(item.cls, self.test_id)

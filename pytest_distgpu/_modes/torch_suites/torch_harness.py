@@ -11,6 +11,7 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import timedelta
 from typing import Any
 
 import pytest
@@ -33,6 +34,7 @@ _CONTINUOUS_METHODS = {
     "_worker_loop": ["rank", "world_size", "rdvz_file", "task_queue", "completion_queue"],
     "_worker_run_main_wait": ["self", "fn"],
 }
+_A_MONTH = 30 * 86400  # seconds
 _GPU_SKIPS = ("multi-gpu", "no_cuda", "no_accelerator")
 _SEEDING = ("torch._dynamo.eval_frame", "torch.cuda", "torch.random", "torch.xpu")
 
@@ -165,9 +167,13 @@ class Continuous:
         """Has the class, or a subclass, start new ones if it runs again."""
         cls._processes_spawned = False
 
-    def open(self, cls: Any, rank: int, world_size: int, file: str) -> None:
+    def open(self, cls: Any, rank: int, world_size: int, file: str, timeout: float) -> None:
+        """Opens the class's group in a rank. `timeout` is the test's."""
         __tracebackhide__ = True
         _print_no_repro()
+        if cls.timeout is self.base.timeout:
+            # A wait that will expire within the test is no deadlock, and would get no report.
+            cls.timeout = max(cls.timeout, timedelta(seconds=min(2 * timeout, _A_MONTH)))
         cls.rank, cls.world_size = rank, world_size
         cls._init_pg(rank, world_size, file)
 

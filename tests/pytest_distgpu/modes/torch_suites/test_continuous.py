@@ -53,7 +53,6 @@ def test_a_report_names_the_rank_and_the_line(run, name, line):
     "name, words",
     [
         ("c_exits", "exited with code 0 before the test ended"),
-        ("f_deadlocks", "deadlock"),
         ("g_mismatch", "int32"),
     ],
 )
@@ -70,3 +69,26 @@ def test_a_report_says_what_happened(run, name, words):
 )
 def test_the_summary(run, words):
     assert words in run.output
+
+
+def test_a_deadlock_does_not_wait_for_the_timeout_of_torchs_group(run):
+    assert run["Faults::test_f_deadlocks"].message.startswith("deadlock")
+    assert "Timed out" not in run["Faults::test_f_deadlocks"].text
+
+
+@pytest.fixture(scope="module")
+def simulated(make_suite):
+    options = "--distgpu-torch-suites", "--distgpu-simulate-gpus=2"
+    return make_suite(CASES).run(*options, "-k", "OnGpus or DTensors")
+
+
+@pytest.mark.parametrize(
+    "name, status",
+    [
+        ("OnGpus::test_1_sum", "passed"),
+        ("OnGpus::test_2_cpu_tensor", "failed"),
+        ("DTensors::test_it", "passed"),
+    ],
+)
+def test_on_simulated_gpus(simulated, name, status):
+    assert simulated[name].status == status, simulated[name].text
