@@ -126,3 +126,15 @@ def test_a_missing_barrier(with_comms, tmp_path):
     # dist.barrier() belongs here.
     time.sleep(0.01)  # other work, which gives rank 0 time enough
     assert (tmp_path / "vocabulary").read_text() == "a b c"
+
+
+@pytest.mark.xfail(
+    reason="mismatch: each rank goes through a set of strings in its own order",
+    raises=RankFailure,
+    strict=False,  # forked ranks agree on the order, and ranks under torchrun do not
+)
+def test_collectives_in_the_order_of_a_set(with_comms):
+    """Passes while the ranks share a hash seed. Try `--distgpu-jitter=1 --runxfail`."""
+    metrics = {name: torch.ones(size) for size, name in enumerate("abcdefgh", 1)}
+    for name in set(metrics) - {"a"}:  # sorted() belongs here.
+        dist.all_reduce(metrics[name])

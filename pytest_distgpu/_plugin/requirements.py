@@ -115,7 +115,9 @@ def _size(
                 "here, and add a param or a subclass for each other"
             )
         return params[_SIZE], keywords
-    if sizes or not is_distributed(item):
+    # A parameter outranks the class's attribute, but not a mark.
+    given = "world_size" not in marks and type(params.get("world_size")) is int
+    if (sizes and not given) or not is_distributed(item):
         return sizes[0] if sizes else None, keywords
     size = params.get("world_size", settings.world_size)
     return _settings.world_size("the world_size parameter", size, settings), keywords
