@@ -21,7 +21,8 @@ _inherited: weakref.WeakSet[Any] = weakref.WeakSet()
 
 def before_fork() -> None:
     """Empties the buffers, or each fork would write their text again."""
-    _inherited.update(_open_files())
+    if _writes_to_a_named_file():  # the search takes a tenth of a second once torch is imported
+        _inherited.update(_open_files())
     for file in list(_inherited):
         with contextlib.suppress(Exception):
             file.flush()
@@ -45,6 +46,19 @@ def flush(close_compressed: bool) -> None:
             pass  # closed with the layer above it
     if errors:
         raise errors[0]
+
+
+def _writes_to_a_named_file() -> bool:
+    """Whether any descriptor does, apart from those of stdout and stderr."""
+    import fcntl  # here, so that this module can be imported on Windows
+
+    files = {}
+    for fd in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            status, mode = os.fstat(fd), fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
+            if stat.S_ISREG(status.st_mode) and status.st_nlink and mode != os.O_RDONLY:
+                files[fd] = status.st_dev, status.st_ino
+    return bool(set(files.values()) - {files.get(1), files.get(2)})
 
 
 def _open_files() -> list[Any]:

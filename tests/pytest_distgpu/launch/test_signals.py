@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -49,6 +50,19 @@ def test_ranks_tear_their_fixtures_down(interrupted, name):
 def test_the_report_says_where_the_ranks_were(interrupted):
     run = interrupted("test_deaf")
     assert f"KeyboardInterrupt: rank 0 at test_it.py:{run.line('sleep')}; rank 1 at" in run.output
+
+
+def test_a_stop_that_outlasts_the_timeout_does_not_fail_the_test(make_suite):
+    suite = make_suite(SUITES / "stopped.py")
+    for name in ("ready", "go"):
+        os.mkfifo(suite.path / name)
+    process = suite.start()
+    (suite.path / "ready").read_text()
+    process.send_signal(signal.SIGSTOP)
+    time.sleep(3.2)
+    (suite.path / "go").write_text("")
+    process.send_signal(signal.SIGCONT)
+    suite.finish(process).assert_all_passed(1)
 
 
 def test_a_stopwatch_counts_a_long_gap_as_a_short_one():

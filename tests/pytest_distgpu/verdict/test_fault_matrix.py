@@ -1,5 +1,6 @@
 """Every kind of fault, in each rank and phase, against each thing that the peer may be doing."""
 
+import functools
 import itertools
 import json
 import random
@@ -44,6 +45,12 @@ def cases():
 
 
 CASES = list(cases())
+BY_ROUTE = {
+    "auto": CASES,
+    "fresh": [case for case in CASES if case[3] == "leaves" or "hang" in case[0]],
+    # Here each rank imports torch.
+    "spawn": [("assert", 1, "call", "waits"), ("segv", 0, "exit", "waits"), CASES[-1]],
+}
 
 
 def name(case):
@@ -51,13 +58,22 @@ def name(case):
 
 
 @pytest.fixture(scope="module")
-def run(make_suite):
-    return make_suite({"test_it.py": SUITES / "faults.py", "cases.json": json.dumps(CASES)}).run()
+def on(make_suite):
+    @functools.cache
+    def run(route):
+        files = {"test_it.py": SUITES / "faults.py", "cases.json": json.dumps(BY_ROUTE[route])}
+        return make_suite(files).run(f"--distgpu-start={route}")
+
+    return run
 
 
-@pytest.mark.parametrize("case", CASES, ids=name)
-def test_the_verdict_names_the_rank_and_the_fault(run, case):
+@pytest.mark.parametrize(
+    "route, case",
+    [pytest.param(r, c, id=f"{r}-{name(c)}") for r, some in BY_ROUTE.items() for c in some],
+)
+def test_the_verdict_names_the_rank_and_the_fault(on, route, case):
     kind, rank, phase, _ = case
+    run = on(route)
     test = run[f"test[{name(case)}]"]
     if kind == "skip":
         assert test.status == "skipped"
@@ -79,5 +95,6 @@ def test_the_verdict_names_the_rank_and_the_fault(run, case):
     assert "Connection" not in test.text  # the peer's error gets one line, in our words
 
 
-def test_the_run_goes_on_to_the_end(run):
-    assert (run.code, len(run.tests)) == (1, len(CASES))
+@pytest.mark.parametrize("route", BY_ROUTE)
+def test_the_run_goes_on_to_the_end(on, route):
+    assert (on(route).code, len(on(route).tests)) == (1, len(BY_ROUTE[route]))

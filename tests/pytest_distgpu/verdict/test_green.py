@@ -9,9 +9,9 @@ from pytest_distgpu._core.stacks import without_addresses
 SUITES = Path(__file__).parent / "suites"
 
 
-@pytest.fixture(scope="module")
-def run(make_suite):
-    return make_suite(SUITES / "green.py").run("-rx")
+@pytest.fixture(scope="module", params=["auto", "fresh"])
+def run(make_suite, request):
+    return make_suite(SUITES / "green.py").run("-rx", f"--distgpu-start={request.param}")
 
 
 @pytest.mark.parametrize("name", ["test_skip", "test_xfail_raises", "test_xfail_crash"])

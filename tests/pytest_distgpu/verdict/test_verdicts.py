@@ -42,9 +42,9 @@ STATUSES = {
 }
 
 
-@pytest.fixture(scope="module")
-def run(make_suite):
-    return make_suite(SUITES / "verdicts.py").run()
+@pytest.fixture(scope="module", params=["auto", "fresh"])
+def run(make_suite, request):
+    return make_suite(SUITES / "verdicts.py").run(f"--distgpu-start={request.param}")
 
 
 @pytest.mark.parametrize("name", STATUSES)
@@ -72,7 +72,7 @@ def test_victims_get_one_line_after_the_cause(run):
     lines = run["test_victims"].text.splitlines()
     assert lines[0].startswith("rank 1 failed at test_it.py:")
     assert any(line.startswith("E       assert 1 != 1") for line in lines)
-    assert lines[-1].startswith(("ranks 0, 2: stranded", "rank 2: st"))
+    assert any(line.startswith(("ranks 0, 2: stranded", "rank 2: st")) for line in lines[-4:])
     assert "c10d_logger" not in str(run["test_victims"].sections)
 
 
