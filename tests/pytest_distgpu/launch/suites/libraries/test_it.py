@@ -22,12 +22,14 @@ def script(tmp_path):
     return write_and_run
 
 
-@pytest.mark.parametrize("turn", range(2))
-def test_a_library_that_the_function_refers_to(turn):
-    found = run(lambda comms: (ranked.LOCAL_RANK, os.getpid() == ranked.IMPORTED_BY), world_size=2)
-    assert found == [(0, False), (1, False)]
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_library_that_the_function_refers_to(nodes):
+    def look(comms):
+        return ranked.LOCAL_RANK, os.getpid() == ranked.IMPORTED_BY
+
+    assert run(look, world_size=2 * nodes, nodes=nodes) == [(0, False), (1, False)] * nodes
     with open(os.path.join(os.path.dirname(imports_log.__file__), "imports.log")) as log:
-        assert len(log.readlines()) == 3  # here, and for each rank
+        assert len(log.readlines()) == 3  # here, and for each local rank
 
 
 def test_an_import_that_the_function_starts_with():

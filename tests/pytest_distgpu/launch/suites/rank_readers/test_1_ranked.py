@@ -10,20 +10,11 @@ import torch.distributed as dist
 DRAWN = random.random()
 
 
-def check(comms):
-    assert comms.local_rank == ranked.LOCAL_RANK
-    assert os.getpid() != ranked.IMPORTED_BY
-    assert os.environ["RANKED_CACHE"] == f"cache-{comms.local_rank}"
-
-
 @pytest.mark.world_size(2, 3, 1)
 def test_sizes(with_comms):
-    check(with_comms)
-
-
-@pytest.mark.world_size(4, nodes=2)
-def test_nodes(with_comms):
-    check(with_comms)
+    assert with_comms.local_rank == ranked.LOCAL_RANK
+    assert os.getpid() != ranked.IMPORTED_BY
+    assert os.environ["RANKED_CACHE"] == f"cache-{with_comms.local_rank}"
 
 
 def test_numbers_drawn_on_import_agree(with_comms):
