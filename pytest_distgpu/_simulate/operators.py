@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .._check import buffers
 from .._check.races import HOST
 from . import accesses, batch_norm, generators, gpus, memory, streams, unsupported
 from .gpus import CPU, CPU_DEVICE, thread
@@ -54,7 +55,9 @@ class _Operator:
         )
         self.is_collective = namespace == "c10d"
         self.is_opaque = namespace != "aten"  # it may call other operators that we must see
-        self.has_kernel = schema.name in batch_norm.KERNELS or _runs_on_cpu(overload.name())
+        kernels = _cpu_kernels(overload.name())
+        self.has_kernel = bool(kernels) or schema.name in batch_norm.KERNELS
+        self.is_composite = "CompositeImplicitAutograd" in kernels and "CPU" not in kernels
         self.is_foreach = name.startswith("_foreach_")
         self.is_transfer = name in _TRANSFERS
         self.is_random = torch.Tag.nondeterministic_seeded in tags
@@ -81,10 +84,12 @@ class _Operator:
         self.generator_at = names.index("generator") if "generator" in names else len(names)
 
 
-def _runs_on_cpu(name: str) -> bool:
+def _cpu_kernels(name: str) -> list[str]:
     if not torch._C._dispatch_has_kernel(name):
-        return True  # one of TorchScript's own
-    return any(torch._C._dispatch_has_kernel_for_dispatch_key(name, key) for key in _CPU_KERNELS)
+        return ["CPU"]  # one of TorchScript's own
+    return [
+        key for key in _CPU_KERNELS if torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+    ]
 
 
 # A tensor, its tag, its argument, and its index if the argument is a list.
@@ -111,6 +116,10 @@ class OperatorMode(TorchDispatchMode):
             return NotImplemented  # the subclass comes back with plain tensors
         operator = _operators.get(id(func)) or _operators.setdefault(id(func), _Operator(func))
         with torch._C.DisableTorchFunction():
+            if operator.is_composite:
+                return self._decompose(operator, args, kwargs)
+            if buffers.in_flight:
+                buffers.see(func, args, kwargs)
             if operator.ignored:
                 return operator.kernel(*args, **kwargs)
             if operator.is_collective:
@@ -118,6 +127,16 @@ class OperatorMode(TorchDispatchMode):
             if operator.is_opaque:
                 return self._open(operator, args, kwargs)
             return _run(operator, args, kwargs)
+
+    def _decompose(self, operator: _Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Under inference_mode(), operators such as reshape() and to() arrive whole."""
+        __tracebackhide__ = True
+        torch._C._push_on_torch_dispatch_stack(self)
+        try:
+            key = torch._C.DispatchKey.CompositeImplicitAutograd
+            return operator.overload._op_dk(key, *args, **kwargs)
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
 
     def _open(self, operator: _Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         """Runs a functional collective or a custom operator, and follows those that it calls."""

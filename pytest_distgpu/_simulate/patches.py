@@ -19,6 +19,7 @@ from typing import Any
 import torch
 import torch.distributed
 
+from .._check import buffers
 from .._core import settings
 from . import (
     autocast,
@@ -263,6 +264,7 @@ def apply(count: int) -> None:
     _register("c10d", "CUDA", routing.kernels())
     torch.get_device_module.cache_clear()
     _undo.callback(torch.get_device_module.cache_clear)
+    buffers.share_mode()
     modes.switch(True)
     _undo.callback(modes.switch, False)
     atexit.register(modes.switch, False)

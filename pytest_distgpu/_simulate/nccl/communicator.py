@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _thread
 import collections
+import functools
 import os
 import socket
 import threading
@@ -87,9 +88,10 @@ class Communicator:
         turn = self._used.index(gpu)
         new = [p for p in peers if p != self.gloo.rank() and (turn, p) not in self._checked]
         self._checked.update((turn, peer) for peer in new)
-        return (lambda: self._refuse_sharing(turn, place, new)) if new else None
+        return functools.partial(self._refuse_sharing, turn, place, new) if new else None
 
     def _refuse_sharing(self, turn: int, place: int, peers: list[int]) -> None:
+        __tracebackhide__ = True
         for peer in peers:
             key = f"simulated-gpus/{peer}"
             theirs = self._store.get(key).decode().split() if self._store.check([key]) else []

@@ -50,6 +50,7 @@ class Call:
         return handle
 
     def run(self, *jobs: Callable[[], object] | None) -> None:
+        __tracebackhide__ = True
         _thread.in_job = True
         try:
             with torch.inference_mode():

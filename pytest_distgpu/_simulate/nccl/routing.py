@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..._core.torch_private import redispatcher
 from .. import accesses, gpus, memory, streams, unsupported
 from ..gpus import CPU
 from ..memory import tensors_in
@@ -72,16 +73,17 @@ def dispatch(operator: Any, args: Any) -> Any:
     boxed = next((each for each in args if isinstance(each, torch.ScriptObject)), None)
     tensors = tensors_in(args)
     if boxed is None or operator is torch.ops.c10d.monitored_barrier_.default:
-        return operator(*args)
+        return operator._op(*args)
     for tensor in tensors:
         tag = memory.of(tensor)
         guessed_cpu = tag and not tag.firm and tag.place == CPU
         if guessed_cpu and _Group.unbox(boxed)._device_types == [_CUDA]:
             memory.tag_storage(tensor.untyped_storage(), gpus.current(), firm=False)
     if all(memory.place(tensor) == CPU for tensor in tensors):
-        return operator(*args)
+        return operator._op(*args)
     checked = operator.has_kernel_for_dispatch_key(_Key.BackendSelect)
-    return operator.redispatch(_ON_GPU.add(_Key.BackendSelect) if checked else _ON_GPU, *args)
+    keys = _ON_GPU.add(_Key.BackendSelect) if checked else _ON_GPU
+    return redispatcher(operator)(keys, *args)
 
 
 def _kernel(operator: Any, name: str, defaults: dict[str, Any], *args: Any) -> Any:
@@ -101,7 +103,7 @@ def _kernel(operator: Any, name: str, defaults: dict[str, Any], *args: Any) -> A
     if not groups.has_nccl(group):
         if name in ("send", "recv_") and group._get_backend_name() == "gloo":
             raise RuntimeError("gloo cannot send or receive a CUDA tensor: Bad address")
-        return operator.redispatch(torch._C.DispatchKeySet(_Key.CPU), *args)
+        return redispatcher(operator)(torch._C.DispatchKeySet(_Key.CPU), *args)
     if name not in _OPERATORS:
         unsupported.skip(f"NCCL's {name.strip('_')}")
     claims = bool(firm) and name != "barrier"  # torch picks a barrier's GPU by the rank

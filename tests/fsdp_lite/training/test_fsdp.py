@@ -82,7 +82,7 @@ def test_hybrid_shard(with_comms, monkeypatch, groups):
     given = groups == "given" and tuple(dist.new_subgroups_by_enumeration(x)[0] for x in layouts)
     options = {"process_group": given or None, "sharding_strategy": ShardingStrategy.HYBRID_SHARD}
     check_parity(with_comms, functools.partial(by_layer, **options))
-    assert held(FSDP(nn.Linear(9, 4).to(with_comms.device), **options)) == 20
+    assert held(FSDP(nn.Linear(7, 4).to(with_comms.device), **options)) == 16
 
 
 @pytest.mark.world_size(2, 3)

@@ -32,4 +32,4 @@ def test_every_value_is_accepted(with_comms):
     values = torch.arange(2000) % 256
     for dtype in DTYPES:
         model = FSDP(with_table(dtype), param_init_fn=lambda m: m.table.copy_(values))
-        assert torch.equal(model.table, values.to(dtype))
+        assert torch.equal(model.table.cpu(), values.to(dtype))

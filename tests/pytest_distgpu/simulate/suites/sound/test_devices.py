@@ -1,0 +1,368 @@
+"""GPU code that needs one process. It runs in pytest's own, with 4 GPUs."""
+
+import copy
+import io
+import pickle
+import threading
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+pytestmark = pytest.mark.gpu(4)
+CUDA = [torch.device("cuda", index) for index in range(4)]
+
+
+def test_seen_before_conftest(gpus_on_import):
+    assert gpus_on_import == 4
+
+
+def test_cuda_module():
+    assert torch.cuda.is_available()
+    assert torch.distributed.is_nccl_available()
+    with torch.cuda.device(2):
+        assert torch.cuda.current_device() == 2
+        assert torch.ones(1, device="cuda").device == CUDA[2]
+    assert torch.cuda.current_device() == 0
+
+
+def test_accelerator():
+    assert torch.accelerator.current_accelerator() == torch.device("cuda")
+    assert torch.accelerator.device_count() == 4
+    assert torch.get_device_module() is torch.cuda
+    with torch.accelerator.device_index(3):
+        assert torch.accelerator.current_stream().device == CUDA[3]
+
+
+def test_properties():
+    assert torch.cuda.get_device_name(1) == "Simulated GPU"
+    assert torch.cuda.get_device_capability() == (9, 0)
+    assert torch.cuda.get_device_properties(3).total_memory == 80 * 2**30
+    assert torch.cuda.is_bf16_supported()
+
+
+def test_spellings():
+    made = [
+        torch.ones(2, device="cuda:1"),
+        torch.ones(2, device=1),
+        torch.ones(2, device=torch.device(1)),
+        torch.tensor([1.0, 1.0], device=1),
+        torch.as_tensor(np.ones(2, "float32"), device="cuda:1"),
+        torch.ones(2).cuda(1),
+        torch.ones(2).to(1),
+        torch.ones(2).to(device=np.int64(1)),
+        torch.ones(2, dtype=torch.int8).to("cuda:1", torch.float32),
+        torch.ones(2, device=2).to(torch.zeros(1, device=1)),
+        torch.ones(2).type_as(torch.zeros(1, device=1)),
+        torch.ones_like(torch.zeros(2), device=1),
+        torch.zeros(1, device=1).new_ones(2),
+        torch.zeros(1, device=1).new_tensor([1, 1]),
+        torch.cuda.FloatTensor([1, 1], device=1),
+    ]
+    assert [(x.device, x.is_cuda, x.tolist()) for x in made] == [(CUDA[1], True, [1, 1])] * 15
+
+
+def test_default_device():
+    with torch.device("cuda:2"):
+        assert nn.Linear(2, 2).weight.device == torch.tensor([1]).device == CUDA[2]
+        assert torch.ones(1, device="cpu").is_cpu
+    assert torch.ones(1).is_cpu
+
+
+def test_results_and_views_follow():
+    x = torch.ones(2, 3, device=1)
+    results = [x + 1, x[0], x.T, x.half(), x.max(0).indices, torch.cat([x, x]), x * torch.tensor(2)]
+    results += [F.one_hot(x.long()), x[torch.tensor([0])], x.to_sparse(), x.to_sparse().indices()]
+    assert {each.device for each in results} == {CUDA[1]}
+    assert torch.zeros_like(x, device="cpu").is_cpu
+    assert x.to("meta").is_meta
+
+
+@torch.inference_mode()
+def test_inference_mode():
+    x = torch.ones(2, 3).cuda(1)
+    results = [x.half(), x.T.reshape(-1), x.T.contiguous(), F.linear(x, x), F.dropout(x)]
+    assert {each.device for each in results} == {CUDA[1]}
+    assert x.cpu().is_cpu
+
+
+def test_torchscript():
+    scripted = torch.jit.trace(nn.Linear(2, 2).cuda(1), x := torch.ones(2, device=1))
+    assert scripted(x).device == CUDA[1]
+
+
+def test_moves_copy():
+    host = torch.zeros(2)
+    moved = host.cuda()
+    moved += 1
+    back = moved.cpu()
+    back += 1
+    assert (host.tolist(), moved.tolist(), back.tolist()) == ([0, 0], [1, 1], [2, 2])
+    assert moved.cuda() is moved
+    assert host.cpu() is host
+
+
+def test_printing():
+    assert repr(torch.ones(1, device=1)) == "tensor([1.], device='cuda:1')"
+    assert torch.ones(1, device=1).type() == "torch.cuda.FloatTensor"
+
+
+def test_gradients_go_home():
+    host, first = torch.ones(2, requires_grad=True), torch.ones(2, device=0, requires_grad=True)
+    (host.cuda(1) * first.to(1))[:1].sum().backward()
+    assert (host.grad.device.type, first.grad.device) == ("cpu", CUDA[0])
+    assert host.grad.tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}], ids=str)
+def test_training_matches_cpu(options):
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0)
+    host = nn.Sequential(nn.Embedding(5, 4), layer, nn.Linear(4, 3))
+    models = [host, copy.deepcopy(host).to(1)]
+    for model, device in zip(models, ["cpu", 1], strict=True):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, **options)
+        for _ in range(2):
+            optimizer.zero_grad()
+            target = torch.tensor([[0, 2], [1, 1]], device=device)
+            F.cross_entropy(model(target).mT, target, label_smoothing=0.1).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+    for expected, found in zip(*(model.parameters() for model in models), strict=True):
+        assert found.device == found.grad.device == CUDA[1]
+        torch.testing.assert_close(found.cpu(), expected)
+
+
+def test_one_optimizer_for_two_gpus():
+    first, second = nn.Linear(2, 2).to(0), nn.Linear(2, 1).to(1)
+    optimizer = torch.optim.AdamW([*first.parameters(), *second.parameters()])
+    second(first(torch.ones(2, device=0)).to(1)).backward()
+    optimizer.step()
+    assert [state["exp_avg"].get_device() for state in optimizer.state.values()] == [0, 0, 1, 1]
+    norms = torch._foreach_norm([first.weight, second.weight])
+    assert [norm.device for norm in norms] == CUDA[:2]
+
+
+def test_recurrent_and_sparse_layers():
+    embedding, lstm = nn.Embedding(4, 2, sparse=True).cuda(), nn.LSTM(2, 3).cuda()
+    words = embedding(torch.ones(3, 2, dtype=torch.long, device=0))
+    packed = nn.utils.rnn.pack_padded_sequence(words, torch.tensor([3, 2]))
+    nn.utils.rnn.pad_packed_sequence(lstm(packed)[0])[0].sum().backward()
+    assert packed.batch_sizes.is_cpu
+    assert embedding.weight.grad.is_cuda
+
+
+def test_data_parallel():
+    model = nn.Linear(2, 1).cuda()
+    batch = torch.randn(8, 2, device=0)
+    output = nn.DataParallel(model)(batch)
+    output.sum().backward()
+    torch.testing.assert_close(output, model(batch))
+    torch.testing.assert_close(model.weight.grad, batch.sum(0, keepdim=True))
+
+
+def test_pinned_memory():
+    assert not torch.ones(1).is_pinned()
+    assert torch.ones(1).pin_memory().is_pinned()
+    assert torch.empty(2, pin_memory=True)[1:].is_pinned()
+    (batch,) = torch.utils.data.DataLoader([1, 2], batch_size=2, pin_memory=True)
+    assert batch.is_pinned()
+    assert batch.cuda(non_blocking=True).tolist() == [1, 2]
+
+
+def test_each_gpu_has_a_generator():
+    torch.manual_seed(1)
+    host = torch.get_rng_state()
+    first = torch.rand(3, device=0).tolist()
+    assert torch.rand(3, device=0).tolist() != first
+    assert torch.rand(3, device=1).tolist() == first
+    assert torch.equal(torch.get_rng_state(), host)
+    own = torch.Generator("cuda").manual_seed(1)
+    assert torch.rand(3, device=0, generator=own).tolist() == first
+    assert isinstance(torch.default_generator, torch.Generator)
+
+
+def test_checkpoint_repeats_dropout():
+    x = torch.ones(64, device=1, requires_grad=True)
+    y = checkpoint(lambda x: F.dropout(x) * x, x, use_reentrant=False)
+    y.sum().backward()
+    torch.testing.assert_close(x.grad, 2 * y)
+
+
+def test_autocast_follows_cuda_rules():
+    x = torch.ones(2, 2, device=0)
+    with torch.autocast("cuda"):
+        product = x @ x
+        found = [product, product.softmax(0), product.exp(), product.relu(), x.cpu() @ x.cpu()]
+    half, full = torch.float16, torch.float32
+    assert [each.dtype for each in found] == [half, full, full, half, full]
+    assert (x @ x).dtype == full
+
+
+def test_grad_scaler_skips_an_overflow():
+    model = nn.Linear(2, 1).cuda()
+    optimizer, scaler = torch.optim.SGD(model.parameters(), lr=1), torch.amp.GradScaler()
+    before = model.bias.item()
+    for expected in (before, before - 1):  # 65536 is too large for float16, and half of it is not
+        optimizer.zero_grad()
+        with torch.autocast("cuda"):
+            loss = model(torch.ones(2, device=0)).sum()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        assert model.bias.item() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("location", "expected"),
+    [(None, "cuda:1"), ("cpu", "cpu"), ("cuda:2", "cuda:2"), ({"cuda:1": "cuda:3"}, "cuda:3")],
+    ids=["same", "cpu", "other", "dict"],
+)
+def test_save_and_load(location, expected):
+    torch.save({"x": torch.arange(3, device=1)}, file := io.BytesIO())
+    file.seek(0)
+    x = torch.load(file, map_location=location)["x"]
+    assert (str(x.device), x.tolist()) == (expected, [0, 1, 2])
+
+
+def test_copies_keep_the_device():
+    x = nn.Parameter(torch.ones(2, device=2))
+    assert copy.deepcopy(x.data).device == pickle.loads(pickle.dumps(x)).device == CUDA[2]
+
+
+def test_memory_is_counted():
+    before = torch.cuda.memory_allocated(3)
+    torch.cuda.reset_peak_memory_stats(3)
+    x = torch.ones(1000, device=3)
+    view = x[:10]
+    assert torch.cuda.memory_allocated(3) == before + 4096
+    del x
+    view.untyped_storage().resize_(40)
+    assert torch.accelerator.memory_allocated(3) == before + 512
+    del view
+    assert torch.cuda.memory_allocated(3) == before
+    assert torch.cuda.max_memory_allocated(3) == before + 4096
+    assert torch.cuda.mem_get_info(3)[0] == 80 * 2**30 - before
+    assert "Allocated memory" in torch.cuda.memory_summary(3)
+
+
+def test_other_threads():
+    found = []
+    thread = threading.Thread(target=lambda: found.append(torch.ones(1, device=1) + 1))
+    thread.start()
+    thread.join()
+    assert found[0].device == CUDA[1]
+
+
+def test_custom_operator_with_a_cpu_kernel():
+    @torch.library.custom_op("suite::twice", mutates_args=())
+    def twice(x: torch.Tensor) -> torch.Tensor:
+        return x + torch.ones(2, device=x.device) * x
+
+    assert twice(torch.ones(2, device=1)).device == CUDA[1]
+
+
+def test_ordered_streams():
+    side, x = torch.cuda.Stream(), torch.ones(4, device=0)
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        assert torch.cuda.current_stream() == side
+        y = x * 2
+        done = side.record_event()
+    total = x.sum()  # two reads do not race
+    done.wait()
+    assert (y.sum() + total).item() == 12
+
+
+def test_streams_on_separate_columns():
+    x = torch.zeros(3, 2, device=0)
+    torch.cuda.synchronize()
+    for column in range(2):
+        with torch.Stream():
+            x[:, column] += column + 1
+    torch.accelerator.synchronize()
+    assert x.sum(0).tolist() == [3, 6]
+
+
+def test_backward_of_a_side_stream():
+    x = torch.ones(2, device=0, requires_grad=True)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        loss = x.exp().sum()
+    loss.backward()
+    assert x.grad.tolist() == pytest.approx([np.e, np.e])
+
+
+def test_timed_events():
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    host = torch.ones(2, device=0).to("cpu", non_blocking=True)
+    end.record()
+    end.synchronize()
+    assert start.elapsed_time(end) > 0
+    assert host.tolist() == [1, 1]
+
+
+SYNCS = {
+    "item": lambda x: x[0].item(),
+    "tolist": lambda x: x.tolist(),
+    "bool": lambda x: bool(x[0]),
+    "cpu": lambda x: x.cpu(),
+    "upload": lambda x: torch.tensor([1], device=0),
+    "mask": lambda x: x[x > 0],
+    "nonzero": lambda x: x.nonzero(),
+}
+
+
+@pytest.fixture
+def syncs_raise():
+    torch.cuda.set_sync_debug_mode("error")
+    yield
+    torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("name", SYNCS)
+def test_sync_is_noticed(syncs_raise, name):
+    with pytest.raises(RuntimeError, match="called a synchronizing CUDA operation"):
+        SYNCS[name](torch.ones(2, device=0))
+
+
+def test_no_sync_is_noticed(syncs_raise):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        x = torch.ones(2).pin_memory().cuda(non_blocking=True)
+        x[x > 0] = 2
+        x[x.long() - 1] *= x.sum()
+    torch.cuda.set_sync_debug_mode("default")
+    assert x.tolist() == [2, 8]
+
+
+REFUSED = {
+    "two_gpus": (lambda x: x + x.to(1), RuntimeError, "at least two devices, cuda:0 and cuda:1!"),
+    "cpu_operand": (lambda x: x @ torch.ones(2), RuntimeError, "two devices, cuda:0 and cpu!"),
+    "cpu_layer": (lambda x: nn.Linear(2, 2)(x), RuntimeError, "on the same device"),
+    "cpu_total": (lambda x: torch.tensor(0.0).add_(x[0]), RuntimeError, "on the same device"),
+    "cpu_list": (lambda x: torch.stack([x[0], torch.tensor(1.0)]), RuntimeError, "same device"),
+    "gpu_index": (lambda x: torch.ones(2)[x.long()], RuntimeError, "indices should be either"),
+    "numpy": (lambda x: x.numpy(), TypeError, "can't convert cuda:0 device type tensor to numpy"),
+    "asarray": (np.asarray, TypeError, r"Use Tensor.cpu\(\)"),
+    "ordinal": (lambda x: x.to(4), torch.AcceleratorError, "invalid device ordinal"),
+    "set_device": (lambda x: torch.cuda.set_device(4), RuntimeError, "invalid device ordinal"),
+    "pin": (lambda x: x.pin_memory(), RuntimeError, "cannot pin 'torch.cuda.FloatTensor'"),
+    "generator": (
+        lambda x: x.normal_(generator=torch.Generator()),
+        RuntimeError,
+        "Expected a 'cuda' device type for generator but found 'cpu'",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_refused(name):
+    action, kind, words = REFUSED[name]
+    with pytest.raises(kind, match=words):
+        action(torch.ones(2, device=0))

@@ -1,0 +1,209 @@
+"""What NCCL accepts, and what it refuses at the call."""
+
+import datetime
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+
+pytestmark = pytest.mark.world_size(2, backend="nccl", timeout=60)
+
+
+@pytest.fixture
+def nccl(with_comms):
+    with with_comms.device:
+        yield
+
+
+def filled(value, *shape, **options):
+    return torch.full(shape or (2,), value, **{"dtype": torch.float32, **options})
+
+
+def test_backend(with_comms, rank):
+    assert dist.get_backend() == with_comms.backend == "nccl"
+    assert with_comms.device == torch.device("cuda", rank)
+    assert torch.cuda.device_count() == 2
+
+
+@pytest.mark.parametrize("backend", ["nccl", None])
+def test_own_group(rank, backend):
+    dist.init_process_group(backend, device_id=torch.device("cuda", rank))
+    mesh = init_device_mesh("cuda", (1, 2), mesh_dim_names=("dp", "tp"))
+    x = filled(1, device="cuda")
+    dist.all_reduce(x, group=mesh.get_group("tp"))
+    dist.barrier()
+    assert (x.get_device(), x.tolist()) == (rank, [2, 2])
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype", "expected"),
+    [
+        (dist.ReduceOp.AVG, torch.bfloat16, 1.5),
+        (dist.ReduceOp.AVG, torch.int64, 1),
+        (dist.ReduceOp.SUM, torch.float8_e4m3fn, 3),
+        (dist.ReduceOp.SUM, torch.bool, 1),
+        (dist.ReduceOp.PRODUCT, torch.float16, 2),
+        ("premul", torch.float32, 0.75),
+    ],
+    ids=["avg", "avg_int", "float8", "bool", "product", "premul"],
+)
+def test_reductions(nccl, rank, op, dtype, expected):
+    x = filled(rank + 1).to(dtype)
+    dist.all_reduce(x, dist._make_nccl_premul_sum(0.25) if op == "premul" else op)
+    assert x.float().tolist() == [expected] * 2
+
+
+def test_rooted(nccl, rank):
+    x, parts = filled(rank + 1), [filled(0), filled(0)]
+    dist.reduce(x, 1)
+    dist.gather(x, parts if rank == 0 else None, 0)
+    dist.scatter(x, parts[::-1] if rank == 0 else None, 0)
+    assert x.tolist() == [[3, 3], [1, 1]][rank]
+
+
+def test_uneven_lists(nccl, rank):
+    gathered = [filled(0, 1), filled(0, 2)]
+    dist.all_gather(gathered, filled(rank + 1, rank + 1))
+    received = [filled(0, rank + 1), filled(0, rank + 1)]
+    dist.all_to_all(received, [part * (rank + 1) for part in gathered])
+    dist.reduce_scatter(own := filled(0, rank + 1), gathered)
+    assert torch.cat([*received, own]).tolist() == [[1, 2, 2], [2, 2, 4, 4, 4, 4]][rank]
+
+
+def test_stacked(nccl, rank):
+    whole, part = filled(0, 2, 1, 2), filled(rank + 1, 1, 2)
+    dist.all_gather_into_tensor(whole, part)
+    dist.reduce_scatter_tensor(part, whole)
+    assert part.tolist() == [[2 * rank + 2] * 2]
+
+
+def test_all_to_all_single(nccl, rank):
+    received = filled(0, 2 * rank + 2, 1)
+    dist.all_to_all_single(received, filled(rank, 3, 1), [rank + 1] * 2, [1, 2])
+    assert received.flatten().tolist() == [[0, 1], [0, 0, 1, 1]][rank]
+
+
+def test_coalescing(nccl, with_comms):
+    tensors = [filled(1, 1), filled(2, 2)]
+    with dist._coalescing_manager(device=with_comms.device):
+        for x in tensors:
+            dist.all_reduce(x)
+    assert torch.cat(tensors).tolist() == [2, 4, 4]
+
+
+@pytest.mark.parametrize("shift", [0, 1], ids=["to_itself", "ring"])
+def test_batch_has_one_handle(nccl, rank, shift):
+    peer, received = (rank + shift) % 2, filled(9)
+    calls = [dist.P2POp(dist.irecv, received, peer), dist.P2POp(dist.isend, filled(rank), peer)]
+    (handle,) = dist.batch_isend_irecv(calls)
+    handle.wait()
+    handle.wait()
+    assert received.tolist() == [peer, peer]
+
+
+def test_async_calls_run_in_order(nccl):
+    x = filled(1)
+    handles = [dist.all_reduce(x, async_op=True) for _ in range(4)]
+    assert (
+        handles[-1].get_future().then(lambda done: done.value()[0] + 1).wait().tolist() == [17] * 2
+    )
+    assert all(handle.is_completed() for handle in handles)
+
+
+def test_async_call_does_not_block(nccl, rank):
+    host, x = dist.new_group(backend="gloo"), filled(1)
+    dist.all_reduce(x)
+    if rank == 1:
+        dist.barrier(host)
+    handle = dist.all_reduce(x, async_op=True)
+    if rank == 0:
+        assert not handle.is_completed()
+        with pytest.raises(dist.DistBackendError, match="operation timeout"):
+            handle.wait(datetime.timedelta(milliseconds=1))
+        dist.barrier(host)
+    handle.wait()
+    assert x.tolist() == [4, 4]
+
+
+def test_synchronize_ends_calls(nccl):
+    x = filled(1)
+    for _ in range(2):
+        dist.all_reduce(x, async_op=True)
+        torch.cuda.synchronize()
+    assert x.tolist() == [4, 4]
+
+
+def test_calls_are_counted(nccl, with_comms):
+    before = with_comms.group._get_sequence_number_for_group()
+    dist.all_reduce(filled(1))
+    assert with_comms.group._get_sequence_number_for_group() == before + 1
+
+
+def test_many_cpu_calls_beside_nccl():
+    dist.init_process_group("cpu:gloo,cuda:nccl")
+    parts = [torch.empty(1), torch.empty(1)]
+    for _ in range(300):  # gloo's threads need the GIL to free each input
+        dist.all_gather(parts, torch.ones(1))
+    assert torch.cat(parts).tolist() == [1, 1]
+
+
+def test_objects(with_comms, rank):
+    dist.all_gather_object(found := [None, None], {"rank": rank})
+    assert found == [{"rank": 0}, {"rank": 1}]
+
+
+def test_profile(nccl):
+    with torch.profiler.profile(record_shapes=True) as profile:
+        dist.all_reduce(filled(1, 3))
+    events = [
+        (e.name, e.input_shapes) for e in profile.events() if e.name[:5] in ("nccl:", "gloo:")
+    ]
+    assert events == [("nccl:all_reduce", [[3]])]
+
+
+def test_sync_batch_norm(with_comms, rank):
+    torch.manual_seed(0)
+    whole, weights = torch.randn(5, 3, 2, requires_grad=True), torch.randn(5, 3, 2)
+    own = slice(0, 2) if rank == 0 else slice(2, 5)
+    plain, synced = nn.BatchNorm1d(3), nn.SyncBatchNorm(3).cuda()
+    (plain(whole) * weights).sum().backward()
+    part = whole[own].detach().cuda().requires_grad_()
+    (synced(part) * weights[own].cuda()).sum().backward()
+    dist.all_reduce(synced.weight.grad)
+    found = [part.grad, synced.weight.grad, synced.running_mean, synced.running_var]
+    expected = [whole.grad[own], plain.weight.grad, plain.running_mean, plain.running_var]
+    torch.testing.assert_close([each.cpu() for each in found], expected)
+
+
+@pytest.mark.world_size(2, backend="gloo", device="cuda")
+def test_gloo_takes_gpu_tensors(with_comms):
+    x = filled(1, device=0)  # and lets ranks share a GPU
+    doubled = dist.all_reduce(x, async_op=True).get_future().then(lambda done: done.value()[0] * 2)
+    assert (doubled.wait().get_device(), doubled.wait().tolist()) == (0, [4, 4])
+
+
+@pytest.mark.world_size(2, device="cpu")
+def test_cpu_ranks_see_no_gpu(with_comms):
+    assert not torch.cuda.is_available()
+    with pytest.raises(RuntimeError, match="No CUDA GPUs are available"):
+        torch.ones(1).cuda()
+
+
+@pytest.mark.world_size(2, backend="nccl", check=False)
+def test_refused_at_the_call(with_comms):
+    x = filled(1, 2, 2, device="cuda")
+    with pytest.raises(RuntimeError, match="No backend type associated with device type cpu"):
+        dist.all_reduce(x.cpu())
+    with pytest.raises(ValueError, match="Tensors must be contiguous"):
+        dist.all_reduce(x[:, 0])
+    with pytest.raises(ValueError, match=r"Cannot use ReduceOp\.BOR with NCCL"):
+        dist.all_reduce(x.int(), dist.ReduceOp.BOR)
+    with pytest.raises(TypeError, match="not supported for NCCL process group: Short"):
+        dist.broadcast(x.short(), 0)
+    with pytest.raises(RuntimeError, match="does not support recvAnysource"):
+        dist.irecv(x)
+    with pytest.raises(RuntimeError, match="sparse"):
+        dist.all_reduce(x.to_sparse())
