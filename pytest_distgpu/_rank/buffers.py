@@ -8,8 +8,7 @@ import io
 import os
 import stat
 import weakref
-from collections.abc import Iterator
-from itertools import chain, compress, starmap, tee
+from itertools import chain, compress, starmap
 from typing import Any
 
 _ANY_FILE: Any = io.IOBase.__base__  # the C class, which is quick to test for
@@ -62,17 +61,14 @@ def _writes_to_a_named_file() -> bool:
 
 
 def _open_files() -> list[Any]:
-    return [file for file in list(_file_objects()) if _writes_to_disk(file)]
-
-
-def _file_objects() -> Iterator[Any]:
-    """Finds them without running Python code, so that no other thread runs meanwhile.
-
-    The collector's list holds tuples that other threads are still building. To go on with one that
-    has a second reference is a SystemError.
-    """
-    objects, same = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
-    return compress(objects, map(_ANY_FILE.__subclasscheck__, map(type, same)))
+    # The collector's list holds tuples that other threads are still building, and to go on with
+    # one that has a second reference is a SystemError. So these three lazy stages run within one
+    # call of C code, during which no other thread does.
+    everything: list[Any] = []
+    fill = map(everything.extend, starmap(gc.get_objects, [()]))
+    files = compress(everything, map(_ANY_FILE.__subclasscheck__, map(type, everything)))
+    empty = starmap(everything.clear, [()])
+    return list(filter(_writes_to_disk, list(chain(fill, files, empty))[1:-1]))
 
 
 def _writes_to_disk(file: Any) -> bool:
