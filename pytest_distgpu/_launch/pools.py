@@ -94,7 +94,7 @@ class Pools:
         depth = 2 if size == len(sources) else 1
         if len(set(sources)) == 1:
             sources = [sources[0]] * size
-        if not 0 < size <= len(sources) or any(source.hash_seed for source in sources):
+        if not 0 < size <= len(sources) or any(source.spawns for source in sources):
             return []
         sources = sources[:size]
         if self._spares and self._spares[0].origin != _origin(sources):

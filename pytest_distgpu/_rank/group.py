@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._check import jitter
 from .._core import environment, torch_private
-from .._core.messages import Closing, Connect, Start
+from .._core.messages import Closing, Connect, Start, Vote, Votes
 from . import context
 
 if TYPE_CHECKING:
@@ -91,6 +91,20 @@ def _gloo_settings(timeout: timedelta) -> object:
     return timeout, frozenset((name, os.environ[name]) for name in os.environ if "GLOO" in name)
 
 
+def _take_connected(timeout: timedelta) -> Any:
+    """The backend that was connected early, if every rank has come to open the group with it.
+
+    Waiting for their votes keeps opening the group the barrier that it is in torch.
+    """
+    if not _connected:
+        return None
+    rank = context.require("the process group")
+    settings, backend = _connected.popitem()
+    fits = settings == _gloo_settings(timeout) and rank.start.backend == "gloo"
+    votes = rank.ask(Vote("connected" if fits else "unfit"), Votes).values
+    return backend if set(votes) == {"connected"} else None
+
+
 def open_default() -> Comms:
     import torch
     import torch.distributed as dist
@@ -103,7 +117,7 @@ def open_default() -> Comms:
         torch.cuda.set_device(place)
     if not dist.is_initialized():
         timeout = _timeout(start.timeout)
-        early = _connected.pop(_gloo_settings(timeout), None) if start.backend == "gloo" else None
+        early = _take_connected(timeout)
         with torch_private.using_gloo_backend(early) if early else contextlib.nullcontext():
             dist.init_process_group(
                 start.backend,

@@ -35,6 +35,10 @@ class Source:
     template: Template
     hash_seed: int | None = None  # with one, the fork becomes a new interpreter
 
+    @property
+    def spawns(self) -> bool:
+        return self.hash_seed is not None
+
 
 @dataclass(frozen=True)
 class ReadyTemplates:
@@ -256,7 +260,7 @@ class Templates:
             per_rank=len(set(sources)) > 1,
         )
         left = [s for s in needed if any(s.key not in one.template.loaded for one in sources)]
-        if not left and not any(source.hash_seed for source in sources):
+        if not left and not any(source.spawns for source in sources):
             return route
         hazard = next(filter(None, (self._loader.refusal(step, rule) for step in left)), None)
         if hazard is None:

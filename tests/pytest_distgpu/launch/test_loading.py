@@ -85,6 +85,10 @@ def test_large_values(large, name):
     assert_passed(large, name)
 
 
+def test_ranks_that_connect_early(make_suite):
+    make_suite(SUITES / "connected").run().assert_all_passed(5)
+
+
 @pytest.fixture(scope="module")
 def hashes(make_suite):
     """By test, what each rank made of one string under jitter."""
