@@ -29,10 +29,10 @@ _mode: Any = None
 _mode_is_shared = _reported = False
 
 
-def share_mode() -> None:
-    """Says that another dispatch mode calls `see()`, so that strict needs none of its own."""
+def share_mode(shared: bool) -> None:
+    """Says whether another dispatch mode calls `see()`, so that strict needs none of its own."""
     global _mode_is_shared
-    _mode_is_shared = True
+    _mode_is_shared = shared
 
 
 def configure(strict: bool) -> None:

@@ -33,6 +33,30 @@ _SPECIAL = {torch.device, _parse_to, *_FOLLOW_SELF, *_device_constructors()}
 _BACKWARD = {torch.autograd.backward, torch.autograd.grad}
 
 
+def _attention(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """`sdpa_kernel()` may have allowed only kernels that the CPU lacks."""
+    __tracebackhide__ = True
+    allowed = torch.backends.cuda.math_sdp_enabled()
+    torch.backends.cuda.enable_math_sdp(allowed or (args[0] if args else kwargs["query"]).is_cuda)
+    try:
+        return func(*args, **kwargs)
+    finally:
+        torch.backends.cuda.enable_math_sdp(allowed)
+
+
+def _ctc_loss(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Its C++ moves the targets and the lengths itself, which here would do nothing."""
+    __tracebackhide__ = True
+    moved = (each.to(args[0].device) if isinstance(each, torch.Tensor) else each for each in args)
+    return func(*moved, **kwargs)
+
+
+_ADAPTED: dict[Any, Any] = {
+    torch.nn.functional.scaled_dot_product_attention: _attention,
+    torch.ctc_loss: _ctc_loss,
+}
+
+
 def as_written(function: Any) -> Any:
     """Marks a function of ours, which needs no help from the mode."""
     function._simulates = True
@@ -55,6 +79,8 @@ class FunctionMode(TorchFunctionMode):
             return self._inside(func, types, args, kwargs)
         outer, thread.arguments = thread.arguments, args
         try:
+            if func in _ADAPTED:
+                return _ADAPTED[func](func, *args, **kwargs)
             if func in _SPECIAL or "device" in kwargs or "pin_memory" in kwargs:
                 return _with_device(func, args, kwargs)
             return func(*args, **kwargs)

@@ -1,4 +1,7 @@
-"""Everything that the simulation replaces, in one table."""
+"""Everything that the simulation replaces, in one table.
+
+Beside these names, `apply()` turns on the two modes and registers the kernels of NCCL and autocast.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +32,9 @@ from . import (
     memory,
     modes,
     parallel,
+    placement,
     requirements,
+    storages,
     streams,
     tensors,
     unsupported,
@@ -104,6 +109,7 @@ def _table() -> dict[str, dict[str, Any]]:
             "+_cuda_getAllocatorBackend": _returning("native"),
             "+_cuda_CUDAAllocator_AllocatorState": object,
             "+_set_cached_tensors_enabled": _nothing,
+            "+_cuda_jiterator_compile_and_launch_kernel": skipping("a custom CUDA kernel"),
             "+_nccl_version": _returning(major << 32 | minor << 16 | patch),
             "+_nccl_version_suffix": _returning(b""),
             "+_broadcast": parallel.broadcast,
@@ -145,6 +151,7 @@ def _table() -> dict[str, dict[str, Any]]:
                 cudaProfilerStop=_nothing,
             ),
             "check_error": _nothing,
+            "_get_pynvml_handler": skipping("NVML's readings, such as utilization"),
             "ExternalStream": skipping("a stream that another library made"),
             "_compile_kernel": skipping("a custom CUDA kernel"),
         },
@@ -162,6 +169,7 @@ def _table() -> dict[str, dict[str, Any]]:
         "torch": {
             **stream_types,
             "Generator": generators.Generator,
+            "set_default_tensor_type": _Around(tensors.setting_default_type),
             "compile": _Around(compiler),
             "set_autocast_enabled": _Around(
                 functools.partial(autocast.on_enabling, register=_register_autocast)
@@ -182,12 +190,13 @@ def _table() -> dict[str, dict[str, Any]]:
             "is_pinned": tensors.is_pinned,
             "pin_memory": tensors.pin_memory,
             "record_stream": tensors.record_stream,
+            "__dlpack__": _Around(unsupported.exporting),
             "_make_wrapper_subclass": staticmethod(tensors.make_wrapper_subclass),
         },
         "torch.UntypedStorage": {
-            "__new__": staticmethod(tensors.new_storage),
-            "device": property(tensors.storage_device),
-            "resize_": tensors.resize_storage,
+            "__new__": staticmethod(storages.new),
+            "device": property(storages.device),
+            "resize_": storages.resize,
             "_share_cuda_": skipping("CUDA IPC, which shares a tensor between processes"),
         },
         "torch._subclasses.fake_tensor.FakeTensorMode": {"avoid_device_init": True},
@@ -195,6 +204,9 @@ def _table() -> dict[str, dict[str, Any]]:
         "torch.autograd.profiler.profile": {"__init__": _Around(_profiling_the_cpu)},
         # NCCL.
         "torch._C._distributed_c10d": {**nccl, "+_hash_tensors": _returning(0)},  # for a log line
+        "torch._C._distributed_c10d._SymmetricMemory": dict.fromkeys(
+            ("empty_strided_p2p", "get_mempool_allocator"), skipping("symmetric memory")
+        ),
         "torch.distributed": nccl,
         _C10D: {**nccl, "_NCCL_AVAILABLE": True, "default_pg_nccl_timeout": timedelta(minutes=10)},
         "torch.distributed.ProcessGroup": {
@@ -213,8 +225,8 @@ def _table() -> dict[str, dict[str, Any]]:
             "add_done_callback": _Around(modes.in_callbacks),
         },
         "torch.distributed.Reducer": {
-            "__init__": _Around(tensors.beside_parameters),
-            "_rebuild_buckets": _Around(tensors.beside_parameters),
+            "__init__": _Around(placement.beside_parameters),
+            "_rebuild_buckets": _Around(placement.beside_parameters),
         },
         # New threads and spawned processes.
         "threading.Thread": {
@@ -264,7 +276,8 @@ def apply(count: int) -> None:
     _register("c10d", "CUDA", routing.kernels())
     torch.get_device_module.cache_clear()
     _undo.callback(torch.get_device_module.cache_clear)
-    buffers.share_mode()
+    buffers.share_mode(True)
+    _undo.callback(buffers.share_mode, False)
     modes.switch(True)
     _undo.callback(modes.switch, False)
     atexit.register(modes.switch, False)

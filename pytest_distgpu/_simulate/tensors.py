@@ -1,4 +1,4 @@
-"""The methods of tensors and storages whose answer depends on the device.
+"""The methods of tensors whose answer depends on the device.
 
 C++ sees only CPU tensors, so it would return the same tensor where a GPU makes a copy.
 """
@@ -14,11 +14,10 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from .._check.races import HOST
 from . import accesses, functions, gpus, memory, streams
-from .gpus import CPU, CPU_DEVICE, thread
+from .gpus import CPU, CPU_DEVICE
 from .operators import is_faking
 
 _Base: Any = torch._C.TensorBase
-_Storage: Any = torch._C.StorageBase
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _GPU_TYPE = "torch.cuda."
 
@@ -158,6 +157,17 @@ def legacy_type(name: str) -> type:
     return Legacy(name, (), {"__module__": "torch.cuda", "dtype": on_cpu.dtype, "is_cuda": True})
 
 
+def setting_default_type(plain: Callable[[Any], None]) -> Callable[[Any], None]:
+    """`torch.set_default_tensor_type`, for which a GPU's type sets the default device."""
+
+    def set_default(kind: Any) -> None:
+        name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
+        plain(name.replace(_GPU_TYPE, "torch."))
+        torch.set_default_device("cuda" if name.startswith(_GPU_TYPE) else None)
+
+    return set_default
+
+
 def _read_by_host(tensor: torch.Tensor, name: str) -> None:
     """For the methods that read memory with no operator."""
     __tracebackhide__ = True
@@ -225,47 +235,3 @@ def make_wrapper_subclass(kind: type, *args: Any, **kwargs: Any) -> torch.Tensor
         wrapper = _Base._make_wrapper_subclass(kind, *args, **{**kwargs, "device": CPU_DEVICE})
         memory.tag_storage(_Base.untyped_storage(wrapper), place, counted=False)
     return wrapper  # type: ignore[no-any-return]
-
-
-def new_storage(kind: type, *args: Any, device: Any = None, **kwargs: Any) -> Any:
-    place = None if device is None else gpus.place_of(gpus.as_device(device))
-    if place is None or place == CPU:
-        return _Storage.__new__(kind, *args, **kwargs, **({"device": device} if device else {}))
-    storage = _Storage.__new__(kind, *args, **kwargs)
-    memory.tag_storage(storage, place)
-    return storage
-
-
-def storage_device(storage: Any) -> torch.device:
-    tag = memory.of_storage(storage)
-    return gpus.device_at(tag.place) if tag else _Storage.device.__get__(storage)
-
-
-def resize_storage(storage: Any, size: int) -> Any:
-    before, result = storage.nbytes(), _Storage.resize_(storage, size)
-    if size != before and (tag := memory.of_storage(storage)):
-        tag.resize(0)
-        memory.tag_storage(storage, tag.place, tag.firm)  # new memory, which no stream has used
-    return result
-
-
-def beside_parameters(plain: Callable[..., Any]) -> Callable[..., Any]:
-    """For the C++ of DDP, which makes tensors from nothing that belong beside its parameters."""
-
-    @functools.wraps(plain)
-    def call(first: Any, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        if args and isinstance(first, torch._C._distributed_c10d.Reducer):
-            # Only the place is kept: the reducer must not keep a parameter's memory alive.
-            _reducers[id(first)] = [tensor.new_empty(0) for tensor in args[0][:1]]
-        outer = thread.arguments
-        thread.arguments = _reducers.get(id(first), args)
-        try:
-            return plain(first, *args, **kwargs)
-        finally:
-            thread.arguments = outer
-
-    return call
-
-
-_reducers: dict[int, list[torch.Tensor]] = {}

@@ -43,6 +43,18 @@ def driver_calls() -> dict[str, str]:
     return found
 
 
+def exporting(plain: Callable[..., Any]) -> Callable[..., Any]:
+    """`Tensor.__dlpack__`."""
+
+    def export(tensor: torch.Tensor, **options: Any) -> Any:
+        __tracebackhide__ = True
+        if tensor.is_cuda:
+            skip("DLPack, which hands a GPU tensor to another library")
+        return plain(tensor, **options)
+
+    return export
+
+
 def compile_off_gpus(
     plain: Callable[..., Any], unsimulated: Callable[[], Any]
 ) -> Callable[..., Any]:

@@ -118,6 +118,30 @@ def test_gradients_go_home():
     assert host.grad.tolist() == [1, 0]
 
 
+def test_gradients_of_a_copy_and_of_a_number_go_home():
+    source, scale = torch.ones(2, requires_grad=True), torch.tensor(3.0, requires_grad=True)
+    (torch.zeros(2, device=1).copy_(source) * scale).sum().backward()
+    assert (source.grad + scale.grad).numpy().tolist() == [5, 5]
+
+
+def test_attention_with_a_kernel_that_the_cpu_lacks():
+    x = torch.ones(1, 1, 2, 8, device=1)
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.EFFICIENT_ATTENTION):
+        torch.testing.assert_close(F.scaled_dot_product_attention(x, x, x), x)
+
+
+def test_ctc_loss_takes_lengths_from_the_cpu():
+    inputs = [torch.zeros(3, 1, 2), torch.ones(1, 1).long(), torch.tensor([3]), torch.tensor([1])]
+    assert F.ctc_loss(inputs[0].cuda(), *inputs[1:]).cpu() == F.ctc_loss(*inputs)
+
+
+def test_legacy_default_type():
+    torch.set_default_tensor_type(torch.cuda.DoubleTensor)
+    found = torch.ones(1).type()
+    torch.set_default_tensor_type(torch.FloatTensor)
+    assert (found, torch.ones(1).type()) == ("torch.cuda.DoubleTensor", "torch.FloatTensor")
+
+
 @pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}], ids=str)
 def test_training_matches_cpu(options):
     torch.manual_seed(0)
