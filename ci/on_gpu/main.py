@@ -1,0 +1,100 @@
+"""Runs the GPU tests on shared NCCL, compares predictions with a GPU, and times one more test."""
+
+import argparse
+import os
+import statistics
+import sys
+import time
+
+from pytest_distgpu._launch.devices import inventory
+
+from . import predictions
+from .runs import Runs
+
+# Each needs no package but torch and pytest.
+GPU_TESTS = (
+    "examples/test_first.py",
+    "examples/test_parity.py",
+    "examples/test_pipeline.py",
+    "examples/test_recording.py",
+    "examples/test_tensor_parallel.py",
+    "tests/fsdp_lite/training/test_collectives.py",
+    "tests/fsdp_lite/training/test_no_sync.py",
+    "tests/pytest_distgpu/check/test_on_any_device.py",
+)
+# Seconds. With the time to end a run that overstays, they add up to less than 8 minutes.
+BUDGETS = {"tests": 170, "models": 150, "cost": 120}
+
+
+def run_tests(runs, budget, keyword):
+    results = runs.pytest(budget, *GPU_TESTS, "-k", keyword, "--distgpu-reuse", parallel=True)
+    print(results.ending)
+    return results.code == 0 and "on cuda" in results.output.replace("simulated ", "")
+
+
+def compare_models(runs, budget, keyword):
+    rows = []
+    for suite, predicted in predictions.by_suite().items():
+        names = [name for name in predicted if keyword in name]
+        ids = [f"{suite}::test_{name}" for name in names]
+        found = runs.programs(budget / 2, ids).messages if ids else {}
+        rows += [
+            predictions.Row(name, predicted[name], found.get(f"test_{name}")) for name in names
+        ]
+    print(predictions.table(rows))
+    return all(row.agrees is not False for row in rows)
+
+
+def time_tests(runs, budget, keyword):
+    cases = {
+        "MultiProcessTestCase": ("-k", "Peer"),
+        "fresh ranks": ("-k", "ours"),
+        "reused ranks": ("-k", "ours", "--distgpu-reuse"),
+    }
+    costs = {}
+    for name, arguments in cases.items():
+        results = runs.pytest(budget / len(cases), "ci/on_gpu/cost.py", *arguments)
+        if results.code:
+            print(results.ending)
+            return False
+        costs[name] = statistics.median(results.seconds[1:])  # the first one loads torch
+        ratio = costs["MultiProcessTestCase"] / costs[name]
+        print(f"{name:<22}{costs[name] * 1000:>9,.0f} ms {ratio:>8.1f} times as fast")
+    return True
+
+
+STAGES = {
+    "tests": ("The GPU tests", run_tests),
+    "models": ("Predicted and observed", compare_models),
+    "cost": ("One more 2-rank test", time_tests),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser("ci/gpu", description=__doc__)
+    parser.add_argument("--simulate", action="store_true", help="try this script on simulated GPUs")
+    parser.add_argument("--only", choices=STAGES, action="append", help="run only this part")
+    parser.add_argument("-k", default="", help="run only the tests and programs with this word")
+    options = parser.parse_args()
+    if options.simulate:
+        print("These GPUs are simulated: nothing below says anything of real ones.")
+    elif not (machine := inventory.take()).gpus or "nccl" not in machine.backends:
+        lack = "no NCCL" if machine.gpus else machine.gpu_problem or "no GPU"
+        sys.exit(f"ci/gpu needs a GPU and NCCL, and found: {lack}. ci/test needs neither.")
+    else:
+        import torch
+
+        print(f"GPUs: {len(machine.gpus)}; torch {torch.__version__}; cores: {os.cpu_count()}")
+    began, failed = time.monotonic(), []
+    for name in options.only or STAGES:
+        title, stage = STAGES[name]
+        print(f"\n== {title}", flush=True)
+        if not stage(Runs(options.simulate), BUDGETS[name], options.k):
+            failed.append(name)
+    verdict = f"failed: {', '.join(failed)}" if failed else "passed"
+    print(f"\nci/gpu {verdict}, in {time.monotonic() - began:.0f} s")
+    sys.exit(bool(failed))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""Runs pytest on shared or simulated GPUs within a time budget, and reads its results."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import xml.etree.ElementTree as ElementTree
+from dataclasses import dataclass
+from pathlib import Path
+
+_WORKERS = 4
+_TO_END = 6  # seconds for an interrupted pytest to report
+
+
+@dataclass
+class Results:
+    code: int
+    output: str
+    messages: dict  # by the name of each test that ran: its failure's message, or "" if it passed
+    seconds: list
+
+    @property
+    def ending(self):
+        return self.output[-6000:] if self.code else "\n".join(self.output.splitlines()[-8:])
+
+
+@dataclass
+class Runs:
+    simulated: bool
+
+    def programs(self, budget, ids):
+        """Runs faulty programs. On real GPUs the check is off, so that NCCL alone decides."""
+        unchecked = [] if self.simulated else ["--distgpu-no-check"]
+        return self.pytest(budget, *ids, *unchecked, "--short-limit", parallel=True)
+
+    def pytest(self, budget, *arguments, parallel=False):
+        plugins = ["pytest_distgpu._plugin.entry", "xdist.plugin", "ci.on_gpu.plugin"]
+        gpus = "--distgpu-simulate-gpus=4" if self.simulated else "--distgpu-missing-gpu=share"
+        workers = min(_WORKERS, os.cpu_count() // 4) if parallel else 0
+        with tempfile.TemporaryDirectory() as folder:
+            report, log = Path(folder, "report.xml"), Path(folder, "log")
+            command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+            command += [f"-p{plugin}" for plugin in plugins]
+            command += [gpus, f"-n{workers}", f"--junitxml={report}", *arguments]
+            env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "DISTGPU_LEASE_DIR": f"{folder}/leases"}
+            with log.open("w") as file:
+                process = subprocess.Popen(command, env=os.environ | env, stdout=file, stderr=file)
+            # Simulated GPUs are as slow as the cores are busy, and cost nothing to keep.
+            overran = _wait(process, None if self.simulated else budget)
+            output = log.read_text(errors="replace") + f"\nstopped after {budget:.0f} s" * overran
+            cases = list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
+        cases = [case for case in cases if case.get("name") and case.find("skipped") is None]
+        messages = {case.get("name"): _message(case) for case in cases}
+        seconds = [float(case.get("time")) for case in cases]
+        return Results(process.returncode, output, messages, seconds)
+
+
+def _wait(process, budget):
+    """Returns whether the process had to be stopped."""
+    for limit, stop in ((budget, signal.SIGINT), (_TO_END, signal.SIGKILL), (None, None)):
+        try:
+            process.wait(limit)
+        except subprocess.TimeoutExpired:
+            process.send_signal(stop)
+        else:
+            return stop is not signal.SIGINT
+
+
+def _message(case):
+    failure = next((part for part in case if part.tag in ("failure", "error")), None)
+    return "" if failure is None else failure.get("message") or "failed"

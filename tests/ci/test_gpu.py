@@ -1,0 +1,75 @@
+"""`ci/gpu`: its logic, on simulated GPUs."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+sys.path.append(str(ROOT))
+
+from ci.on_gpu import predictions, runs  # noqa: E402
+
+
+def gpu(*arguments, **env):
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST")}
+    return subprocess.run(
+        [ROOT / "ci" / "gpu", *arguments],
+        env={**inherited, "PYTHON": sys.executable, **env},
+        capture_output=True,
+        text=True,
+    )
+
+
+def test_without_a_gpu_it_says_so():
+    done = gpu(CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 1
+    assert "ci/gpu needs a GPU and NCCL, and found: no GPU" in done.stderr
+
+
+def test_every_part_runs_on_simulated_gpus():
+    done = gpu("--simulate", "-k", "first")
+    assert done.returncode == 0, done.stdout + done.stderr
+    rows = [line.split() for line in done.stdout.splitlines()]
+    assert ["both_send_first", "hangs", "hangs", "agrees"] in [row[:4] for row in rows]
+    assert "on simulated cuda" in done.stdout
+    assert ["reused", "ranks"] in [row[:2] for row in rows]
+
+
+HANGS, RAISES = "on NCCL this hangs: both send first", "on NCCL this raises: BAND"
+
+
+@pytest.mark.parametrize(
+    "predicted, observed, agrees",
+    [
+        (HANGS, "timed out after 25 s: rank 0 still running at it.py:3", True),
+        (HANGS, "", False),
+        (RAISES, "ranks 0-1: ValueError: Cannot use ReduceOp.BAND with NCCL\nin a traceback", True),
+        (RAISES, "rank 0: killed by SIGSEGV", False),
+        ("on NCCL this swaps data in silence", "rank 1: assert 1.0 == 2", True),
+        ("on NCCL this swaps data in silence", "rank 1: RuntimeError: no", False),
+        ("on NCCL this may hang", "", None),
+        ("missing wait(): ", "", None),
+        ("on NCCL this may hang", None, False),
+    ],
+)
+def test_agreement(predicted, observed, agrees):
+    assert predictions.Row("it", predicted, observed).agrees is agrees
+
+
+def test_every_program_has_a_prediction_of_a_known_kind(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    for suite, predicted in predictions.by_suite().items():
+        source = Path(suite).read_text()
+        assert all(f"def test_{name.partition('[')[0]}(" in source for name in predicted)
+        assert {"hangs", "raises", predictions.EITHER} <= set(
+            map(predictions.kind, predicted.values())
+        )
+
+
+def test_a_run_that_overstays_is_stopped():
+    with subprocess.Popen(["sleep", "60"]) as process:
+        assert runs._wait(process, 0.01)
+    assert process.returncode != 0
