@@ -27,8 +27,9 @@ RELOADED = ("pickle", "shutil", "socket", "subprocess", "tempfile", "filelock")
 
 _PRIVATE = "_distgpu_private"  # the package that holds the copies
 _HARNESS = os.path.dirname(os.path.dirname(__file__))
-# Python keeps one finder for each spelling of a directory, so these get ours.
-_SOURCES = [os.path.join(os.path.abspath(entry), os.curdir) for entry in map(str, sys.path)]
+# Python keeps one finder for each spelling of a directory. Nobody else spells them so: /a/././.
+_SOURCES = [os.path.join(os.path.abspath(str(entry)), *[os.curdir] * 3) for entry in sys.path]
+_OURS = tuple(directory + os.sep for directory in (_HARNESS, *_SOURCES))
 _plain_import = builtins.__import__
 _copies: dict[str, types.ModuleType] = {}
 _loaded: dict[str, types.ModuleType] = {}
@@ -89,7 +90,7 @@ class _Loader:
 
 
 def _finder(path: str) -> FileFinder:
-    if not path.startswith((_HARNESS + os.sep, *_SOURCES)) and path != _HARNESS:
+    if not (path + os.sep).startswith(_OURS):
         raise ImportError("not a directory of the harness")
     loader: Any = _Loader
     return FileFinder(path, (loader, [".py"]))

@@ -4,6 +4,7 @@ import importlib
 import json
 import os
 import pkgutil
+import subprocess
 import sys
 import types
 from pathlib import Path
@@ -93,3 +94,16 @@ def test_a_module_that_a_test_made_python_forget_is_not_loaded_twice(monkeypatch
     kind = channel.Channel
     monkeypatch.delitem(sys.modules, channel.__name__)
     assert importlib.import_module(channel.__name__).Channel is kind
+
+
+@pytest.mark.parametrize("folder", [".venv", "./lib", "."])
+def test_other_packages_below_an_entry_of_the_path_load_as_usual(tmp_path, folder):
+    (tmp_path / folder / "theirs").mkdir(parents=True)
+    (tmp_path / folder / "theirs/inner.py").write_text("import os")
+    code = f"""if True:
+        import os, sys, pytest_distgpu
+        sys.path.insert(0, os.path.join(os.getcwd(), {folder!r}))
+        import theirs.inner
+        assert theirs.inner.os is os
+    """
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
