@@ -11,7 +11,6 @@ import ctypes
 import mmap
 import os
 import pickle
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -26,6 +25,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MOST_MMAP_THRESHOLD = 32 << 20  # where glibc's own adjustment ends
 _IS_MMAPPED = 2  # a flag in the size that glibc keeps before each block
 _MAP_FIXED = 0x10
+_MFD_CLOEXEC = 1
 
 Span = tuple[int, int]  # an offset and a size
 
@@ -42,9 +42,11 @@ class ValueFile:
     """Owns a value file. On Linux it lies in memory, and no crash can leave it behind."""
 
     def __init__(self, mapped: bool) -> None:
-        if sys.platform == "linux":
-            self._file: Any = open(os.memfd_create("distgpu-value"), "wb")  # noqa: SIM115
-            path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
+        # conda's Pythons have no os.memfd_create, and glibc has it only since 2.27.
+        create = getattr(procfs.libc, "memfd_create", None) if procfs.LINUX else None
+        if create and (fd := create(b"distgpu-value", _MFD_CLOEXEC)) >= 0:
+            self._file: Any = open(fd, "wb")  # noqa: SIM115
+            path = f"/proc/{os.getpid()}/fd/{fd}"
         else:
             self._file = tempfile.NamedTemporaryFile(prefix="distgpu-")  # noqa: SIM115
             path = self._file.name

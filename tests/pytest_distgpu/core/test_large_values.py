@@ -1,0 +1,36 @@
+"""The file that carries large values, on systems that lack a way to make one in memory."""
+
+import contextlib
+import os
+import pickle
+import types
+
+import pytest
+
+from pytest_distgpu._core import large_values
+
+
+def carried(data):
+    """Sends `data` through a value file. Gives what arrives, and the file's real name."""
+    with contextlib.closing(large_values.ValueFile(mapped=False)) as file:
+        sent = large_values.Writer(file.destination).finish(memoryview(pickle.dumps(data)))
+        assert len(sent) < large_values.LARGE
+        return pickle.loads(sent), os.path.realpath(file.destination.path)
+
+
+def test_a_python_without_memfd_create_still_keeps_it_in_memory(monkeypatch):
+    monkeypatch.delattr(large_values.os, "memfd_create", raising=False)  # as conda builds it
+    data = bytes(range(256)) * 2048
+    arrived, name = carried(data)
+    assert arrived == data
+    assert name.startswith("/memfd:")
+
+
+@pytest.mark.parametrize("libc", [{}, {"memfd_create": lambda *_: -1}], ids=["absent", "refused"])
+def test_a_system_without_memfd_create_uses_a_temporary_file(monkeypatch, libc):
+    monkeypatch.setattr(large_values.procfs, "libc", types.SimpleNamespace(**libc))
+    data = bytes(range(256)) * 2048
+    arrived, name = carried(data)
+    assert arrived == data
+    assert not name.startswith("/memfd:")
+    assert not os.path.exists(name)
