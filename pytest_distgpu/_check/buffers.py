@@ -14,7 +14,6 @@ from typing import Any
 
 from .._core import torch_private
 from . import c10d_private, call_log, call_sites, operands
-from .call_sites import Site
 from .log_format import LOG_RACE, POINT_TO_POINT, Call, Entry, Race, encode
 from .patches import Function, Patches
 from .races import HOST, Event, Order, Stream
@@ -60,7 +59,7 @@ def configure(strict: bool) -> None:
         c10d_private.push_mode(_mode)
 
 
-def started(entry: Entry, operator: Operator, arguments: Sequence[Any], site: Site) -> Event | None:
+def started(entry: Entry, operator: Operator, arguments: Sequence[Any]) -> Event | None:
     """Gives a call its accesses. Returns the event of its end, if that has to be waited for."""
     global in_flight
     call = entry.call
@@ -73,7 +72,7 @@ def started(entry: Entry, operator: Operator, arguments: Sequence[Any], site: Si
     for storage, part, writes in _accesses_of(entry, operator, arguments):
         label = call, "output" if writes else "input"
         if earlier := _order.access(stream, storage, part, writes, label):
-            _report(earlier, "writes" if writes else "reads", call.op, site)
+            _report(earlier, "writes" if writes else "reads", call.op)
     if stream == call.group:  # the end of a collective is taken for the end of earlier messages
         for pair in _pairs.pop(call.group, ()):
             _order.wait(stream, _order.record(pair))
@@ -143,11 +142,11 @@ def _touch(tensor: Any, writes: bool, op: str) -> None:
 _NO_LABEL: Any = None  # the host's accesses are not remembered
 
 
-def _report(earlier: tuple[Call, str], verb: str, op: str, site: Site | None = None) -> None:
+def _report(earlier: tuple[Call, str], verb: str, op: str) -> None:
     global _reported
     if not _reported:
         _reported = True
-        site = site or call_sites.locate(sys._getframe(1))
+        site = call_sites.locate(sys._getframe(1))
         via = call_sites.entry_point(site.inside, "")
         call_log.write(LOG_RACE + encode(Race(*earlier, verb, op, site.place, via)))
 

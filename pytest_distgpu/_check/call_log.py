@@ -13,7 +13,6 @@ from typing import Any
 from .._core import procfs
 from .._core.messages import Start
 from . import call_sites, calls, groups
-from .call_sites import Site
 from .log_format import (
     LOG_DEFINE,
     LOG_ENDED,
@@ -85,7 +84,11 @@ def give_up(error: Exception) -> None:
 
 
 def log(
-    operator: Operator, group: Any, arguments: Sequence[Any], site: Site, how: calls.How
+    operator: Operator,
+    group: Any,
+    arguments: Sequence[Any],
+    how: calls.How,
+    caller: FrameType | None,
 ) -> Entry | None:
     """Logs a call that is about to reach the backend."""
     if _file is None:
@@ -98,12 +101,12 @@ def log(
             leave_out("")  # nothing is sent, so there is nothing to tell the user
         return None
     # Most calls repeat an earlier one, so the key is what is quickest to read.
-    key = info.name, operator.key(arguments), site.key, how
+    key = info.name, operator.key(arguments), call_sites.key(caller), how
     with _lock:
-        known = _known.get(key)
-        return _make(
-            *known or _define(key, calls.describe(operator, info, arguments, site, how, strict))
-        )
+        if (known := _known.get(key)) is None:
+            site = call_sites.locate(caller)
+            known = _define(key, calls.describe(operator, info, arguments, site, how, strict))
+        return _make(*known)
 
 
 def log_new_group(name: str, ranks: Sequence[int], caller: FrameType) -> None:

@@ -34,17 +34,25 @@ class Site(NamedTuple):
     def place(self) -> Place:
         return self.places[0] if self.places else ("", 0)
 
-    @property
-    def key(self) -> tuple[Any, ...]:
-        """Equal for calls from the same place."""
-        places, inside, background, handling = self
-        return (
-            places,
-            len(inside),
-            (inside and inside[-1].f_code.co_name) or "",
-            background,
-            handling,
-        )
+
+def key(frame: FrameType | None) -> tuple[Any, ...]:
+    """Equal for calls from the same site, and quicker to find than the site."""
+    found: list[Any] = [threading.get_ident()]
+    inside, caller = [], frame
+    while frame is not None:
+        code = frame.f_code
+        owner = _owners.get(code.co_filename) or _classify(frame)
+        if owner == _USER:
+            found += code.co_filename, code.co_firstlineno, frame.f_lasti
+        elif len(found) == 1:
+            inside.append(code.co_name)
+        elif owner == _HARNESS:
+            break
+        frame = frame.f_back
+    if len(found) == 1 or sys.exc_info()[1] is not None:
+        site = locate(caller)
+        found += site.places, site.background, site.handling
+    return *inside, *found
 
 
 def locate(frame: FrameType | None) -> Site:
@@ -102,9 +110,9 @@ def _backward_caller() -> FrameType | None:
     return None
 
 
-def is_quiet(site: Site) -> bool:
+def is_quiet(frame: FrameType | None) -> bool:
     """Whether the call comes from assert_replicated, and so is left out of recordings."""
-    codes = (inner.f_code for inner in site.inside)
+    codes = (inner.f_code for inner in find(frame)[1])
     return any(code.co_name == QUIET and is_harness(code.co_filename) for code in codes)
 
 

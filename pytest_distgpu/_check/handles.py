@@ -8,12 +8,12 @@ from __future__ import annotations
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from .._core import torch_private
-from . import buffers, c10d_private, call_log, jitter, waits
-from .call_sites import Site
+from . import buffers, c10d_private, call_log, call_sites, jitter, waits
 from .calls import How
 from .log_format import LOG_BATCH_END, LOG_ERROR, LOG_HANDLED, LOG_WAIT, POINT_TO_POINT, Entry
 from .patches import Function, Patches
@@ -29,7 +29,7 @@ _COLLECTIVE = How(False), How(True)
 class _Ticket:
     """What a handle stands for. A batch has one ticket, as it has one handle on NCCL."""
 
-    position: int = 0
+    position: int = 0  # of its latest call
     event: Event | None = None
 
 
@@ -42,7 +42,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_tickets: WeakKeyDictionary[Any, _Ticket] = WeakKeyDictionary()
+_tickets: WeakKeyDictionary[Any, tuple[int, _Ticket]] = WeakKeyDictionary()
 
 
 def install(patches: Patches) -> None:
@@ -65,19 +65,19 @@ def forget() -> None:
     _tickets.clear()
 
 
-def how(operator: Operator, site: Site) -> How:
+def how(operator: Operator, caller: FrameType | None) -> How:
     """The way by which the call that a kernel has just been given came."""
     from_python = _thread.from_python
     if operator.name not in POINT_TO_POINT:
         return _COLLECTIVE[from_python]
-    if size := c10d_private.batch_size(site.inside):
+    if size := c10d_private.batch_size(call_sites.find(caller)[1]):
         _thread.batch_left = (_thread.batch_left or size) - 1
     return How(from_python, bool(size) or _thread.coalescing)
 
 
-def started(entry: Entry, operator: Operator, arguments: Sequence[Any], site: Site) -> None:
+def started(entry: Entry, operator: Operator, arguments: Sequence[Any]) -> None:
     """Takes note of a call that has just been logged."""
-    event = buffers.started(entry, operator, arguments, site) if call_log.strict else None
+    event = buffers.started(entry, operator, arguments) if call_log.strict else None
     if entry.call.blocking or not (_thread.from_python or entry.call.batched):
         return
     ticket = _thread.ticket = (entry.call.batched and _thread.batch) or _Ticket()
@@ -106,7 +106,7 @@ def _calling(plain: Function) -> Function:
         finally:
             _thread.from_python = False
         if _thread.ticket and work is not None:
-            _tickets[work] = _thread.ticket
+            _tickets[work] = _thread.ticket.position, _thread.ticket
         return work
 
     return call
@@ -128,7 +128,7 @@ def _ending_batch(plain: Function) -> Function:
         _end_batch()
         work = plain(*args, **kwargs)
         if ticket and work is not None:
-            _tickets[work] = ticket
+            _tickets[work] = ticket.position, ticket
         return work
 
     waits.markers[end_batch.__code__] = "operator"  # NCCL starts the batch here
@@ -136,8 +136,9 @@ def _ending_batch(plain: Function) -> Function:
 
 
 def _settle(work: Any, line: str) -> None:
-    if _tickets and (ticket := _tickets.pop(work, None)):
-        call_log.write(f"{line}{ticket.position}")
+    if found := _tickets.pop(work, None):
+        position, ticket = found
+        call_log.write(f"{line}{position}")
         if ticket.event:
             buffers.finished(ticket.event)
 
@@ -150,8 +151,11 @@ def _waiting(plain: Function) -> Function:
         )
         if expires:
             waits.timed.add(threading.get_ident())
-        holds_up_the_test = not expires and threading.get_ident() == threading.main_thread().ident
-        _settle(work, LOG_WAIT if holds_up_the_test else LOG_HANDLED)
+        if _tickets:
+            holds_up_the_test = (
+                not expires and threading.get_ident() == threading.main_thread().ident
+            )
+            _settle(work, LOG_WAIT if holds_up_the_test else LOG_HANDLED)
         try:
             result = plain(work, *limit, **named_limit)
         except Exception:

@@ -10,6 +10,7 @@ import dataclasses
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from .._core import torch_private
@@ -135,7 +136,7 @@ def _kernel(name: str, op: Any, names: Sequence[str]) -> Function:
             if operator is None:
                 call_log.leave_out(f"the check does not know the operator c10d::{name}")
             elif not _is_traced(operator, arguments):
-                _observe(operator, unbox(arguments[group_at]), arguments)
+                _observe(operator, unbox(arguments[group_at]), arguments, sys._getframe().f_back)
         try:
             return redispatch(keyset & below, *arguments)
         except Exception:
@@ -147,16 +148,18 @@ def _kernel(name: str, op: Any, names: Sequence[str]) -> Function:
     return kernel
 
 
-def _observe(operator: Operator, group: Any, arguments: Sequence[Any]) -> None:
+def _observe(
+    operator: Operator, group: Any, arguments: Sequence[Any], caller: FrameType | None
+) -> None:
     jitter.around_call()
-    site = call_sites.locate(sys._getframe(1))
     try:
-        how = handles.how(operator, site)
-        if entry := call_log.log(operator, group, arguments, site, how):
-            handles.started(entry, operator, arguments, site)
+        how = handles.how(operator, caller)
+        entry = call_log.log(operator, group, arguments, how, caller)
+        if entry and (call_log.strict or not entry.call.blocking):
+            handles.started(entry, operator, arguments)
     except Exception as error:  # the call is for the backend to accept or refuse
         call_log.give_up(error)
-    if _recordings and not call_sites.is_quiet(site):
+    if _recordings and not call_sites.is_quiet(caller):
         for records in _recordings:
             records.append(_record(operator, group, arguments))
 
@@ -164,7 +167,10 @@ def _observe(operator: Operator, group: Any, arguments: Sequence[Any]) -> None:
 def _is_traced(operator: Operator, arguments: Sequence[Any]) -> bool:
     """Nothing is sent for meta and fake tensors."""
     try:
-        return bool(operator.any_tensor(arguments).is_meta)
+        first = arguments[0]
+        while isinstance(first, list):
+            first = first[0] if first else operator.any_tensor(arguments)
+        return bool(first.is_meta)
     except IndexError:  # no tensors, which the backend is about to refuse
         return False
 

@@ -103,8 +103,14 @@ class Replay:
 
     def wait(self, rank: int, position: int) -> None:
         """The rank waits for the call at `position` in its log."""
-        if step := self._ranks[rank].by_position.get(position):
-            self._ranks[rank].program.append((step, True))
+        state = self._ranks[rank]
+        batches = (
+            s
+            for s in state.by_position.values()
+            if s.entries[0].position <= position <= _position(s)
+        )
+        if step := state.by_position.get(position) or next(batches, None):
+            state.program.append((step, True))
 
     def run(self) -> None:
         """Goes as far as the logs so far allow."""

@@ -94,8 +94,8 @@ _REDUCE_OPS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR", "PR
 
 def _key(value: Any) -> Any:
     if isinstance(value, list):
-        return tuple([_key(item) for item in value])
-    if value is None or isinstance(value, int):
+        return _key(value[0]) if len(value) == 1 else tuple([_key(item) for item in value])
+    if isinstance(value, int):
         return value
     return value.dtype, value.shape, value.is_cpu, value.is_sparse or value.stride()
 

@@ -8,6 +8,7 @@ from collections import deque
 
 from .._check import deadlock
 from .._check.ledger import Ledger, Mismatch, Unmatched
+from .._check.log_format import NEW_GROUP
 from .._core.messages import Snapshot
 from .._verdict.records import Run
 
@@ -92,7 +93,9 @@ class Stalls:
 
     def _is_final(self, found: Mismatch, now: float) -> bool:
         records = self._run.ranks
-        leaving = any(records[rank].finished for rank in found.entries)
+        leaving = any(
+            records[r].finished and e.call.op != NEW_GROUP for r, e in found.entries.items()
+        )
         if now < self._mismatch_at + (_AFTER_LEAVING if leaving else _MISMATCH_AFTER):
             return False
         gone = [record.rank for record in records if record.exited or record.finished]

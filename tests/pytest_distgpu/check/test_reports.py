@@ -43,9 +43,8 @@ def test_a_group_is_called_by_its_name_in_the_mesh(failure):
 def test_a_deadlock_shows_all_open_calls_and_which_is_waited_for(failure):
     def body(comms):
         peer = (comms.rank + 1) % 3
-        receive = dist.irecv(torch.ones(1), peer)
-        dist.isend(torch.ones(1), peer).wait()
-        receive.wait()
+        calls = [dist.P2POp(op, torch.ones(1), peer) for op in (dist.irecv, dist.isend, dist.isend)]
+        dist.batch_isend_irecv(calls)[1].wait()
 
     report = failure(body, world_size=3)
     lines = report.partition("\nrank 1 waits in ")[2].splitlines()
