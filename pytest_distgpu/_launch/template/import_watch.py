@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import random
@@ -90,27 +91,33 @@ class ImportWatch:
 
     @contextlib.contextmanager
     def _as_part_of_a_job(self) -> Iterator[None]:
-        """In a rank, such an import may see a group, a command line and a seed, and be heard."""
+        """In a rank, such an import has a group, a command line, a seed, output and an exit."""
 
         def on_group_query() -> None:
             frame = _importing_frame()
             if frame and environment.name_of_code(frame) != "torch":
                 self._stop(Hazard("it asks for the process group on import"))
 
-        def on_argv() -> None:
+        def refuse_own_module(why: str) -> None:
             frame = _importing_frame()
             if frame and not environment.is_library(frame.f_code.co_filename):
-                self._stop(Hazard("it reads sys.argv on import"))
+                self._stop(Hazard(why))
 
-        argv, generators = sys.argv, _generator_states()
-        sys.argv = _watched_list(argv, on_argv)
+        def on_register(*args: Any, **kwargs: Any) -> Any:
+            if atexit.register is on_register:  # a library may keep this function for later
+                refuse_own_module("it registers an exit handler on import")
+            return register(*args, **kwargs)
+
+        argv, register, generators = sys.argv, atexit.register, _generator_states()
+        sys.argv = _watched_list(argv, lambda: refuse_own_module("it reads sys.argv on import"))
+        atexit.register = on_register
         try:
             with torch_private.on_asking_for_the_group(on_group_query), _stdout_file() as printed:
                 yield
                 streams.flush()
                 traces = os.fstat(printed).st_size or _generator_states() != generators
         finally:
-            sys.argv = argv
+            sys.argv, atexit.register = argv, register
         if traces and self.own_files:
             self.hazard = self.hazard or Hazard("it prints or draws random numbers on import")
 

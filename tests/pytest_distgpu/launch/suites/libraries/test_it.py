@@ -93,8 +93,9 @@ def test_a_module_that_was_edited(script):
         ("import argparse\nX = argparse.ArgumentParser().parse_known_args()[1]", "['given']"),
         ("import torch\ntorch.manual_seed(5)\nX = 1", "1"),
         ("import torch.distributed as dist\nX = dist.is_initialized()", "False"),
+        ("import atexit\natexit.register(print, 'bye')\nX = 1", "1\nbye"),
     ],
-    ids=["prints", "parses arguments", "seeds", "asks for the group"],
+    ids=["prints", "parses arguments", "seeds", "asks for the group", "has an exit handler"],
 )
 def test_a_module_that_each_rank_must_import(script, helper, printed):
     source = "import os, helper\nassert helper.PID == os.getpid()\nprint(helper.X)"
