@@ -14,6 +14,7 @@ import pytest
 
 from .._core import pickling
 from .._core.errors import BadInput
+from .._rank import loading
 from . import pytest_private, rank_session
 from .rank_session import Name
 
@@ -89,7 +90,8 @@ class SessionItems(UserList[pytest.Item]):
             return [self[i] for i in range(len(self))[index]]
         locator = self._locators[index]
         if id(locator) not in self._found:
-            rank_session.collect_file(locator.chain)
+            with loading.contained():
+                rank_session.collect_file(locator.chain)
             self._found[id(locator)] = locator.find()
         return self._found[id(locator)]
 

@@ -253,6 +253,14 @@ def set_xfail(item: pytest.Item, reason: str | None, strict: bool = False) -> No
     item.stash[xfailed_key] = None if reason is None else Xfail(reason, True, strict, None)
 
 
+def save_xfail(item: pytest.Item) -> Callable[[], None]:
+    """Returns a function that undoes each later `set_xfail`."""
+    from _pytest.skipping import xfailed_key
+
+    xfail = item.stash.get(xfailed_key, None)
+    return lambda: item.stash.__setitem__(xfailed_key, xfail)
+
+
 def failure_repr(parts: Iterable[object], path: str, line: int, message: str) -> Any:
     """Texts and pytest's own tracebacks in a row, in a form that xdist can send."""
     from _pytest._code.code import (

@@ -35,6 +35,7 @@ class StandIn:
         self._untold: Sequence[Event] = ()
         self._raised: BaseException | None = None
         self._end_of_run: BaseException | None = None
+        self._restore_xfail: Callable[[], None] = lambda: None
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
@@ -49,6 +50,7 @@ class StandIn:
     def _setup(self) -> None:
         __tracebackhide__ = True
         self._result, self._refusal, self._verdicts, self._durations = None, None, {}, {}
+        self._restore_xfail = pytest_private.save_xfail(self._item)
         began = clock()
         try:
             result = self._result = self._launch()
@@ -99,6 +101,7 @@ class StandIn:
         __tracebackhide__ = True
         self._end_run_if_asked()
         if self._result is not None:
+            self._restore_xfail()  # the call's report has dropped the mark's `raises`
             relays.fixtures(self._item, self._result, teardown=True)
             self._tell("teardown")
             self._warn_of_stray_errors()  # if the test did not pass, they are still to be told

@@ -14,8 +14,6 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from . import exits
-
 _mark = ""  # ends the name of each temporary file that loading makes
 
 
@@ -27,7 +25,7 @@ def belongs_to(directory: str) -> None:
 
 @contextlib.contextmanager
 def contained() -> Iterator[None]:
-    """No rank will wait for the block's threads or run its exit handlers."""
+    """No rank will wait for the block's threads, and its temporary files will be removed."""
     start = threading.Thread.start
 
     def start_as_daemon(thread: threading.Thread) -> None:
@@ -37,16 +35,16 @@ def contained() -> Iterator[None]:
 
     # A mark in each name, unlike a list of the names, still works if this process is killed.
     module: Any = tempfile
+    names = module._name_sequence
     module._name_sequence = map(f"{{}}{_mark}".format, module._RandomNameSequence())
     threading.Thread.start = start_as_daemon  # type: ignore[method-assign, assignment]
     loading = True
     try:
         yield
     finally:
-        loading, module._name_sequence = False, None
+        loading, module._name_sequence = False, names
         if threading.Thread.start is start_as_daemon:  # else a library has wrapped it in turn
             threading.Thread.start = start  # type: ignore[method-assign]
-        exits.forget_inherited_handlers()
 
 
 def remove_temporary_files(directory: str) -> None:

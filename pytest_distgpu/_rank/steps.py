@@ -17,7 +17,7 @@ from .._core import environment
 from .._core.environment import ProcessEnv
 from .._core.errors import BadInput
 from .._core.messages import Step
-from . import loading
+from . import exits, loading
 from .seeds import seed
 
 _done: set[str] = set()
@@ -30,8 +30,11 @@ def run_once(step: Step, seeded: bool = False) -> None:
     if step.key not in _done:
         if seeded and "torch" in sys.modules:
             seed(f"{os.path.basename(step.key)}:{os.environ.get('PYTEST_XDIST_WORKER')}")
-        with loading.contained():
-            step.run()
+        try:
+            with loading.contained():
+                step.run()
+        finally:
+            exits.forget_inherited_handlers()
         _done.add(step.key)
 
 

@@ -12,6 +12,7 @@ STATUSES = {
     "test_thread_as_error": "failed",
     "test_thread": "passed",
     "test_thread_of_a_test_that_skips": "skipped",
+    "test_thread_beside_an_expected_failure": "xfailed",
     "test_finalizer": "failed",
     "test_unclosed_file": "failed",
     "test_full_disk": "failed",
@@ -86,6 +87,12 @@ def test_importing_again_leaves_no_temporary_directory(on, route):
 )
 def test_the_report_gives_the_error(on, name, message):
     assert message in on("fork")[name].message
+
+
+def test_an_xfail_of_another_error_does_not_cover_that_of_a_thread(on):
+    teardown = on("fork")["test_thread_beside_an_expected_failure"].reports[-1]
+    assert (teardown["outcome"], teardown["xfail"]) == ("failed", False)
+    assert "the checkpoint was lost" in teardown["message"]
 
 
 def test_without_a_filter_it_is_one_warning_of_the_test(on):

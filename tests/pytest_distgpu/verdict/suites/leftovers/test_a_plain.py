@@ -1,4 +1,13 @@
+import os
+import tempfile
+
 import pytest
+
+FOLDER = tempfile.mkdtemp(prefix="plain-")  # ranks import this file through session.items
+
+
+def teardown_module():
+    os.rmdir(FOLDER)
 
 
 @pytest.mark.filterwarnings("default")

@@ -73,6 +73,14 @@ def test_thread_of_a_test_that_skips():
 
 @ranks
 @as_errors
+@pytest.mark.xfail(raises=KeyError)
+def test_thread_beside_an_expected_failure():
+    threading.Thread(target=save, name="saver").start()
+    raise KeyError
+
+
+@ranks
+@as_errors
 def test_finalizer():
     handle = Handle()
     handle.itself = handle
