@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import statistics
 import sys
 import time
@@ -22,7 +23,7 @@ GPU_TESTS = (
     "tests/fsdp_lite/training/test_no_sync.py",
     "tests/pytest_distgpu/check/test_on_any_device.py",
 )
-# Seconds. With the time to end a run that overstays, they add up to less than 8 minutes.
+# Seconds, counted from the script's start. What one part leaves over, the next may use.
 BUDGETS = {"tests": 170, "models": 150, "cost": 120}
 
 
@@ -33,27 +34,34 @@ def run_tests(runs, budget, keyword):
 
 
 def compare_models(runs, budget, keyword):
-    rows = []
-    for suite, predicted in predictions.by_suite().items():
-        names = [name for name in predicted if keyword in name]
-        ids = [f"{suite}::test_{name}" for name in names]
-        found = runs.programs(budget / 2, ids).messages if ids else {}
-        rows += [
-            predictions.Row(name, predicted[name], found.get(f"test_{name}")) for name in names
-        ]
+    programs = {
+        f"{suite}::test_{name}": (name, words)
+        for suite, predicted in predictions.by_suite().items()
+        for name, words in predicted.items()
+        if keyword in name
+    }
+    if not programs:
+        return True
+    results = runs.programs(budget, programs)  # one run, since most that hang are in one file
+    rows = [
+        predictions.Row(name, words, results.messages.get(f"test_{name}"))
+        for name, words in programs.values()
+    ]
+    if any(row.observed is None for row in rows):
+        print(results.ending)
     print(predictions.table(rows))
     return all(row.agrees is not False for row in rows)
 
 
 def time_tests(runs, budget, keyword):
     cases = {
-        "MultiProcessTestCase": ("-k", "Peer"),
-        "fresh ranks": ("-k", "ours"),
-        "reused ranks": ("-k", "ours", "--distgpu-reuse"),
+        "MultiProcessTestCase": ("ci/on_gpu/peer.py",),
+        "fresh ranks": ("ci/on_gpu/cost.py",),
+        "reused ranks": ("ci/on_gpu/cost.py", "--distgpu-reuse"),
     }
-    costs = {}
+    costs, end = {}, time.monotonic() + budget
     for name, arguments in cases.items():
-        results = runs.pytest(budget / len(cases), "ci/on_gpu/cost.py", *arguments)
+        results = runs.pytest(end - time.monotonic(), *arguments)
         if results.code:
             print(results.ending)
             return False
@@ -76,6 +84,9 @@ def main():
     parser.add_argument("--only", choices=STAGES, action="append", help="run only this part")
     parser.add_argument("-k", default="", help="run only the tests and programs with this word")
     options = parser.parse_args()
+    began = end = time.monotonic()
+    # A shell's background job ignores SIGINT, and would pass that on to the runs that we stop.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if options.simulate:
         print("These GPUs are simulated: nothing below says anything of real ones.")
     elif not (machine := inventory.take()).gpus or "nccl" not in machine.backends:
@@ -85,11 +96,12 @@ def main():
         import torch
 
         print(f"GPUs: {len(machine.gpus)}; torch {torch.__version__}; cores: {os.cpu_count()}")
-    began, failed = time.monotonic(), []
+    failed = []
     for name in options.only or STAGES:
         title, stage = STAGES[name]
         print(f"\n== {title}", flush=True)
-        if not stage(Runs(options.simulate), BUDGETS[name], options.k):
+        end += BUDGETS[name]
+        if not stage(Runs(options.simulate), end - time.monotonic(), options.k):
             failed.append(name)
     verdict = f"failed: {', '.join(failed)}" if failed else "passed"
     print(f"\nci/gpu {verdict}, in {time.monotonic() - began:.0f} s")

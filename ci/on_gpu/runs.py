@@ -1,5 +1,6 @@
 """Runs pytest on shared or simulated GPUs within a time budget, and reads its results."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _WORKERS = 4
-_TO_END = 6  # seconds for an interrupted pytest to report
+_TO_END = 15  # seconds for an interrupted pytest to report
 
 
 @dataclass
@@ -45,7 +46,9 @@ class Runs:
             command += [gpus, f"-n{workers}", f"--junitxml={report}", *arguments]
             env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "DISTGPU_LEASE_DIR": f"{folder}/leases"}
             with log.open("w") as file:
-                process = subprocess.Popen(command, env=os.environ | env, stdout=file, stderr=file)
+                process = subprocess.Popen(
+                    command, env=os.environ | env, stdout=file, stderr=file, start_new_session=True
+                )
             # Simulated GPUs are as slow as the cores are busy, and cost nothing to keep.
             overran = _wait(process, None if self.simulated else budget)
             output = log.read_text(errors="replace") + f"\nstopped after {budget:.0f} s" * overran
@@ -57,14 +60,22 @@ class Runs:
 
 
 def _wait(process, budget):
-    """Returns whether the process had to be stopped."""
-    for limit, stop in ((budget, signal.SIGINT), (_TO_END, signal.SIGKILL), (None, None)):
-        try:
-            process.wait(limit)
-        except subprocess.TimeoutExpired:
-            process.send_signal(stop)
-        else:
-            return stop is not signal.SIGINT
+    """Returns whether the process had to be stopped.
+
+    Signals go to its whole group: xdist writes no report while a worker is still in a test.
+    """
+    try:
+        process.wait(budget)
+        return False
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGINT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(_TO_END)
+        return True
+    finally:
+        if process.returncode is None:
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
 
 
 def _message(case):

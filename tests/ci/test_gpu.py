@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -69,7 +70,40 @@ def test_every_program_has_a_prediction_of_a_known_kind(monkeypatch):
         )
 
 
-def test_a_run_that_overstays_is_stopped():
-    with subprocess.Popen(["sleep", "60"]) as process:
-        assert runs._wait(process, 0.01)
-    assert process.returncode != 0
+def test_no_two_programs_have_one_name(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    names = [name for predicted in predictions.by_suite().values() for name in predicted]
+    assert len(set(names)) == len(names)
+
+
+OVERSTAYING = """
+import time
+def test_quick(): pass
+def test_slow(): time.sleep(600)
+"""
+TELLING = """
+import os
+def pytest_runtest_logstart(nodeid):
+    if "slow" in nodeid and "PYTEST_XDIST_WORKER" not in os.environ:
+        open("started", "w").close()
+"""
+
+
+def test_workers_that_overstay_are_stopped_and_what_ran_is_reported(monkeypatch, tmp_path):
+    (tmp_path / "test_it.py").write_text(OVERSTAYING)
+    (tmp_path / "conftest.py").write_text(TELLING)
+
+    def wait_once_started(process, budget, wait=runs._wait):
+        while process.poll() is None and not (tmp_path / "started").exists():
+            time.sleep(0.05)
+        return wait(process, budget)
+
+    for name in [name for name in os.environ if name.startswith("PYTEST")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setattr(os, "cpu_count", lambda: 4)  # one worker
+    monkeypatch.setattr(runs, "_wait", wait_once_started)
+    monkeypatch.chdir(tmp_path)
+    results = runs.Runs(simulated=False).programs(1, ["test_it.py"])
+    assert results.output.endswith("stopped after 1 s")
+    assert (results.code, results.messages) == (2, {"test_quick": ""}), results.output
