@@ -74,6 +74,11 @@ def is_eager(group: Any) -> bool:
     return getattr(group, "bound_device_id", None) is not None
 
 
+def forbid_inlining(function: Any) -> None:
+    """Makes torch.compile break the graph at a wrapper, as at the C++ function that it wraps."""
+    function._torchdynamo_disable = True
+
+
 def is_in_backward() -> bool:
     return bool(sys.modules["torch"]._C._current_graph_task_id() != -1)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._core import torch_private
+from . import c10d_private
 
 Function = Callable[..., Any]
 
@@ -24,6 +25,7 @@ class Patches:
         wrapper: Any = wrap(plain)
         wrapper.__name__, wrapper.__doc__, wrapper.__wrapped__ = name, plain.__doc__, plain
         torch_private.hide_from_compiler(wrapper)
+        c10d_private.forbid_inlining(wrapper)
         # Not `plain`, which has lost the binding of a pybind11 method.
         self._plain.append((owner, name, inspect.getattr_static(owner, name)))
         setattr(owner, name, wrapper)

@@ -175,6 +175,7 @@ def test_distributed_checkpoint(with_comms, tmp_path, in_a_thread):
     assert {call.op for call in calls} >= {"gather", "scatter"}
 
 
+@pytest.mark.filterwarnings("error:Dynamo does not know how to trace")
 def test_a_compiled_step_traces_none_of_the_check(model, with_comms):
     def step(x):
         traced = funcol.all_reduce(x * 2, "sum", with_comms.group)
