@@ -13,7 +13,6 @@ from .._core.stacks import short_path
 from .memory import Memory
 from .streams import order
 
-Site = tuple[str, str, int]  # the operator, and the user's file and line
 _WHOLE = "whole"
 
 
@@ -24,13 +23,28 @@ class StreamRace(BaseException):
     """
 
 
+class Site:
+    """One call of an operator, and the user's line that led to it."""
+
+    __slots__ = ("file", "line", "operator")
+
+    def __init__(self, operator: str) -> None:
+        self.operator, self.file, self.line = operator, "", 0
+
+    def located(self) -> Site:
+        """Finds the line. That is slow, and most accesses need none."""
+        if not self.file and (frame := call_sites.find(sys._getframe(3))[0]):
+            self.file, self.line = frame.f_code.co_filename, frame.f_lineno
+        return self
+
+
 class _Access(NamedTuple):
     stream: str
     writes: bool
     site: Site
 
 
-def record(stream: Any, tensor: torch.Tensor, memory: Memory, writes: bool, operator: str) -> None:
+def record(stream: Any, tensor: torch.Tensor, memory: Memory, writes: bool, site: Site) -> None:
     """Gives `stream` an access. One that adds nothing to those of its epoch is passed over."""
     __tracebackhide__ = True
     now = stream, order.epoch
@@ -44,20 +58,15 @@ def record(stream: Any, tensor: torch.Tensor, memory: Memory, writes: bool, oper
     if memory.seen.get(part, -1) >= writes and stream != races.HOST:
         return
     memory.seen[part] = writes
-    access = _Access(stream, writes, _site(operator))
+    access = _Access(stream, writes, site.located())
     if earlier := order.access(stream, memory, regions.region(*part), writes, access):
         raise StreamRace(_report(earlier, access, tensor))
 
 
-def record_new(stream: Any, memory: Memory, operator: str) -> None:
+def record_new(stream: Any, memory: Memory, site: Site) -> None:
     """Gives `stream` the write of an operator's result, which can race with nothing earlier."""
     memory.recent, memory.seen = (stream, order.epoch), {_WHOLE: True}
-    order.access(stream, memory, regions.WHOLE, True, _Access(stream, True, _site(operator)))
-
-
-def _site(operator: str) -> Site:
-    frame = call_sites.find(sys._getframe(3))[0]
-    return (operator, frame.f_code.co_filename, frame.f_lineno) if frame else (operator, "", 0)
+    order.access(stream, memory, regions.WHOLE, True, _Access(stream, True, site.located()))
 
 
 def _report(earlier: _Access, later: _Access, tensor: torch.Tensor) -> str:
@@ -85,7 +94,7 @@ def _verb(access: _Access) -> str:
 
 
 def _line(access: _Access, who: str) -> str:
-    operator, file, line = access.site
+    operator, file, line = access.site.operator, access.site.file, access.site.line
     text = f"  {who} {_verb(access)} it in {operator}"
     if not file:
         return text

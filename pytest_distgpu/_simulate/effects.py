@@ -20,13 +20,13 @@ def record(
     """Tags the results, and gives the reads and writes to the current stream."""
     __tracebackhide__ = True
     stream = HOST if place == CPU else streams.current(place).name
-    watched = firm and operator.moves_data
+    watched, site = firm and operator.moves_data, accesses.Site(operator.name)
     for tensor, tag, argument, _ in operands:
         if tag and argument.written and (operator.may_resize or not tag.firm):
             tag = _after_write(tensor, tag, place, firm)
         if tag and watched and argument.read:
             own = HOST if tag.place == CPU else stream
-            accesses.record(own, tensor, tag, argument.written, operator.name)
+            accesses.record(own, tensor, tag, argument.written, site)
     if place != CPU or not firm:
         results = [result] if isinstance(result, torch.Tensor) else tensors_in(result)
         if operator.name == "_pack_padded_sequence":
@@ -34,7 +34,7 @@ def record(
         for tensor in results:
             tag = None if tensor.is_meta else memory.tag(tensor, place, firm)
             if tag and watched and tag.recent is None:
-                accesses.record_new(stream, tag, operator.name)
+                accesses.record_new(stream, tag, site)
     if place == CPU or not watched:
         return
     new = stream not in streams.differentiated and torch.is_grad_enabled()
@@ -79,10 +79,10 @@ def record_copy(
     if len(set(places) - {CPU}) == 2:
         on_gpus[0].wait_stream(on_gpus[1])
     stream = on_gpus[0].name if on_gpus else HOST
-    name = "to" if operator.name == "_to_copy" else operator.name
+    site = accesses.Site("to" if operator.name == "_to_copy" else operator.name)
     for tensor, tag, writes in zip((source, target), tags, (False, True), strict=True):
         if tag is not None:
-            accesses.record(stream, tensor, tag, writes, name)
+            accesses.record(stream, tensor, tag, writes, site)
     if len(set(places) - {CPU}) == 2:
         on_gpus[1].wait_stream(on_gpus[0])
     elif crosses and not non_blocking and source.numel():

@@ -47,10 +47,10 @@ class OperatorMode(TorchDispatchMode):
         with torch._C.DisableTorchFunction():
             if operator.is_composite:
                 return self._decompose(operator, args, kwargs)
-            if buffers.in_flight:
-                buffers.see(func, args, kwargs)
             if operator.ignored:
                 return operator.kernel(*args, **kwargs)
+            if buffers.in_flight:
+                buffers.see(func, args, kwargs)
             if operator.is_collective:
                 return routing.dispatch(operator.overload, args)
             if operator.is_opaque:

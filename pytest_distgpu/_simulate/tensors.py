@@ -176,7 +176,7 @@ def _read_by_host(tensor: torch.Tensor, name: str) -> None:
         if tag is None or not tag.firm:
             return
         stream = None if tag.place == CPU else streams.current(tag.place)
-        accesses.record(stream.name if stream else HOST, tensor, tag, False, name)
+        accesses.record(stream.name if stream else HOST, tensor, tag, False, accesses.Site(name))
     if stream:
         stream.synchronize()
 

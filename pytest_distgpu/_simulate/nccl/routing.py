@@ -120,10 +120,10 @@ def _record(
     if name in ("broadcast_", "reduce_") and (named["root_rank"] == rank) == (name != "reduce_"):
         outputs = 0
     stream = streams.current(place).name
-    title = _OPERATORS.get(name, (name,))[0]
+    site = accesses.Site(_OPERATORS.get(name, (name,))[0])
     for index, tensor in enumerate(tensors):
         if tag := memory.of(tensor):
-            accesses.record(stream, tensor, tag, index < outputs, title)
+            accesses.record(stream, tensor, tag, index < outputs, site)
     order.wait(handles.ANY_GROUP, order.record(stream))
 
 
