@@ -57,6 +57,15 @@ class Stalls:
         last = self._still(rank, span)
         return last is not None and (last.waiting or last.within not in ("other", "handle"))
 
+    def spins_in_vain(self, rank: int, span: float, on_gpu: bool) -> bool:
+        """Whether it stands in torch for a peer, and not for a long transfer or backward pass."""
+        if not self.stands_in_torch(rank, span):
+            return False
+        within, ledger = self._last[rank].within, self._run.ledger
+        if ledger and within not in ("store", "new_group"):
+            return bool(ledger.unmatched(rank))
+        return on_gpu or within != "handle"  # in a backward pass, only NCCL waits busily
+
     def _still(self, rank: int, span: float) -> Snapshot | None:
         """The rank's last snapshot, if its stack has been the same for `span` seconds."""
         if not (samples := self._samples[rank]):

@@ -354,7 +354,8 @@ class Supervisor:
         leaving = self._in(RankState.AT_GATE, RankState.RELEASED)
         stuck = [r for r in leaving if r.rank in blocked or (r.failed and self._lingers(r))]
         # While one rank works, it may yet release the others.
-        if all(r.rank in blocked or self._stalls.stands_in_torch(r.rank, _GRACE) for r in working):
+        busy, on_gpu = [r.rank for r in working if r.rank not in blocked], self._plan.placement.gpus
+        if all(self._stalls.spins_in_vain(rank, _GRACE, bool(on_gpu)) for rank in busy):
             if working:
                 self._stalls.note_deadlock(blocked)
             return working + stuck

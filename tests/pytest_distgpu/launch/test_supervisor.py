@@ -7,6 +7,7 @@ import signal
 
 import pytest
 
+from pytest_distgpu._check.log_format import Call, encode
 from pytest_distgpu._core import messages as m
 from pytest_distgpu._core.policy import Policy
 from pytest_distgpu._launch.devices.choice import Placement
@@ -26,8 +27,11 @@ CALLS = {
 WORKING, WAITING, FROZEN = "working", "waiting", "frozen"
 
 
-def snapshot(now, waiting):
-    return m.Snapshot(STACK, 0.0 if waiting else now, False, waiting, ())
+def snapshot(now, doing):
+    """A rank may also be doing "handle" or "store": busy in such a place that may need peers."""
+    if doing in (WORKING, WAITING):
+        return m.Snapshot(STACK, now * (doing == WORKING), False, doing == WAITING, ())
+    return m.Snapshot(STACK, now, True, doing == "handle", (), doing)
 
 
 class Script(Host):
@@ -52,9 +56,9 @@ class Script(Host):
         done = m.PhaseDone("teardown", "passed")
         return self.at(when + teardown, rank, done, m.Finished(reusable=reusable))
 
-    def watch(self, timeout=300, **fields):
-        placement = Placement("cpu", "gloo", 0)
-        plan = LaunchPlan("test", self.size, placement, b"", timeout, check=False, **fields)
+    def watch(self, timeout=300, check=False, gpus=0, **fields):
+        placement = Placement("cuda", "nccl", gpus) if gpus else Placement("cpu", "gloo", 0)
+        plan = LaunchPlan("test", self.size, placement, b"", timeout, check=check, **fields)
         self.result = Supervisor(self, plan, self, clock=lambda: self.now).watch()
         self.records = self.result.run.ranks
         return judge(self.result.run)[0]
@@ -82,7 +86,7 @@ class Script(Host):
     def send(self, rank, message, fds=()):
         self.sent.append((self.now, rank, message))
         if isinstance(message, m.Probe) and self._doing[rank] != FROZEN:
-            self.at(self.now, rank, snapshot(self.now, self._doing[rank] == WAITING))
+            self.at(self.now, rank, snapshot(self.now, self._doing[rank]))
         elif isinstance(message, m.DumpStack):
             self.at(self.now, rank, m.Stack((m.Frame("test_it.py", 9, "in_c"),)))
         elif isinstance(message, m.Kill):
@@ -234,6 +238,21 @@ def test_a_peer_that_waits_for_a_rank_that_skipped_is_stopped_and_the_reason_say
     assert verdict.outcome == "skipped"
     assert verdict.causes[0].summary == "rank 0: no (rank 1 stopped unfinished at test_it.py:7)"
     assert script.when(1, m.Kill) < 6
+
+
+@pytest.mark.parametrize("check, gpus", [(False, 0), (True, 0), (True, 2)])
+def test_a_skip_does_not_cut_a_long_backward_pass_short(check, gpus):
+    script = Script().ends(1, 0, "skipped").at(1, 1, "handle").ends(20, 1, "failed")
+    assert script.watch(check=check, gpus=gpus).outcome == "failed"
+
+
+@pytest.mark.parametrize("doing, check", [("handle", True), ("handle", False), ("store", True)])
+def test_a_peer_that_spins_for_a_rank_that_skipped_is_stopped(doing, check):
+    script = Script().ends(1, 0, "skipped").at(1, 1, doing)
+    if doing == "handle":
+        script.at(1, 1, m.Logged(f"=0 {encode(Call('g', (0, 1), 'all_reduce'))}\n0"))
+    assert script.watch(check=check, gpus=2).outcome == "skipped"
+    assert script.when(1, m.Kill) < 4
 
 
 def test_a_peer_that_waits_for_one_that_works_is_not_stopped():
