@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-
 import pytest
 
 from .._core import pickling
@@ -14,27 +12,15 @@ from .._item.pytest_private import Definition
 
 
 class FixtureValues:
-    """Keeps a large value's pickle until the user's code runs here again, which may change it."""
+    """A plugin that keeps a large value's pickle until a fixture runs here, which may change it."""
 
     def __init__(self) -> None:
-        self._live: set[Definition] = set()  # the user's fixtures that are set up
         self._pickles: dict[Definition, bytes] = {}
         self._files: dict[Definition, ValueFile] = {}
 
     def forget(self) -> None:
         """Has every value pickled anew when it is next wanted."""
         self._pickles.clear()
-
-    def set_up(self, item: pytest.Function, key: Key) -> object:
-        """Runs a fixture, unless its value is at hand, and returns that."""
-        __tracebackhide__ = True
-        value = pytest_private.fixture_value(item, *key)
-        definition = _definition(item, key)
-        if definition not in self._live:
-            self._live.add(definition)
-            definition.addfinalizer(functools.partial(self._torn_down, definition))
-            self._on_change(definition)
-        return value
 
     def pickled(self, item: pytest.Function, key: Key, value: object) -> bytes:
         """A pickle that ranks can read until the fixture is torn down or pickled again."""
@@ -58,13 +44,16 @@ class FixtureValues:
             self._close(definition)
         return data
 
-    def _torn_down(self, definition: Definition) -> None:
-        self._live.discard(definition)
-        self._close(definition)
-        self._on_change(definition)
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_fixture_setup(self, fixturedef: Definition) -> None:
+        self._on_change(fixturedef)
+
+    def pytest_fixture_post_finalizer(self, fixturedef: Definition) -> None:
+        self._close(fixturedef)
+        self._on_change(fixturedef)
 
     def _on_change(self, definition: Definition) -> None:
-        if not definition.func.__module__.startswith("_pytest."):
+        if self._pickles and not definition.func.__module__.startswith("_pytest."):
             self.forget()
 
     def _close(self, definition: Definition) -> None:

@@ -50,7 +50,7 @@ def make(
                 f"fixture {key[0]!r} of {{}} uses {word} but ran in the pytest process; "
                 "@pytest_distgpu.per_rank runs it in each rank, and @pytest_distgpu.once keeps it"
             )
-        values[key] = fixtures.set_up(item, key)
+        values[key] = pytest_private.fixture_value(item, *key)
     pickles = {key: fixtures.pickled(item, key, values[key]) for key in values if shared[key]}
     base = pytest_private.base_temp(item.config)
     handlers = pytest_private.log_handlers(item.config)
@@ -76,7 +76,7 @@ def serve(item: pytest.Function, fixtures: FixtureValues, wanted: WantFixture) -
     """Runs a fixture that a rank asked for with `request.getfixturevalue()`."""
     key = wanted.name, wanted.depth
     try:
-        return FixtureValue(fixtures.pickled(item, key, fixtures.set_up(item, key)))
+        return FixtureValue(fixtures.pickled(item, key, pytest_private.fixture_value(item, *key)))
     except (pytest.skip.Exception, unittest.SkipTest) as skip:
         return FixtureValue(None, str(skip), skip=True)
     except (Exception, pytest.fail.Exception) as error:

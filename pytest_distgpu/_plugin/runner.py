@@ -40,6 +40,7 @@ class Runner:
         self._indexes: dict[pytest.Item, int] = {}  # in the session, when the template was forked
         self._boot: rank_session.Boot | None = None
         self._values = FixtureValues()
+        self._config.pluginmanager.register(self._values, "distgpu-fixture-values")
         self._follower: pytest.Item | None = None  # of the last test that did not run here
 
     @functools.cached_property
@@ -115,7 +116,9 @@ class Runner:
             failure_expected=pytest_private.xfail_covering(item, RankFailure("")) is not None,
             next_world_size=next_world_size,
         )
-        item_host = host.ItemHost(self._config, functools.partial(jobs.serve, item, self._values))
+        # One answer for all ranks: pickling anew closes the file that another may be reading.
+        serve = functools.cache(functools.partial(jobs.serve, item, self._values))
+        item_host = host.ItemHost(self._config, serve)
         try:
             result: Result = self._coordinator.hook.distgpu_launch(plan=plan, host=item_host)
         finally:

@@ -79,6 +79,34 @@ def test_a_change_by_a_fixture_is_seen(with_comms, big, changed, value):
     assert big["array"][0] == value
 
 
+def test_ranks_that_ask_at_different_times_get_one_value(with_comms, request):
+    if with_comms.rank == 1:
+        dist.barrier()
+    assert request.getfixturevalue("big")["array"][0] == 5
+    request.getfixturevalue("changed")
+    if with_comms.rank == 0:
+        dist.barrier()
+
+
+@pytest.fixture(scope="class")
+def changed_for_a_while(big):
+    big["array"][1] = 8
+    yield
+    big["array"][1] = 1
+
+
+class TestChanged:
+    def test_a_plain_test_sets_a_fixture_up(self, changed_for_a_while, big):
+        assert big["array"][1] == 8
+
+    def test_its_change_is_seen(self, with_comms, big):
+        assert big["array"][1] == 8
+
+
+def test_what_its_teardown_changed_is_seen(with_comms, big):
+    assert big["array"][1] == 1
+
+
 def test_arguments_and_results_of_run():
     def work(comms, tensor, array):
         mapped = own_megabytes()
