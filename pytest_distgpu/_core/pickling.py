@@ -15,7 +15,7 @@ from typing import Any
 import cloudpickle
 
 from . import large_values
-from .environment import is_library
+from .environment import is_installed, is_library
 from .errors import BadInput
 
 # Filled in a rank. Several conftest.py files can share a module name, so they go by path.
@@ -89,7 +89,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                     return _look_up, (module.__file__, module.__name__, name)
             self._consider(obj.__module__)
         elif isinstance(obj, types.ModuleType):
-            self._consider(obj.__name__)
+            self._consider(name := obj.__name__)
+            # cloudpickle would copy a module of a subclass, such as transformers' lazy one.
+            special = type(obj) is not types.ModuleType and sys.modules.get(name) is obj
+            if special and is_installed(name):
+                return importlib.import_module, (name,)
         elif self._writer and (reduced := self._writer.reduce_storage(obj)):
             return reduced
         return super().reducer_override(obj)

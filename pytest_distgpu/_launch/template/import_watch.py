@@ -17,6 +17,7 @@ from ..._core import environment, torch_private
 from ..._core.environment import Read
 from ..._core.messages import Hazard, Prepare
 from ..._rank import streams
+from . import file_watch
 
 
 class _Stop(BaseException):
@@ -30,6 +31,7 @@ class ImportWatch:
         self._request = request
         self._before = set(sys.modules)
         self._imported: tuple[str, ...] | None = None
+        self._data_files: list[str] = []
         self.hazard: Hazard | None = None
         self.variables = environment.RankReads(self._on_read)
 
@@ -41,6 +43,7 @@ class ImportWatch:
                 stack.enter_context(torch_private.instead_of_opening_groups(self._on_group))
             if self._request.optional:
                 stack.enter_context(self._as_part_of_a_job())
+                stack.enter_context(file_watch.watching(self._data_files.append, self._on_file))
             if self._request.rank_reads == "refuse":
                 sys.meta_path.insert(0, self)
                 stack.callback(sys.meta_path.remove, self)
@@ -63,8 +66,8 @@ class ImportWatch:
 
     @property
     def own_files(self) -> tuple[str, ...]:
-        """The files of those modules that are the user's, and so may be edited."""
-        files = filter(os.path.isabs, map(environment.file_of, self.imported))
+        """The user's files among those modules and what they read, which may be edited."""
+        files = filter(os.path.isabs, [*map(environment.file_of, self.imported), *self._data_files])
         return tuple(file for file in files if not environment.is_library(file))
 
     def find_spec(self, name: str, path: object, target: object = None) -> None:
@@ -83,6 +86,9 @@ class ImportWatch:
         frame = _importing_frame()
         name = environment.name_of_code(frame) if frame else "a hook of pytest"
         self._stop(Hazard("a process group is opened on import", opener=name))
+
+    def _on_file(self) -> NoReturn:
+        self._stop(Hazard("it changes files or uses the working directory on import"))
 
     def _stop(self, hazard: Hazard) -> NoReturn:
         if self._imported is None:
@@ -112,7 +118,7 @@ class ImportWatch:
         sys.argv = _watched_list(argv, lambda: refuse_own_module("it reads sys.argv on import"))
         atexit.register = on_register
         try:
-            with torch_private.on_asking_for_the_group(on_group_query), _stdout_file() as printed:
+            with torch_private.on_asking_for_the_group(on_group_query), _output_file() as printed:
                 yield
                 streams.flush()
                 traces = os.fstat(printed).st_size or _generator_states() != generators
@@ -148,14 +154,16 @@ def _watched_list(items: list[str], on_use: Any) -> list[str]:
 
 
 @contextlib.contextmanager
-def _stdout_file() -> Iterator[int]:
-    """Sends standard output to a file, and yields that file's descriptor."""
+def _output_file() -> Iterator[int]:
+    """Sends standard output and error to a file, and yields that file's descriptor."""
     streams.flush()
-    saved = os.dup(1)
+    saved = {fd: os.dup(fd) for fd in (1, 2)}
     try:
         with tempfile.TemporaryFile() as file:
-            os.dup2(file.fileno(), 1)
+            for fd in saved:
+                os.dup2(file.fileno(), fd)
             yield file.fileno()
     finally:
-        os.dup2(saved, 1)
-        os.close(saved)
+        for fd, copy in saved.items():
+            os.dup2(copy, fd)
+            os.close(copy)

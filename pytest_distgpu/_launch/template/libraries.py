@@ -6,11 +6,13 @@ import contextlib
 import dis
 import functools
 import importlib.machinery
+import linecache
 import os
+import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from types import CodeType
+from types import CodeType, FunctionType, MethodType, ModuleType
 
 from ..._core import coverage, environment
 from ..._rank.steps import ImportLibrary
@@ -28,14 +30,18 @@ class Libraries:
     steps: tuple[ImportLibrary, ...] = ()
     own: frozenset[str] = frozenset()  # the user's modules and packages among them, as paths
     variables: frozenset[str] = frozenset()  # those that it may set before a later import
+    complete: bool = True  # if not, no later import may be made ahead of the job
 
 
 def of_function(function: object, pickled_modules: Iterable[str]) -> Libraries:
     """For `run()`: the modules that its pickle refers to, and those it starts by importing."""
     code = getattr(function, "__code__", None)
-    leading, variables = _scan(code) if isinstance(code, CodeType) else ((), frozenset[str]())
+    leading = _leading_imports(code) if isinstance(code, CodeType) else ()
+    codes = {code, *_own_code([function])} if isinstance(code, CodeType) else ()
+    origin = getattr(code, "co_filename", "")
+    variables = _variables(codes, leading, origin)
     referred = [ImportLibrary(name) for name in pickled_modules]
-    return _libraries(getattr(code, "co_filename", ""), [*referred, *leading], variables, "")
+    return _libraries(origin, [*referred, *leading], variables, "")
 
 
 def of_script(path: str) -> Libraries:
@@ -45,18 +51,13 @@ def of_script(path: str) -> Libraries:
             code = compile(file.read(), path, "exec", dont_inherit=True)
     except (OSError, SyntaxError, ValueError):
         return Libraries()  # the ranks will report it
-    return _libraries(path, *_scan(code), os.path.dirname(os.path.realpath(path)))
+    leading, directory = _leading_imports(code), os.path.dirname(os.path.realpath(path))
+    return _libraries(path, leading, _variables([code], leading), directory)
 
 
 def of_test(path: str, functions: Iterable[object]) -> Libraries:
     """For a test and its fixtures, whose files the template has imported."""
-    codes = (getattr(function, "__code__", None) for function in functions)
-    own = [
-        c for c in codes if isinstance(c, CodeType) and not environment.is_library(c.co_filename)
-    ]
-    if not any(map(_import_count, own)):
-        return Libraries(path)
-    return Libraries(path, variables=frozenset(word for code in own for word in _strings(code)))
+    return Libraries(path, variables=_variables(_own_code(functions), (), path))
 
 
 def is_shareable(module: str) -> bool:
@@ -79,6 +80,8 @@ def _libraries(
         elif path and (step.module in sys.modules or not coverage.options()):
             steps.append(ImportLibrary(step.module, step.names, directory))
             own.add(path)
+        elif path:
+            return Libraries(origin, tuple(steps), frozenset(own), variables, complete=False)
     return Libraries(origin, tuple(steps), frozenset(own), variables)
 
 
@@ -93,9 +96,56 @@ def _find(top: str, directory: str) -> str:
     return (spec.origin or next(iter(spec.submodule_search_locations or ()), "")) if spec else ""
 
 
+def _own_code(functions: Iterable[object]) -> Collection[CodeType]:
+    """The code of those that are the user's, and of the user's functions that they name."""
+    found: set[CodeType] = set()
+    todo = list(functions)
+    while todo:
+        function = todo.pop()
+        if type(function) is MethodType:
+            function = function.__func__
+        if type(function) is not FunctionType or function.__code__ in found:
+            continue
+        todo.append(vars(function).get("__wrapped__"))
+        if environment.is_library(function.__code__.co_filename):
+            continue
+        found.add(function.__code__)
+        names = _names(function.__code__)
+        named = [function.__globals__.get(name) for name in names]
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # not assigned yet
+                named.append(cell.cell_contents)
+        modules = [vars(value) for value in named if type(value) is ModuleType]
+        todo += [*named, *(module.get(name) for module in modules for name in names)]
+    return found
+
+
+def _variables(
+    codes: Collection[CodeType], leading: Collection[ImportLibrary], file: str = ""
+) -> frozenset[str]:
+    """The names that the code may set, if it has more imports than the `leading` ones.
+
+    Those in decorators, constants and parameters are found in the rest of its `file`.
+    """
+    if sum(map(_import_count, codes)) <= len(leading):
+        return frozenset()
+    return _words(file).union(*map(_strings, codes))
+
+
+@functools.lru_cache(16)
+def _words(file: str) -> frozenset[str]:
+    return frozenset(re.findall(r"\w+", "".join(linecache.getlines(file))))
+
+
 @functools.lru_cache(256)
-def _scan(code: CodeType) -> tuple[tuple[ImportLibrary, ...], frozenset[str]]:
-    """The imports that come before all else, and the code's strings if it has more imports."""
+def _names(code: CodeType) -> frozenset[str]:
+    inner = (_names(c) for c in code.co_consts if isinstance(c, CodeType))
+    return frozenset(code.co_names).union(*inner)
+
+
+@functools.lru_cache(256)
+def _leading_imports(code: CodeType) -> tuple[ImportLibrary, ...]:
+    """The imports that come before all else."""
     leading: list[ImportLibrary] = []
     operands: list[object] = [0, None]
     for instruction in dis.get_instructions(code):
@@ -107,8 +157,7 @@ def _scan(code: CodeType) -> tuple[tuple[ImportLibrary, ...], frozenset[str]]:
             leading.append(ImportLibrary(instruction.argval, names))
         if name != "EXTENDED_ARG":
             operands.append(instruction.argval)
-    more = _import_count(code) > len(leading)
-    return tuple(leading), frozenset(_strings(code) if more else ())
+    return tuple(leading)
 
 
 @functools.lru_cache(256)

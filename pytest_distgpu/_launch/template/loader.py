@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 from ..._core import environment
@@ -49,6 +50,9 @@ class Loader:
         # The job may not need these at all, so they are not worth loading again.
         if any(wish.env.get(name) != value for name, value in read_by(learned)):
             steps = list(certain)
+        # An import that is left to the ranks may prepare the ground for those after it.
+        if any(self.refusal(step, rule) for step in certain):
+            return list(itertools.takewhile(lambda step: not self.refusal(step, rule), certain))
         return [step for step in steps if not self.refusal(step, rule)]
 
     def load_root(

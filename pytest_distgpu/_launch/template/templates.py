@@ -127,14 +127,16 @@ class Templates:
             return ReadyTemplates(spawned, needed, Route(StartMethod.SPAWN, self._why))
         rule, varying = self._rule_for_branches(root, plan, chain)
         env = environment.current().env
-        unread = plan.libraries.variables - RANK_VARIABLES
+        # A job that is not given torchrun's variables may well set them before it imports.
+        variables = plan.libraries.variables
+        unread = variables - RANK_VARIABLES if rule == "keep" else variables | RANK_VARIABLES
         wishes = [
             Wish(
                 Kind(root, rule != "ignore", plan.libraries.own, None if root else seed),
-                env if rule == "ignore" else {**env, **variables},
-                unread | RANK_VARIABLES if rule == "refuse" else unread,
+                env if rule == "ignore" else {**env, **given},
+                unread,
             )
-            for seed, variables in zip(seeds, ranks.values(), strict=True)
+            for seed, given in zip(seeds, ranks.values(), strict=True)
         ]
         branches = self._ready_branches(plan, chain, wishes, rule, varying)
         last_resort = root or next(filter(None, branches)).template
@@ -213,11 +215,11 @@ class Templates:
         self, root: Template | None, plan: LaunchPlan, chain: Sequence[Step]
     ) -> tuple[RankReadRule, set[str]]:
         """What reading the rank means for this job, and the variables that it is known to read."""
+        if not plan.policy.torchrun_variables:
+            return "ignore", set()
         rule = self._root_rule(root, plan.policy)
         refusals = [self._loader.refusal(step, rule) for step in (*self._preloads, *chain)]
         varying = {hazard.variable for hazard in refusals if hazard and hazard.variable}
-        if not plan.policy.torchrun_variables:
-            return "ignore", varying
         # Ranks that can share one import of their test file, with its random port, must do so.
         return "refuse" if root and chain and not any(refusals) else "keep", varying
 
@@ -233,9 +235,10 @@ class Templates:
         root = wishes[0].kind.root
         while True:
             present = root.modules if root else set()
+            learned = self._learned.libraries(plan.libraries.origin, present)
             optional = self._loader.fitting(
                 [step for step in plan.libraries.steps if step.module not in present],
-                self._learned.libraries(plan.libraries.origin, present),
+                learned if plan.libraries.complete else (),
                 wishes[0],
                 rule,
             )

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 CASES = Path(__file__).parent / "suites" / "continuous_cases.py"
+RANKED = "import os; LOCAL_RANK = int(os.environ.get('LOCAL_RANK', -1))"
 STATUSES = {
     "State::test_1_leaves_state": "passed",
     "State::test_2_skips": "skipped",
@@ -23,6 +24,8 @@ STATUSES = {
     "Faults::test_j_passes_after_all_that": "passed",
     "TooFewGpus::test_first": "skipped",
     "TooFewGpus::test_second": "skipped",
+    "LearnsALibrary::test_it": "passed",
+    "ImportsItAgain::test_it": "passed",
     "DTensors::test_it": "passed",
     "OwnLoop::test_it": "passed",
 }
@@ -33,7 +36,10 @@ pytestmark = pytest.mark.skipif(torch.__version__ < "2.9", reason="this torch la
 @pytest.fixture(scope="module")
 def run(make_suite):
     options = "--distgpu-torch-suites", "-k", "not OnGpus"
-    return make_suite(CASES).run(*options, env={"CUDA_VISIBLE_DEVICES": ""})
+    suite = make_suite(CASES)
+    (suite.path / "site-packages").mkdir()
+    (suite.path / "site-packages" / "ranked.py").write_text(RANKED)
+    return suite.run(*options, "-o", "pythonpath=site-packages", env={"CUDA_VISIBLE_DEVICES": ""})
 
 
 @pytest.mark.parametrize("name", STATUSES)

@@ -32,6 +32,14 @@ def test_a_library_that_the_function_refers_to(nodes):
         assert len(log.readlines()) == 3  # here, and for each local rank
 
 
+def test_a_module_of_a_subclass_is_the_ranks_own():
+    class Lazy(type(ranked)):
+        pass
+
+    ranked.__class__ = Lazy
+    assert run(lambda comms: ranked.LOCAL_RANK, world_size=2) == [0, 1]
+
+
 def test_an_import_that_the_function_starts_with():
     def imported_here(comms):
         import lazy
@@ -102,6 +110,51 @@ def test_a_module_that_each_rank_must_import(script, helper, printed):
     assert (
         script(source, "given", helper=f"import os\nPID = os.getpid()\n{helper}") == [printed] * 2
     )
+
+
+def test_a_data_file_that_was_edited(script, tmp_path):
+    helper = "import pathlib\nX = pathlib.Path(__file__).with_name('data').read_text()"
+    (tmp_path / "data").write_text("1")
+    assert script("import helper\nprint(helper.X)", helper=helper) == ["1"] * 2
+    (tmp_path / "data").write_text("22")
+    assert script("import helper\nprint(helper.X)") == ["22"] * 2
+
+
+def test_a_working_directory_that_was_changed(script, tmp_path, monkeypatch):
+    (tmp_path / "helper.py").write_text("import os\nX = os.path.abspath('.')")
+    for directory in (tmp_path, tmp_path.parent):
+        monkeypatch.chdir(directory)
+        assert script("import helper\nprint(helper.X)") == [str(directory)] * 2
+
+
+def test_a_file_that_is_written_on_import(script, tmp_path):
+    script("import helper", helper="with open(__file__ + '.log', 'a') as log: log.write('x')")
+    script("import helper")
+    assert (tmp_path / "helper.py.log").read_text() == "xxxx"
+
+
+def test_what_a_module_writes_to_stderr(tmp_path):
+    (tmp_path / "helper.py").write_text("import sys\nprint('old', file=sys.stderr)")
+    (tmp_path / "script.py").write_text("import helper")
+    assert run_script(tmp_path / "script.py", world_size=1)[0].stderr == "old\n"
+
+
+def test_no_library_is_imported_ahead_of_a_module_that_ranks_import(script):
+    source = "import helper, configured\nprint(configured.MODE)"
+    helper = "import os\nprint('mode', end=' ')\nos.environ['CONFIGURED_MODE'] = 'set'"
+    assert script(source, helper=helper) == ["mode set"] * 2
+    assert script(source) == ["mode set"] * 2
+
+
+@pytest.mark.parametrize("variable", ["CONFIGURED_MODE"])
+def test_a_variable_that_a_helper_sets(variable):
+    def configure():
+        os.environ[variable] = "helped"
+        import configured
+
+        return configured.MODE
+
+    assert run(lambda comms: configure(), world_size=1) == ["helped"]
 
 
 def test_what_a_module_changes_reaches_no_other_job(script):

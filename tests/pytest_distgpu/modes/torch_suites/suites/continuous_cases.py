@@ -116,6 +116,17 @@ class TooFewGpus(Base):
         self.fail()
 
 
+class LearnsALibrary(Base):
+    def test_it(self):
+        import ranked
+
+        self.assertEqual(ranked.LOCAL_RANK, self.rank)  # which _init_pg has set
+
+
+class ImportsItAgain(LearnsALibrary):
+    pass
+
+
 class DTensors(common_dtensor.DTensorContinuousTestBase):
     world_size = 2
 
