@@ -43,6 +43,7 @@ _NAMES = {
         float double half bfloat16 long int short char byte bool cfloat cdouble
         empty_like zeros_like ones_like full_like rand_like randn_like randint_like
         bernoulli normal dropout complex real imag conj resolve_conj isclose to_dense
+        arccos arccosh arcsin arcsinh arctan arctanh fix expit softsign
         absolute arctan2 divide floor_divide multiply negative subtract
         greater greater_equal less less_equal not_equal
         truediv floordiv mod and or xor invert lshift rshift pos
@@ -52,7 +53,7 @@ _NAMES = {
         max min amax amin aminmax any all count_nonzero std var std_mean var_mean median
         logsumexp equal allclose mse_loss l1_loss""",
     Kind.RESHAPE: "view view_as reshape reshape_as flatten ravel expand_as",
-    Kind.FLATTENING: """cat concat concatenate stack dot vdot tolist numpy array histc
+    Kind.FLATTENING: """cat concat concatenate stack hstack pad dot vdot tolist numpy array histc
         masked_select view_as_real flatten_dense_tensors""",
     Kind.INDEX: "getitem setitem",
     Kind.COLLECTIVE: "all_reduce broadcast",
@@ -74,7 +75,7 @@ def classify(func: Callable[..., Any]) -> Operation:
             assigns = writes and name in ("data", "grad")
             return Operation(name, Kind.ELEMENTWISE if assigns else Kind.UNRELATED, writes, False)
     else:
-        name = spelling.strip("_").removeprefix("foreach_")
+        name = spelling.strip("_").removeprefix("foreach_").removeprefix("special_")
     if spelling.startswith("__") and name in _IN_PLACE | _REFLECTED:
         writes, name = name in _IN_PLACE, name[1:]
     kind = _KINDS.get(name, Kind.ELEMENTWISE if _is_pointwise(name) else Kind.OTHER)

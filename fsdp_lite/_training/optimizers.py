@@ -18,7 +18,7 @@ from torch.optim import optimizer as torch_optimizer
 
 from .flat import Flat, home_of
 from .guards import require_reduced, unguarded
-from .shard_tensor import ShardTensor, plain_class, shard_class
+from .shard_tensor import ShardTensor, plain_class
 from .tags import OptimizerStep
 
 # In a saved parameter group: which shards its state is for.
@@ -48,7 +48,7 @@ def guard_optimizers() -> None:
     torch_optimizer.register_optimizer_step_pre_hook(_begin_step)
     torch_optimizer.register_optimizer_step_post_hook(_end_step)
     # As DTensor does, or optimizers would not choose their batched kernels on a GPU.
-    torch_optimizer._foreach_supported_types.append(shard_class(nn.Parameter))
+    torch_optimizer._foreach_supported_types.append(ShardTensor)
 
 
 def _begin_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
@@ -72,29 +72,32 @@ def _begin_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         for tensor in itertools.chain(shards, grads):
             _unmarked.append((tensor, type(tensor)))
             tensor.__class__ = plain_class(type(tensor))
-    else:
-        OptimizerStep.watched = not getattr(optimizer, "supports_flat_params", False)
+    elif not (_is_torchs(optimizer) or getattr(optimizer, "supports_flat_params", False)):
+        OptimizerStep.watched = type(optimizer).__name__
 
 
 def _end_step(*_: Any) -> None:
     if torch.compiler.is_dynamo_compiling():
         torch.compiler.disable(_end_step)()
         return
-    OptimizerStep.watched = False
+    OptimizerStep.watched = None
     recover()
 
 
 def recover() -> None:
     """Guards the shards again. Each forward calls it, as no hook runs after a step that raised."""
-    OptimizerStep.read = None
     while _unmarked:
         tensor, cls = _unmarked.pop()
         tensor.__class__ = cls
 
 
+def _is_torchs(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim.")
+
+
 def _runs_only_torchs_code(optimizer: Optimizer, arguments: tuple[Any, ...]) -> bool:
     return (
-        type(optimizer).__module__.startswith("torch.optim.")
+        _is_torchs(optimizer)
         and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
         and all(argument is None for argument in arguments)  # no closure
     )

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from .guards import PendingGrad, plain, unguarded
 from .operations import Kind, Operation, classify
 from .tags import (
     Cut,
+    LocalNumber,
     OptimizerStep,
     Role,
     Tag,
@@ -34,7 +35,7 @@ from .tags import (
 _TAG = "_fsdp_lite_tag"
 _SAVED_KEY = "_fsdp_lite_cut"  # on the plain tensor that a shard is pickled as
 _NORMS = {"norm", "linalg_norm", "linalg_vector_norm"}
-_READS = {"item", "float", "int", "tolist", "numpy", "array"}
+_READS = {"item", "float", "tolist"}
 _SHAPED_LIKE = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
 
 
@@ -121,7 +122,11 @@ class _ShardShape(tuple[int, ...]):
 
 def mark(tensor: torch.Tensor, tag: Tag) -> torch.Tensor:
     """Makes this very object a ShardTensor, since optimizers hold parameters by identity."""
-    tensor.__class__ = shard_class(type(tensor))
+    cls = type(tensor)
+    if cls is nn.Parameter:
+        # As torch marks a subclass's parameters; `nn.Parameter(shard)` accepts no other way.
+        cls, vars(tensor)["_is_param"] = torch.Tensor, True
+    tensor.__class__ = _shard_class(cls)
     vars(tensor)[_TAG] = tag
     return tensor
 
@@ -133,7 +138,7 @@ def marked_alias(tensor: torch.Tensor, tag: Tag) -> torch.Tensor:
 
 
 @functools.cache
-def shard_class(cls: type[torch.Tensor]) -> type[torch.Tensor]:
+def _shard_class(cls: type[torch.Tensor]) -> type[torch.Tensor]:
     if issubclass(cls, ShardTensor):
         return cls
     if cls is torch.Tensor:
@@ -148,7 +153,8 @@ def plain_class(cls: type[torch.Tensor]) -> type[torch.Tensor]:
 def attributes(tensor: torch.Tensor) -> dict[str, Any]:
     """What the user has set on a tensor."""
     found = vars(tensor).copy()
-    found.pop(_TAG, None)
+    for name in (_TAG, "_is_param"):
+        found.pop(name, None)
     return found
 
 
@@ -199,24 +205,22 @@ def _marked(result: Any, tag: Tag) -> Any:
 class _Operands:
     """The tensors of one operation, checked against each other."""
 
-    def __init__(self, operation: Operation, values: Iterable[Any]) -> None:
+    def __init__(self, values: Sequence[Any]) -> None:
         __tracebackhide__ = True
         self.all = [(tensor, _tag_of(tensor)) for tensor in _tensors(values)]
         tagged = [(tensor, tag) for tensor, tag in self.all if tag]
         held = [(tensor, tag) for tensor, tag in tagged if tag.role is not Role.REDUCED]
         reduced = [tag for _, tag in tagged if tag.role is Role.REDUCED]
+        numbers = (value.tag for value in values if isinstance(value, LocalNumber))
+        reduced += [tag for tag in numbers if tag.collectives == collective_count()]
         if held and reduced:
             refuse_reduction(reduced[0])
         self.shards = [(tensor, tag) for tensor, tag in held if tag.role is not Role.FLAT]
         self.tag = next((tag for _, tag in self.shards or tagged), None)
-        if operation.writes and (read := OptimizerStep.read) and self.all:
-            target = self.all[0][1]
-            updates = target and target.role in (Role.PARAMETER, Role.FLAT)
-            if updates and read.collectives == collective_count():
-                OptimizerStep.read = None
-                refuse_reduction(read)
 
-    def align(self, operation: Operation) -> Callable[[torch.Tensor], torch.Tensor] | None:
+    def align(
+        self, operation: Operation, out: Any = None
+    ) -> Callable[[torch.Tensor], torch.Tensor] | None:
         """Checks that the elements pair up. Returns what brings a 1-D operand into line, if any."""
         __tracebackhide__ = True
         shard, (cut, _, _) = self.shards[0]
@@ -234,7 +238,7 @@ class _Operands:
                 pass
             elif tensor.shape == (shard.numel(),):
                 run = tensor.shape
-            elif tensor.numel() != 1:
+            elif tensor.numel() != 1 and tensor is not out:
                 refuse(f"{operation.name}() with a tensor of shape {tuple(tensor.shape)}", cut)
         if run is None:
             return None
@@ -245,11 +249,11 @@ class _Operands:
 def _run(func: Callable[..., Any], operation: Operation, args: Any, kwargs: Any) -> Any:
     __tracebackhide__ = True
     name, kind = operation.name, operation.kind
-    operands = _Operands(operation, args[:1] if name in _SHAPED_LIKE else (*args, *kwargs.values()))
+    operands = _Operands(args[:1] if name in _SHAPED_LIKE else (*args, *kwargs.values()))
     tag = operands.tag
     if tag is None:
         return func(*args, **kwargs)
-    if not operands.shards or kind is Kind.FLATTENING:
+    if not operands.shards or _takes_a_run(operation, operands, args):
         return _run_locally(func, operation, operands, args, kwargs)
     shard, cut = operands.shards[0][0], tag.cut
     if name in ("max", "min") and len(operands.all) > 1:
@@ -265,7 +269,7 @@ def _run(func: Callable[..., Any], operation: Operation, args: Any, kwargs: Any)
         return _marked(func(*args, **kwargs), tag)
     _require_local_meaning(operation, operands, args, kwargs)
     pairs_elements = kind in (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.RANDOM_FILL)
-    if pairs_elements and (change := operands.align(operation)):
+    if pairs_elements and (change := operands.align(operation, kwargs.get("out"))):
         args, kwargs = _replaced((args, kwargs), change)
     try:
         result = func(*args, **kwargs)
@@ -293,6 +297,22 @@ def _run(func: Callable[..., Any], operation: Operation, args: Any, kwargs: Any)
     return result
 
 
+def _takes_a_run(operation: Operation, operands: _Operands, args: Any) -> bool:
+    """Whether the operation asks for a shard as the run of elements that it is."""
+    shard, (cut, _, _) = operands.shards[0]
+    if operation.name in ("matmul", "inner"):  # a local sum, as in `p @ p.grad`
+        return [tag.cut for _, tag in operands.shards] == [cut, cut]
+    if operation.name == "view" and isinstance(args[-1], torch.dtype):
+        return args[-1].itemsize != shard.element_size()
+    if operation.kind is not Kind.INDEX:
+        return operation.kind is Kind.FLATTENING
+    target, index = args[:2]
+    if target is shard:
+        is_mask = isinstance(index, torch.Tensor) and index.dtype == torch.bool
+        return is_mask and len(operands.shards) == 1 and index.shape == (shard.numel(),)
+    return bool(target.dim() == 1 and isinstance(index, slice))  # packing, as for an all-gather
+
+
 def _is_about_shapes(func: Callable[..., Any], kind: Kind) -> bool:
     """Whether an error of `func` is likely the shard's doing, unlike one of `register_hook`."""
     return kind is not Kind.OTHER or hasattr(torch.ops.aten, classify(func).name)
@@ -313,7 +333,11 @@ def _require_local_meaning(
         refuse(f"{name}() a matrix", cut)
     elif kind is Kind.INDEX:
         index, tag = args[1], _tag_of(args[1])
-        is_mask = tag and tag.cut.key == cut.key and index.dtype == torch.bool
+        is_mask = (
+            isinstance(index, torch.Tensor)
+            and (index.dtype, index.shape) == (torch.bool, args[0].shape)
+            and (not tag or tag.cut.key == cut.key)
+        )
         if not (is_mask or index is ... or (isinstance(index, slice) and index == slice(None))):
             refuse("indexing", cut)
         if not is_mask:
@@ -346,9 +370,9 @@ def _run_locally(
     result = func(*args, **kwargs)
     if operation.kind is Kind.COLLECTIVE and tag.role is Role.REDUCED:
         vars(operands.all[0][0]).pop(_TAG, None)  # a group counts only its default backend's calls
-    reads = operation.name in _READS and not isinstance(result, torch.Tensor)
-    if reads and tag.role is Role.REDUCED and OptimizerStep.watched:
-        OptimizerStep.read = tag
+    if operation.name in _READS and tag.role is Role.REDUCED and type(result) is float:
+        number = OptimizerStep.read(result, tag)
+        return result if operation.name == "float" else number  # which must be an exact float
     for tensor in _tensors([result]):
         _marked(tensor, tag if tensor.dim() else as_reduced(tag))
     return result
@@ -363,7 +387,7 @@ def _run_batched(func: Callable[..., Any], operation: Operation, args: Any, kwar
     tags = []
     for position in range(min((len(values[i]) for i in lists), default=0)):
         row = [value[position] if i in lists else value for i, value in enumerate(values)]
-        operands = _Operands(operation, row)
+        operands = _Operands(row)
         tags.append(operands.tag)
         if operands.shards:
             if operation.kind is Kind.OTHER:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import enum
+import logging
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 from .groups import Groups, collective_count
 
@@ -39,11 +40,55 @@ class Tag(NamedTuple):
     collectives: object = None  # REDUCED holds until the next collective, which may complete it
 
 
-class OptimizerStep:
-    """Follows a reduction that leaves torch as a number, which no tag can, through one step."""
+class LocalNumber(float):
+    """A reduction of this rank's elements that an optimizer has read, or arithmetic on one."""
 
-    watched = False
-    read: Tag | None = None
+    tag: Tag
+
+    @classmethod
+    def of(cls, value: Any, tag: Tag) -> Any:
+        if type(value) is float:
+            value = cls(value)
+            value.tag = tag
+        return value
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return float, (float(self),)
+
+
+def _keep_tag(name: str) -> None:
+    def method(self: LocalNumber, *other: Any) -> Any:
+        return LocalNumber.of(getattr(float, name)(self, *other), self.tag)
+
+    setattr(LocalNumber, name, method)
+
+
+for _name in ("add", "sub", "mul", "truediv", "pow"):
+    _keep_tag(f"__{_name}__")
+    _keep_tag(f"__r{_name}__")
+_keep_tag("__neg__")
+_keep_tag("__abs__")
+
+
+class OptimizerStep:
+    """The running step of an optimizer that is not known to be right on shards."""
+
+    watched: str | None = None  # the name of its class
+    _warned: ClassVar[set[str]] = set()
+
+    @classmethod
+    def read(cls, number: Any, tag: Tag) -> Any:
+        """Warns too, since `float()` or `math.sqrt()` of a number leaves nothing to follow."""
+        if cls.watched is None:
+            return number
+        if cls.watched not in cls._warned:
+            cls._warned.add(cls.watched)
+            logging.getLogger("fsdp_lite").warning(
+                f"{cls.watched} reads a sum or norm of this rank's shard of {tag.cut.name!r} as a "
+                "number. If it takes that for the whole tensor's, it needs NO_SHARD. Otherwise, "
+                "give it the attribute `supports_flat_params = True`."
+            )
+        return LocalNumber.of(number, tag)
 
 
 def as_derived(tag: Tag) -> Tag:

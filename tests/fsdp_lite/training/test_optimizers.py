@@ -54,7 +54,7 @@ def summed(value):
     [
         (FusedLAMB, lambda p: 1, "FusedLAMB needs whole parameters"),
         (Scaled, lambda p: p.norm(), "reduction of this rank's shard of 'weight'"),
-        (Scaled, lambda p: min(p.norm().item(), 10), "reduction of this rank's shard of 'weight'"),
+        (Scaled, lambda p: min(1 / p.norm().item(), 10), "reduction of this rank's shard"),
     ],
     ids=["by_name", "by_its_norm", "by_its_norm_as_a_number"],
 )
@@ -79,6 +79,26 @@ def test_an_optimizer_that_all_reduces_its_sums(twins):
         whole = Scaled(pair.plain.parameters(), lambda p: p.square().sum())
         pair.optimizers = [whole, kind(pair.wrapped.parameters(), factor)]
         pair.train()
+
+
+def test_local_sums_that_a_step_only_records(twins, caplog):
+    pair, sums = twins(layer, FSDP), []
+
+    def record(p):
+        sums.append(p.grad.square().sum().item())
+        return 0.1
+
+    pair.optimizers = [torch.optim.SGD(model.parameters(), 0.1) for model in pair.models]
+    pair.optimizers[1].register_step_pre_hook(lambda *_: record(pair.wrapped.weight) and None)
+    pair.both()
+    pair.step()
+    assert not caplog.text
+    pair.optimizers[1] = type("Recording", (Scaled,), {})(pair.wrapped.parameters(), record)
+    pair.both()
+    expected = pair.plain.weight.grad.square().sum()
+    pair.step()
+    torch.testing.assert_close(summed(expected.new_tensor(sums[-1])), expected)
+    assert "Recording reads a sum or norm of this rank's shard of 'weight'" in caplog.text
 
 
 def test_torchs_elementwise_optimizers_pass_the_checks_in_a_subclass(twins):

@@ -48,8 +48,8 @@ def test_what_needs_the_whole_tensor_is_refused_and_changes_nothing(twins):
     pair.both()
     for misuse in each(
         product=lambda w, b: w.data.add_(w @ w),
-        product_of_copies=lambda w, b: w.detach().float().clone() @ (2 * w).float(),
-        product_of_vectors=lambda w, b: b @ b,
+        product_of_copies=lambda w, b: w.add_(w.detach().float().clone() @ (2 * w).float()),
+        product_of_two_parameters=lambda w, b: w @ b,
         transpose=lambda w, b: w.T,
         linear=lambda w, b: nn.functional.linear(torch.ones(6), w),
         row=lambda w, b: w.data[0].zero_(),
@@ -119,11 +119,36 @@ def test_what_is_right_on_shards_gives_the_plain_result(twins):
         template=lambda p: p.add_(torch.ones(3).to(p).sum() + p.new_ones(2, 2).sum()),
         vector=through_a_vector,
         file=through_a_file,
+        aliases=lambda p: p.copy_(torch.special.expit(p.arcsinh()) + (3 * p).fix()),
+        plain_mask=lambda p: p.__setitem__(torch.ones(p.shape).bool(), p.new_tensor(2.0)),
+        parameter=lambda p: nn.Parameter(p).mul_(p.grad),
     ):
         with torch.no_grad():
             for parameter in (*pair.plain.parameters(), *pair.wrapped.parameters()):
                 change(parameter)
         pair.assert_same_state()
+
+
+def packed(p):
+    buffer = torch.zeros(50)
+    buffer[: p.numel()] = p
+    return buffer
+
+
+def test_spellings_that_ask_for_this_ranks_elements(with_comms):
+    for shard in FSDP(mlp()).requires_grad_(False).parameters():
+        own = torch.tensor(shard.tolist())
+        for read in each(
+            matmul=lambda p: p @ (2 * p),
+            inner=lambda p: p.inner(p),
+            hstack=lambda p: torch.hstack([p, p]),
+            pad=lambda p: nn.functional.pad(p, (0, 50 - p.numel())),
+            packed=packed,
+            as_bytes=lambda p: p.view(torch.uint8),
+            mask=lambda p: p[torch.arange(p.numel()) % 2 == 0],
+            out=lambda p: torch.add(p, 1, out=torch.empty(0)),
+        ):
+            assert read(shard).tolist() == pytest.approx(read(own).tolist(), rel=1e-5)
 
 
 def test_a_local_sum_reads_as_a_number(with_comms):
