@@ -110,7 +110,7 @@ def test_what_is_right_on_shards_gives_the_plain_result(twins):
         clamp=lambda p: p.copy_(torch.max(p.clamp(max=0.3), p.grad)),
         mask=lambda p: p.__setitem__(p.abs() < 0.1, 0.25),
         everything=lambda p: p.__setitem__(slice(None), p.half().double()),
-        where=lambda p: p.copy_(torch.where(p.grad > 0, p, torch.ones(p.shape))),
+        where=lambda p: p.copy_(torch.where(p.grad > 0, p, torch.ones(p.shape, device=p.device))),
         batched=lambda p: torch._foreach_lerp_([p], torch._foreach_mul([p.grad], 2), 0.1),
         local_sum=lambda p: p.div_(total(p.square().sum()).sqrt()),
         local_dot=lambda p: p.add_(total(p.flatten().dot(p.grad.flatten()))),
