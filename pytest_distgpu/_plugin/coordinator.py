@@ -16,7 +16,7 @@ from .._core.errors import BadInput
 from .._core.settings import Settings
 from .._item import LABEL, pytest_private
 from . import marks, summary
-from .hookspecs import Hooks, hookimpl
+from .hookspecs import Hooks, Plugin, hookimpl
 
 # Imported once a test needs them.
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class Imports:
     reads: RankReads
 
 
-class Coordinator:
+class Coordinator(Plugin):
     """Implements pytest's hooks, and gives ours their defaults. Modes are handed this object."""
 
     def __init__(

@@ -6,6 +6,7 @@ have a plugin manager of their own, so that no conftest file can come to depend 
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,17 @@ if TYPE_CHECKING:
 _PROJECT = "distgpu"
 hookspec = pluggy.HookspecMarker(_PROJECT)
 hookimpl = pluggy.HookimplMarker(_PROJECT)
+
+
+class Plugin:
+    """The base of a plugin that has cached properties, which must not run before they are needed.
+
+    To find fixtures, pytest 8.1 reads every attribute that `dir()` lists.
+    """
+
+    def __dir__(self) -> list[str]:
+        kind, lazy = type(self), functools.cached_property
+        return [n for n in super().__dir__() if not isinstance(getattr(kind, n, None), lazy)]
 
 
 class Hooks(pluggy.PluginManager):

@@ -15,6 +15,7 @@ import pytest
 from ..._core.errors import BadInput
 from ..._launch.devices import inventory
 from ..._plugin.coordinator import Coordinator
+from ..._plugin.hookspecs import Plugin
 from .cluster import network
 from .cluster.messages import Goodbye, Hello, Machine
 from .cluster.torchrun import Place
@@ -22,7 +23,7 @@ from .cluster.torchrun import Place
 BY_CACHE = ("lf", "stepwise", "stepwise_skip", "stepwise_reset")  # each node has its own cache
 
 
-class Node:
+class Node(Plugin):
     """The base of a node's plugin: says hello and goodbye, and ends cleanly on SIGTERM."""
 
     def __init__(self, coordinator: Coordinator, place: Place) -> None:

@@ -14,6 +14,18 @@ def test_a_plain_run_loads_few_of_our_modules(make_suite):
     make_suite(SUITES / "plain.py").run().assert_all_passed(1)
 
 
+def test_also_where_pytest_reads_each_attribute_of_a_plugin(make_suite):
+    conftest = """
+        import inspect
+
+        def pytest_plugin_registered(plugin):  # as pytest 8.1 does
+            if type(plugin).__module__.startswith("pytest_distgpu"):
+                inspect.getmembers(plugin)
+    """
+    suite = make_suite({"test_it.py": SUITES / "plain.py", "conftest.py": conftest})
+    suite.run().assert_all_passed(1)
+
+
 @pytest.mark.parametrize(
     "plugin, words",
     [
