@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-GUIDE = Path(__file__).parents[3] / "docs" / "migration.md"
+GUIDE = Path(__file__).parents[3] / "docs" / "plugin" / "migration.md"
 NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
 
 
