@@ -49,13 +49,13 @@ def install(patches: Patches) -> None:
     import torch.distributed as dist
 
     for name in c10d_private.CALL_METHODS:
-        patches.wrap(dist.ProcessGroup, name, _calling)
-    patches.wrap(dist.ProcessGroup, c10d_private.START_BATCH, _starting_batch)
-    patches.wrap(dist.ProcessGroup, c10d_private.END_BATCH, _ending_batch)
+        patches.wrap_virtual(dist.ProcessGroup, name, _calling)
+    patches.wrap_virtual(dist.ProcessGroup, c10d_private.START_BATCH, _starting_batch)
+    patches.wrap_virtual(dist.ProcessGroup, c10d_private.END_BATCH, _ending_batch)
     patches.wrap(dist.Work, "wait", _waiting)
     patches.wrap(dist.Work, "is_completed", _polling)
     for name in _HANDS_OVER:
-        patches.wrap(dist.Work, name, _handing_over)
+        patches.wrap_virtual(dist.Work, name, _handing_over)
     patches.wrap(torch_private.future_class(), "wait", _waiting)
     patches.wrap(torch_private.future_class(), "value", _reading_value)
 

@@ -4,12 +4,25 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from .._core import torch_private
 from . import c10d_private
 
 Function = Callable[..., Any]
+
+
+class _NotInherited:
+    """A method that is wrapped only for instances of exactly its class."""
+
+    def __init__(self, owner: type, plain: Any, wrapper: Function) -> None:
+        self._owner, self._plain, self._wrapper = owner, plain, wrapper
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if type(instance) is self._owner:
+            return MethodType(self._wrapper, instance)
+        return self._plain.__get__(instance, owner)
 
 
 class Patches:
@@ -29,6 +42,18 @@ class Patches:
         # Not `plain`, which has lost the binding of a pybind11 method.
         self._plain.append((owner, name, inspect.getattr_static(owner, name)))
         setattr(owner, name, wrapper)
+
+    def wrap_virtual(self, owner: type, name: str, wrap: Callable[[Any], Function]) -> None:
+        """The same for a virtual method of C++, which stays as it is for subclasses in Python.
+
+        pybind11 would take the wrapper for their override, and call it again without end.
+        """
+        if hasattr(owner, name):
+            plain = inspect.getattr_static(owner, name)
+            self.wrap(owner, name, wrap)
+            torch_private.hide_from_compiler(_NotInherited.__get__)
+            c10d_private.forbid_inlining(_NotInherited.__get__)
+            setattr(owner, name, _NotInherited(owner, plain, getattr(owner, name)))
 
     def undo(self) -> None:
         while self._plain:

@@ -377,3 +377,27 @@ def test_a_probe_does_not_keep_locals_alive(monkeypatch):
     left = compute()()
     checked.set()
     assert left is None
+
+
+class Inheriting(dist.ProcessGroup):
+    pass
+
+
+class CallingSuper(dist.ProcessGroup):
+    def allreduce(self, *args):
+        return super().allreduce(*args)
+
+
+class CallingTheBase(dist.ProcessGroup):
+    def allreduce(self, *args):
+        return dist.ProcessGroup.allreduce(self, *args)
+
+
+@pytest.mark.world_size(2, device="cpu")
+def test_subclasses_of_process_group_reach_its_methods(with_comms, rank):
+    cpu, x = torch.device("cpu"), torch.ones(1)
+    for kind in (Inheriting, CallingSuper, CallingTheBase):
+        group = kind(rank, 2)
+        group._register_backend(cpu, group.BackendType.GLOO, dist.group.WORLD._get_backend(cpu))
+        group.allreduce([x]).wait()
+    assert x.item() == 8

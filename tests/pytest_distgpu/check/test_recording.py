@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pytest_distgpu import record_collectives
+from pytest_distgpu import assert_replicated, record_collectives
+from pytest_distgpu._check.log_format import QUIET
 
 pytestmark = pytest.mark.world_size(2, device="cpu")
 
@@ -58,3 +59,10 @@ def test_a_sparse_tensor_counts_its_indices_and_values(with_comms):
     with record_collectives() as calls:
         dist.all_reduce((torch.arange(1000) < 2).float().to_sparse())
     assert [(call.shapes, call.nbytes) for call in calls] == [(((1000,),), 2 * (8 + 4))]
+
+
+def test_the_function_that_is_left_out_has_the_name_that_the_check_looks_for(with_comms):
+    assert assert_replicated.__code__.co_name == QUIET
+    with record_collectives() as calls:
+        assert_replicated(torch.ones(1))
+    assert calls == []
