@@ -24,6 +24,10 @@ class _NotInherited:
             return MethodType(self._wrapper, instance)
         return self._plain.__get__(instance, owner)
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """For tools that take a method from its class's `__dict__`, as `mock` does."""
+        return self._plain(*args, **kwargs)
+
 
 class Patches:
     """A set of wrappers that are taken off together."""

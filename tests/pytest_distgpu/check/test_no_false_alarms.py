@@ -401,3 +401,11 @@ def test_subclasses_of_process_group_reach_its_methods(with_comms, rank):
         group._register_backend(cpu, group.BackendType.GLOO, dist.group.WORLD._get_backend(cpu))
         group.allreduce([x]).wait()
     assert x.item() == 8
+
+
+@pytest.mark.world_size(2, device="cpu")
+def test_a_method_of_process_group_can_be_mocked(with_comms):
+    with mock.patch.object(dist.ProcessGroup, "allreduce", autospec=True) as allreduce:
+        dist.all_reduce(x := torch.ones(1))
+    dist.all_reduce(x)
+    assert (allreduce.call_count, x.item()) == (1, 2)
