@@ -116,6 +116,12 @@ def finished(event: Event) -> None:
         synchronize()
 
 
+def finisher(event: Event) -> Function:
+    """Calls `finished()`, unless another test has begun by then."""
+    order = _order
+    return lambda: finished(event) if order is _order else None
+
+
 def synchronize() -> None:
     """The host has waited for every call."""
     global in_flight
@@ -126,16 +132,23 @@ def synchronize() -> None:
 def see(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     """Checks the accesses of an operator that is about to run on plain tensors."""
     for tensor, writes in operands.of(operator, args, kwargs):
-        _touch(tensor, writes, operator.__name__.partition(".")[0])
+        _touch(tensor, writes, operator.__name__.partition(".")[0], args)
 
 
-def _touch(tensor: Any, writes: bool, op: str) -> None:
+def _touch(tensor: Any, writes: bool, op: str, args: Sequence[Any] = ()) -> None:
     with torch_private.no_torch_function()():
         if not c10d_private.has_storage(tensor) or not _order.is_in_use(tensor.untyped_storage()):
             return
         if op == "wait_tensor":  # a handle can be registered with its tensor, and waited for so
             synchronize()
-        elif earlier := _order.access(HOST, *_memory(tensor), writes, _NO_LABEL):
+            return
+        storage, whole = _memory(tensor)
+        earlier = _order.access(HOST, storage, whole, writes, _NO_LABEL)
+        if earlier and operands.selects(op, args, tensor):
+            parts = operands.selected(op, args)
+            races = (_order.access(HOST, storage, part, writes, _NO_LABEL) for part in parts)
+            earlier = next(filter(None, races), None)
+        if earlier:
             _report(earlier, "writes" if writes else "reads", op)
 
 

@@ -25,6 +25,8 @@ CALL_METHODS = (
 )
 START_BATCH, END_BATCH = "_start_coalescing", "_end_coalescing"
 WAIT_FOR_ALL = "_wait_for_pending_works"
+# The functions of torch._C that take futures into C++: for collect_all() and for torch.jit.wait().
+TAKE_FUTURES = ("_collect_all", "wait")
 
 
 def module_of(frame: FrameType) -> str:
@@ -79,8 +81,12 @@ def forbid_inlining(function: Any) -> None:
     function._torchdynamo_disable = True
 
 
+def core() -> Any:
+    return sys.modules["torch"]._C
+
+
 def is_in_backward() -> bool:
-    return bool(sys.modules["torch"]._C._current_graph_task_id() != -1)
+    return bool(core()._current_graph_task_id() != -1)
 
 
 @functools.cache
@@ -107,6 +113,11 @@ def mode_class() -> Any:
     return Mode
 
 
+def no_modes() -> Any:
+    """A context in which no dispatch mode sees an operator."""
+    return core()._DisableTorchDispatch()
+
+
 def push_mode(mode: Any) -> None:
     _modes()._push_mode(mode)
 
@@ -121,11 +132,11 @@ def remove_mode(mode: Any) -> None:
 
 def leaves_it_to_a_subclass(types: Sequence[Any]) -> bool:
     """Whether a mode should step aside, to see the plain tensors inside a DTensor or the like."""
-    core = sys.modules["torch"]._C
+    native = core()
     overrides = (
-        kind.__torch_dispatch__ is not core._disabled_torch_dispatch_impl for kind in types
+        kind.__torch_dispatch__ is not native._disabled_torch_dispatch_impl for kind in types
     )
-    return any(overrides) and not core._len_torch_dispatch_stack()
+    return any(overrides) and not native._len_torch_dispatch_stack()
 
 
 def bare(operator: Any) -> Any:
@@ -140,10 +151,10 @@ def schema(operator: Any) -> Any:
 
 def decomposition(operator: Any) -> Any:
     """What runs an operator that is only a composite of others, or None."""
-    core = sys.modules["torch"]._C
-    has = functools.partial(core._dispatch_has_kernel_for_dispatch_key, operator.name())
-    if core._dispatch_has_kernel(operator.name()) and has("CompositeImplicitAutograd"):
-        key = core.DispatchKey.CompositeImplicitAutograd
+    native = core()
+    has = functools.partial(native._dispatch_has_kernel_for_dispatch_key, operator.name())
+    if native._dispatch_has_kernel(operator.name()) and has("CompositeImplicitAutograd"):
+        key = native.DispatchKey.CompositeImplicitAutograd
         return None if has("CPU") else functools.partial(operator._op_dk, key)
     return None
 

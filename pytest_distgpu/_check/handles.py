@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, finalize
 
 from .._core import torch_private
 from . import buffers, c10d_private, call_log, call_sites, jitter, waits
@@ -21,7 +21,8 @@ from .races import Event
 from .signatures import Operator
 
 # After these, the wait may be made in C++ or on the GPU, out of our sight.
-_HANDS_OVER = ("get_future", "get_future_result", "synchronize", "block_current_stream", "boxed")
+_HANDS_OVER = ("get_future_result", "synchronize", "block_current_stream", "boxed")
+_FUTURE_HANDS_OVER = ("then", "add_done_callback")
 _COLLECTIVE = How(False), How(True)
 
 
@@ -42,6 +43,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_strict_patches = Patches()
 _tickets: WeakKeyDictionary[Any, tuple[int, _Ticket]] = WeakKeyDictionary()
 
 
@@ -56,13 +58,28 @@ def install(patches: Patches) -> None:
     patches.wrap(dist.Work, "is_completed", _polling)
     for name in _HANDS_OVER:
         patches.wrap_virtual(dist.Work, name, _handing_over)
-    patches.wrap(torch_private.future_class(), "wait", _waiting)
-    patches.wrap(torch_private.future_class(), "value", _reading_value)
+    patches.wrap_virtual(dist.Work, "get_future", _taking_future)
+    future = torch_private.future_class()
+    patches.wrap(future, "wait", _waiting)
+    patches.wrap(future, "value", _reading_value)
 
 
-def forget() -> None:
+def _follow_futures(patches: Patches) -> None:
+    """Under strict, the other ways of waiting for a future have to be seen too."""
+    future = torch_private.future_class()
+    patches.wrap(future, "done", _polling)
+    for name in _FUTURE_HANDS_OVER:
+        patches.wrap(future, name, _handing_over)
+    for name in c10d_private.TAKE_FUTURES:
+        patches.wrap(c10d_private.core(), name, _handing_over)
+
+
+def configure(strict: bool) -> None:
     """Drops the handles of an earlier test, whose positions are those of another log."""
     _tickets.clear()
+    _strict_patches.undo()
+    if strict:
+        _follow_futures(_strict_patches)
 
 
 def how(operator: Operator, caller: FrameType | None) -> How:
@@ -182,17 +199,39 @@ def _polling(plain: Function) -> Function:
 
 
 def _handing_over(plain: Function) -> Function:
-    def hand_over(work: Any) -> Any:
+    def hand_over(handles: Any, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        _settle(work, LOG_HANDLED)
-        return plain(work)
+        for handle in handles if isinstance(handles, list | tuple) else (handles,):
+            if handle in _tickets:
+                _settle(handle, LOG_HANDLED)
+        return plain(handles, *args, **kwargs)
 
     return hand_over
+
+
+def _taking_future(plain: Function) -> Function:
+    def get_future(work: Any) -> Any:
+        __tracebackhide__ = True
+        future = plain(work)
+        found = _tickets.get(work)
+        # In backward, this is a hook that gives its future to DDP's reducer.
+        if found and (event := found[1].event) and not c10d_private.is_in_backward():
+            call_log.write(f"{LOG_HANDLED}{found[0]}")
+            _tickets[future] = found
+            # One that Python has let go of may be waited for in C++.
+            finalize(future, buffers.finisher(event))
+        else:
+            _settle(work, LOG_HANDLED)
+        return future
+
+    return get_future
 
 
 def _reading_value(plain: Function) -> Function:
     def value(future: Any) -> Any:
         __tracebackhide__ = True
+        if _tickets:
+            _settle(future, LOG_HANDLED)
         try:
             return plain(future)
         except Exception:

@@ -70,7 +70,7 @@ def record_collectives() -> Iterator[list[Collective]]:
 def attach() -> None:
     """Readies the check for the next test, or leaves the reason why not in `unavailable`."""
     _register()
-    handles.forget()
+    handles.configure(call_log.strict and not unavailable)
     buffers.configure(call_log.strict and not unavailable)
 
 
@@ -101,6 +101,7 @@ def detach() -> None:
     if _library is not None:
         torch_private.destroy_library(_library)
         _library = None
+    handles.configure(False)
     buffers.configure(False)
     _patches.undo()
     waits.markers.clear()

@@ -49,6 +49,7 @@ READS, WRITES = "reads the output", "writes the output"
 ACCESSES = {
     "view": (lambda source, target: target.view(2, 2).T[1, 1].item(), READS),
     "tolist": (lambda source, target: target.tolist(), READS),
+    "index": (lambda source, target: target[torch.tensor([3])], READS),
     "list": (lambda source, target: torch.cat([source, target]), READS),
     "backward": (in_backward, READS),
     "inference": (in_inference, READS),
@@ -98,9 +99,34 @@ def poll(work, x):
         time.sleep(0.001)
 
 
+def poll_a_future(work, x):
+    future = work.get_future()
+    while not future.done():
+        time.sleep(0.001)
+    x.clone()
+
+
+def collect_a_future(work, x):
+    torch.futures.collect_all(futures := [work.get_future()]).wait()
+    x.clone()
+    assert futures[0].done()
+
+
+def test_taking_the_future_is_not_yet_the_wait(failure):
+    def body(comms):
+        future = dist.all_reduce(x := torch.ones(1), async_op=True).get_future()
+        x.item()
+        future.wait()
+
+    assert "reads the output of all_reduce" in failure(body, strict=True).summary
+
+
 WAITS = {
     "wait": lambda work, x: work.wait(),
     "future": lambda work, x: work.get_future().then(lambda _: x.mul_(1)).wait(),
+    "future alone": lambda work, x: work.get_future().wait(),
+    "polled future": poll_a_future,
+    "all futures": collect_a_future,
     "polling": poll,
     "barrier": lambda work, x: dist.barrier(),
     "later call": lambda work, x: dist.barrier(async_op=True).wait(),
@@ -149,3 +175,22 @@ def test_torchs_transforms_work_while_a_call_is_open(with_comms):
     with torch._subclasses.FakeTensorMode():
         assert (torch.ones(2) + 1).shape == (2,)
     work.wait()
+
+
+@strict
+def test_an_index_or_a_mask_uses_only_the_elements_that_it_selects(with_comms):
+    grid, inner = torch.ones(5, 2)[1:], torch.tensor([2, 1])
+    mask = torch.tensor([[False], [True], [True], [False]])
+    works = [dist.all_reduce(edge, async_op=True) for edge in (grid[0], grid[-1])]
+    grid[inner] += 1
+    grid.index_add_(0, inner, grid.index_select(0, inner))
+    grid.scatter_add_(0, inner[None], grid.gather(0, inner[None]))
+    assert grid.take(inner + 2).tolist() == [8, 8]
+    assert torch.nn.functional.embedding(inner, grid).sum() == 24
+    grid.masked_fill_(mask, 7)
+    assert grid[inner[:0]].numel() == 0
+    with pytest.raises(IndexError, match="out of bounds"):
+        grid[inner + 9]
+    for work in works:
+        work.wait()
+    assert grid[:, 0].tolist() == [2, 7, 7, 2]
