@@ -9,7 +9,7 @@ import torch
 
 from .._check.races import HOST
 from . import accesses, memory, placement, streams
-from .gpus import CPU
+from .gpus import CPU, thread
 from .memory import Memory, tensors_in
 from .schemas import Operand, Operator
 
@@ -51,6 +51,8 @@ def _after_write(tensor: torch.Tensor, tag: Memory, place: int, firm: bool) -> M
     storage: Any = tensor.untyped_storage()
     if firm and not tag.firm and tag.place != place:
         return memory.tag_storage(storage, place, firm=False)
+    if firm and place != CPU and thread.arguments is not None:
+        tag.firm = True  # as in one_hot(), which fills zeros from its argument
     if storage.nbytes() > tag.size:
         tag.resize(storage.nbytes())
     return tag

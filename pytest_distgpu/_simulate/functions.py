@@ -29,6 +29,12 @@ _FROM_DATA = {
     torch.asarray,
     *(getattr(torch, f"sparse_{kind}_tensor") for kind in ("coo", "csr", "csc", "bsr", "bsc")),
 }
+# These make a CPU tensor by default, even if a GPU tensor gives a size or a value.
+_FROM_NUMBERS = {*_device_constructors()} - {
+    *_FROM_DATA,
+    torch.nested.nested_tensor,
+    torch.sparse_compressed_tensor,
+}
 _SPECIAL = {torch.device, _parse_to, *_FOLLOW_SELF, *_device_constructors()}
 _BACKWARD = {torch.autograd.backward, torch.autograd.grad}
 
@@ -51,7 +57,52 @@ def _ctc_loss(func: Any, *args: Any, **kwargs: Any) -> Any:
     return func(*moved, **kwargs)
 
 
+def _pack(func: Any, padded: torch.Tensor, lengths: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    if _firm_place(lengths) not in (None, CPU):
+        raise RuntimeError(
+            "'lengths' argument should be a 1D CPU int64 tensor, "
+            f"but got {lengths.dim()}D {lengths.device} Long tensor"
+        )
+    return func(padded, lengths, *args, **kwargs)
+
+
+def _unpack(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Its C++ makes the lengths on the CPU, wherever the data is."""
+    __tracebackhide__ = True
+    padded, lengths = func(*args, **kwargs)
+    return padded, lengths.cpu()
+
+
+def _set_grad(func: Any, tensor: torch.Tensor, grad: Any) -> None:
+    __tracebackhide__ = True
+    own, given = _firm_place(tensor), _firm_place(grad)
+    if own is not None and given is not None and own != given:
+        if CPU in (own, given):
+            found = f"with device type '{grad.device.type}' to a tensor with device type"
+            found += f" '{tensor.device.type}'"
+        else:
+            found = f"located on device with index '{given}' to a tensor located on device with"
+            found += f" index '{own}'"
+        raise RuntimeError(
+            f"attempting to assign a gradient {found}. "
+            "Please ensure that the gradient and the tensor are on the same device"
+        )
+    func(tensor, grad)
+
+
+def _firm_place(value: Any) -> int | None:
+    """Where a plain tensor is, if that is known."""
+    if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.is_meta:
+        return None
+    tag = memory.of(value)
+    return CPU if tag is None else tag.place if tag.firm else None
+
+
 _ADAPTED: dict[Any, Any] = {
+    torch._pack_padded_sequence: _pack,
+    torch._pad_packed_sequence: _unpack,
+    vars(_Base)["grad"].__set__: _set_grad,
     torch.nn.functional.scaled_dot_product_attention: _attention,
     torch.ctc_loss: _ctc_loss,
 }
@@ -146,13 +197,16 @@ def _with_device(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return pinned(result)
     place = None if wanted is None else gpus.place_of(kwargs["device"])
     if place is None:
-        return func(*args, **kwargs)
+        with asking_for(CPU) if func in _FROM_NUMBERS else contextlib.nullcontext():
+            return func(*args, **kwargs)
     on_cpu = {**kwargs, "device": CPU_DEVICE}
     if func not in _FROM_DATA:
         with asking_for(place):
             return func(*args, **on_cpu)
     requires_grad = on_cpu.pop("requires_grad", False)
     result = func(*args, **on_cpu).to(gpus.device_at(place))
+    if func is _Base.new and (tag := memory.of(result)):
+        tag.firm = tag.firm or place != CPU  # C++ made it from a size
     return result.requires_grad_() if requires_grad else result
 
 

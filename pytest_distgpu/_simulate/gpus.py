@@ -6,6 +6,7 @@ A *place* is the index of a visible GPU, or `CPU`.
 from __future__ import annotations
 
 import functools
+import multiprocessing.util
 import numbers
 import os
 import threading
@@ -32,6 +33,7 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
+_in_bad_fork = False
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,8 @@ class Properties:
     max_threads_per_block: int = 1024
     regs_per_multiprocessor: int = 65536
     shared_memory_per_block: int = 48 << 10
+    shared_memory_per_block_optin: int = 227 << 10
+    shared_memory_per_multiprocessor: int = 228 << 10
     L2_cache_size: int = 50 << 20
     warp_size: int = 32
     is_integrated: int = 0
@@ -80,6 +84,18 @@ def count() -> int:
 def initialize() -> None:
     if not count():
         raise RuntimeError("No CUDA GPUs are available")
+    # Not for every fork: a rank may come from a process whose imports used the simulated GPUs.
+    multiprocessing.util.register_after_fork(thread, functools.partial(_note_fork, os.getpid()))
+
+
+def _note_fork(parent: int, _: object) -> None:
+    global _in_bad_fork
+    _in_bad_fork = os.getpid() != parent
+
+
+def is_in_bad_fork() -> bool:
+    """Whether `multiprocessing` forked this process from one that had used a GPU."""
+    return _in_bad_fork
 
 
 def properties(index: int) -> Properties:

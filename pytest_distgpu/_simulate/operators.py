@@ -23,6 +23,20 @@ from .schemas import Operand, Operator, operands_of
 
 _NO_OVERRIDE = torch._C._disabled_torch_dispatch_impl
 _BELOW_MODES = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.Python)
+# cuBLAS multiplies no integers. These are the names that its kernels have in torch's error.
+_FLOAT_KERNELS = {
+    **dict.fromkeys(("mm", "addmm", "addmm_"), "addmm_cuda"),
+    **dict.fromkeys(("bmm", "baddbmm", "baddbmm_"), "baddbmm_cuda"),
+    **dict.fromkeys(("mv", "addmv", "addmv_"), "addmv_impl_cuda"),
+    "dot": "dot",
+}
+_INTEGERS = {
+    torch.uint8: "Byte",
+    torch.int8: "Char",
+    torch.int16: "Short",
+    torch.int32: "Int",
+    torch.int64: "Long",
+}
 _operators: dict[int, Operator] = {}
 
 
@@ -111,8 +125,14 @@ def _run(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
             place, firm, kwargs = asked, True, {**kwargs, "device": CPU_DEVICE}
         elif device != CPU_DEVICE:
             return operator.kernel(*args, **kwargs)
+    if kwargs.get("pin_memory"):  # from a hook inside a call, where the function mode is off
+        result = operator.kernel(*args, **{**kwargs, "pin_memory": False})
+        memory.tag(result, CPU)
+        return result
     if place != CPU:
         _require_kernel(operator)
+        if firm and operator.name in _FLOAT_KERNELS:
+            _refuse_integers(_FLOAT_KERNELS[operator.name], operands)
     if operator.is_random and firm:
         at = operator.generator_at
         with generators.drawing(place, args[at] if at < len(args) else kwargs.get("generator")):
@@ -146,6 +166,13 @@ def _run_on_several_devices(
                 operator, own, result and result[index], *placement.common(operator, own)
             )
     return result
+
+
+def _refuse_integers(kernel: str, operands: list[Operand]) -> None:
+    __tracebackhide__ = True
+    kind = _INTEGERS.get(operands[0][0].dtype)
+    if kind and all(each[0].layout == torch.strided and each[0].numel() for each in operands):
+        raise NotImplementedError(f"\"{kernel}\" not implemented for '{kind}'")
 
 
 def _require_kernel(operator: Operator) -> None:

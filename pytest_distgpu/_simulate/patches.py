@@ -16,7 +16,6 @@ import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import timedelta
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -141,11 +140,11 @@ def _table() -> dict[str, dict[str, Any]]:
             "_device_count_nvml": gpus.count,
             "_raw_device_uuid_nvml": _nothing,
             "_initialized": False,
-            "_is_in_bad_fork": _returning(False),
+            "_is_in_bad_fork": gpus.is_in_bad_fork,
             "_exchange_device": gpus.exchange,
             "_maybe_exchange_device": gpus.exchange,
             "+_get_device_properties": gpus.properties,
-            "_cudart": SimpleNamespace(
+            "_cudart": unsupported.Runtime(
                 cudaMemGetInfo=memory.free_and_total,
                 cudaProfilerStart=_nothing,
                 cudaProfilerStop=_nothing,
@@ -159,7 +158,10 @@ def _table() -> dict[str, dict[str, Any]]:
         "torch.cuda.random": {"_lazy_call": lambda call, **kinds: gpus.count() and call()},
         "torch.cuda.nccl": {"is_available": _returning(False)},  # for tensors of one process
         "torch.cuda.nvtx": {"_nvtx": _Quiet()},
-        "torch.cuda.graphs": {"_cuda_isCurrentStreamCapturing": _returning(False)},
+        "torch.cuda.graphs": {
+            "_cuda_isCurrentStreamCapturing": _returning(False),
+            "_graph_pool_handle": skipping("CUDA graphs"),
+        },
         "torch.cuda.graphs.CUDAGraph": {"__new__": skipping("CUDA graphs")},
         "torch.accelerator.graphs.Graph": {"__new__": skipping("CUDA graphs")},
         "torch.cuda.memory.MemPool": {"__new__": skipping("CUDA memory pools")},
@@ -202,6 +204,7 @@ def _table() -> dict[str, dict[str, Any]]:
         "torch._subclasses.fake_tensor.FakeTensorMode": {"avoid_device_init": True},
         "torch._subclasses.fake_tensor": {"init_gpu_context": _nothing},
         "torch.autograd.profiler.profile": {"__init__": _Around(_profiling_the_cpu)},
+        "torch.autograd.profiler.emit_nvtx": {"__enter__": lambda self: self, "__exit__": _nothing},
         # NCCL.
         "torch._C._distributed_c10d": {**nccl, "+_hash_tensors": _returning(0)},  # for a log line
         "torch._C._distributed_c10d._SymmetricMemory": dict.fromkeys(

@@ -13,7 +13,7 @@ import torch
 
 from .._check import races
 from .._core.clock import clock
-from . import gpus
+from . import gpus, unsupported
 
 _CUDA = 1  # as c10::DeviceType numbers it
 _numbers = itertools.count(1)
@@ -113,9 +113,11 @@ class Stream(torch._C.Stream):
 class Event:
     """`torch.cuda.Event` and `torch.Event`."""
 
-    def __init__(self, enable_timing: bool = False, *flags: bool, **others: Any) -> None:
+    ipc_handle = from_ipc_handle = unsupported.skipping("CUDA IPC, which shares an event")
+
+    def __init__(self, *flags: Any, enable_timing: bool = False, **others: Any) -> None:
         self.device: torch.device | None = None
-        self._timed = enable_timing is True  # torch.Event takes a device first
+        self._timed = enable_timing or any(flag is True for flag in flags[:1])  # or a device
         self._follows: races.Event = {}
         self._time: float | None = None
 

@@ -7,6 +7,7 @@ import inspect
 import sys
 import unittest
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -29,6 +30,15 @@ def skipping(feature: str) -> Callable[..., NoReturn]:
         skip(feature)
 
     return refuse
+
+
+class Runtime(SimpleNamespace):
+    """`torch.cuda.cudart()`. A function that it was not given skips."""
+
+    def __getattr__(self, name: str) -> Callable[..., NoReturn]:
+        if not name.startswith("cuda"):
+            raise AttributeError(name)
+        return skipping(f"the CUDA runtime's {name}()")
 
 
 def driver_calls() -> dict[str, str]:

@@ -25,6 +25,9 @@ RACES = {
 }
 UNSUPPORTED = {
     "cuda_graph": "CUDA graphs",
+    "graph_pool": "CUDA graphs",
+    "runtime_call": "the CUDA runtime's cudaHostRegister()",
+    "shared_event": "CUDA IPC",
     "custom_kernel": "the CUDA-only kernel suite::fused",
     "cuda_only_operator": "the CUDA-only kernel aten::_fused_dropout",
     "driver_call": "torch.cuda.current_blas_handle()",

@@ -135,6 +135,40 @@ def test_ctc_loss_takes_lengths_from_the_cpu():
     assert F.ctc_loss(inputs[0].cuda(), *inputs[1:]).cpu() == F.ctc_loss(*inputs)
 
 
+def test_unpacked_lengths_are_on_the_cpu():
+    packed = nn.utils.rnn.pack_padded_sequence(torch.ones(2, 2, device=1), [2, 1])
+    padded, lengths = nn.utils.rnn.pad_packed_sequence(packed)
+    assert (padded.device, lengths.device.type, lengths.tolist()) == (CUDA[1], "cpu", [2, 1])
+
+
+def test_activations_saved_in_pinned_memory():
+    x = torch.full([2], 3.0, device=1, requires_grad=True)
+    with torch.autograd.graph.save_on_cpu(pin_memory=True):
+        loss = (x * x).sum()
+    loss.backward()
+    assert (x.grad.device, x.grad.tolist()) == (CUDA[1], [6, 6])
+
+
+def test_event_for_a_device_under_nvtx():
+    start, end = (torch.Event("cuda", enable_timing=True) for _ in range(2))
+    with torch.autograd.profiler.emit_nvtx():
+        start.record()
+        end.record()
+    end.synchronize()
+    assert start.elapsed_time(end) >= 0
+
+
+def test_a_forked_loader_cannot_use_a_gpu():
+    torch.cuda.init()
+    options = {"num_workers": 1, "multiprocessing_context": "fork"}
+    loader = torch.utils.data.DataLoader(
+        [1], collate_fn=lambda b: torch.tensor(b).cuda(), **options
+    )
+    with pytest.raises(RuntimeError, match="Cannot re-initialize CUDA in forked subprocess"):
+        list(loader)
+    assert list(torch.utils.data.DataLoader([1], pin_memory=True, **options)) == [1]
+
+
 def test_legacy_default_type():
     torch.set_default_tensor_type(torch.cuda.DoubleTensor)
     found = torch.ones(1).type()
@@ -377,6 +411,21 @@ REFUSED = {
     "ordinal": (lambda x: x.to(4), torch.AcceleratorError, "invalid device ordinal"),
     "set_device": (lambda x: torch.cuda.set_device(4), RuntimeError, "invalid device ordinal"),
     "pin": (lambda x: x.pin_memory(), RuntimeError, "cannot pin 'torch.cuda.FloatTensor'"),
+    "size_on_gpu": (lambda x: torch.arange(x.sum()) < x, RuntimeError, "cpu and cuda:0"),
+    "one_hot": (lambda x: F.one_hot(x.long()).numpy(), TypeError, "can't convert cuda:0"),
+    "new": (lambda x: x.new(2) + torch.ones(2), RuntimeError, "cuda:0 and cpu"),
+    "integers": (
+        lambda x: x.long()[None] @ x.long()[:, None],
+        RuntimeError,
+        "\"addmm_cuda\" not implemented for 'Long'",
+    ),
+    "lengths": (
+        lambda x: nn.utils.rnn.pack_padded_sequence(x[None], x.long()),
+        RuntimeError,
+        "should be a 1D CPU int64 tensor, but got 1D cuda:0 Long tensor",
+    ),
+    "cpu_grad": (lambda x: setattr(x, "grad", x.cpu()), RuntimeError, "with device type 'cpu' to"),
+    "other_grad": (lambda x: setattr(x, "grad", x.to(1)), RuntimeError, "with index '1' to"),
     "generator": (
         lambda x: x.normal_(generator=torch.Generator()),
         RuntimeError,

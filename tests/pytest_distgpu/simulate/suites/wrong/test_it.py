@@ -119,6 +119,23 @@ def test_cuda_graph(with_comms):
 
 
 @one_gpu
+def test_graph_pool():
+    torch.cuda.graph_pool_handle()
+
+
+@one_gpu
+def test_runtime_call():
+    host = torch.ones(1)
+    torch.cuda.cudart().cudaHostRegister(host.data_ptr(), host.nbytes, 0)
+    torch.cuda.cudart().cudaHostUnregister(host.data_ptr())
+
+
+@one_gpu
+def test_shared_event():
+    torch.cuda.Event(interprocess=True).ipc_handle()
+
+
+@one_gpu
 def test_custom_kernel():
     library = torch.library.Library("suite", "FRAGMENT")
     library.define("fused(Tensor x) -> Tensor")
