@@ -220,6 +220,7 @@ def _table() -> dict[str, dict[str, Any]]:
         },
         "torch.distributed.Work": {
             "wait": _Around(handles.waiting),
+            "is_completed": _Around(handles.polling),
             "get_future": _Around(handles.getting_future),
         },
         "torch._C.Future": {

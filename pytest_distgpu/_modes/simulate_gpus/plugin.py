@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Generator
 from typing import Any
 
 import pytest
@@ -39,6 +41,33 @@ def distgpu_before_conftests(config: pytest.Config) -> None:
 def distgpu_configure(coordinator: Coordinator) -> None:
     distgpu_before_conftests(coordinator.config)  # in case a conftest file loaded the plugin
     coordinator.register(_Notice(), "distgpu-simulate-gpus")
+    coordinator.register(_Threads(), "distgpu-simulate-gpus-threads")
+
+
+class _Threads:
+    """A race or a skip that ends one of a test's threads decides the test. pytest only warns."""
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self) -> Generator[None, None, None]:
+        __tracebackhide__ = True
+        from ..._simulate.accesses import StreamRace
+
+        caught: list[BaseException] = []
+        outer = threading.excepthook
+
+        def catch(ended: threading.ExceptHookArgs) -> None:
+            if isinstance(ended.exc_value, StreamRace | pytest.skip.Exception):
+                caught.append(ended.exc_value)
+            else:
+                outer(ended)
+
+        threading.excepthook = catch
+        try:
+            return (yield)
+        finally:
+            threading.excepthook = outer
+            if caught:  # also the likely cause, if the test has failed
+                raise min(caught, key=lambda error: not isinstance(error, StreamRace))
 
 
 class _Notice:

@@ -154,6 +154,18 @@ def waiting(plain: Callable[..., Any]) -> Callable[..., Any]:
     return wait
 
 
+def polling(plain: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    """`Work.is_completed`. A host that has seen a call end is ordered after it."""
+
+    def is_completed(handle: Any) -> bool:
+        completed = plain(handle)
+        if completed and (call := _calls.get(handle)):
+            streams.host_waits(call.follows)
+        return completed
+
+    return is_completed
+
+
 def getting_future(plain: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """`Work.get_future`. NCCL's futures are complete at once, so callbacks run in their order."""
 

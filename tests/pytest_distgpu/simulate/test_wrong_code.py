@@ -21,10 +21,12 @@ RACES = {
     "event_recorded_too_early": "may still be writing",
     "download_is_not_awaited": "the host reads a tensor",
     "pinned_buffer_is_refilled": "the host writes a tensor",
+    "other_thread": "writes a tensor (float32 [4]) that the default stream of cuda:0 may",
     "collective_on_a_side_stream": "writes it in all_reduce",
 }
 UNSUPPORTED = {
     "cuda_graph": "CUDA graphs",
+    "graph_in_a_thread": "CUDA graphs",
     "graph_pool": "CUDA graphs",
     "runtime_call": "the CUDA runtime's cudaHostRegister()",
     "shared_event": "CUDA IPC",

@@ -207,3 +207,13 @@ def test_refused_at_the_call(with_comms):
         dist.irecv(x)
     with pytest.raises(RuntimeError, match="sparse"):
         dist.all_reduce(x.to_sparse())
+
+
+@pytest.mark.world_size(2, backend="nccl")
+def test_polling_orders_the_host(with_comms):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x = torch.ones(1, device=with_comms.device)
+        handle = dist.all_reduce(x, async_op=True)
+    while not handle.is_completed():
+        pass
+    assert x.item() == 2

@@ -1,6 +1,7 @@
 """Programs that fail, hang or race on GPUs, and those that cannot be simulated."""
 
 import contextlib
+import threading
 
 import pytest
 import torch
@@ -116,6 +117,23 @@ def test_collective_on_a_side_stream(with_comms):
 def test_cuda_graph(with_comms):
     with contextlib.suppress(Exception):
         torch.cuda.CUDAGraph()
+
+
+@one_gpu
+def test_other_thread():
+    def add():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            x.add_(1)  # line: second other_thread
+
+    x = torch.ones(4, device="cuda")  # line: first other_thread
+    (thread := threading.Thread(target=add)).start()
+    thread.join()
+
+
+@one_gpu
+def test_graph_in_a_thread():
+    (thread := threading.Thread(target=torch.cuda.CUDAGraph)).start()
+    thread.join()
 
 
 @one_gpu
