@@ -1,7 +1,7 @@
 """`autocast("cuda")`, by CUDA's rules: the CPU's own keep other operators in float32.
 
 torch's kernels for these rules pass over CPU tensors, so ours take their place. Which operator
-follows which rule is read from a header in torch's wheel.
+follows which rule is read from one of torch's headers.
 """
 
 from __future__ import annotations
@@ -19,7 +19,11 @@ from . import memory, unsupported
 from .gpus import CPU
 
 _KEY = torch._C.DispatchKey.AutocastCUDA
-_HEADER = Path(torch.__file__).parent / "include" / "ATen" / "autocast_mode.h"
+# A wheel has its headers inside the package, and conda at the top of the environment.
+_HEADERS = [
+    Path(torch.__file__).parent / top / "include/ATen/autocast_mode.h"
+    for top in (".", "../../../..")
+]
 _RULES = ("LOWER_PRECISION_FP", "FP32", "FP32_SET_OPT_DTYPE", "PROMOTE")
 
 
@@ -38,9 +42,10 @@ def on_enabling(plain: Callable[..., None], register: Callable[[], None]) -> Cal
 
 
 def kernels() -> Iterator[tuple[str, Callable[..., Any]]]:
-    if not _HEADER.exists():
+    found = [header for header in _HEADERS if header.exists()]
+    if not found:
         unsupported.skip("autocast with a torch that is installed without its headers")
-    text = _HEADER.read_text("utf-8").replace("\\\n", "")
+    text = found[0].read_text("utf-8").replace("\\\n", "")
     for rule in _RULES:
         listed = re.findall(rf"#define AT_FORALL_{rule}\(_\)(.*)", text)[0]
         for name, overload in re.findall(r"_\((\w+)(?:, (\w+))?\)", listed):

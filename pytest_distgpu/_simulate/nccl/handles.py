@@ -5,6 +5,7 @@ Unlike on a GPU, a wait blocks the host. It still orders only the current stream
 
 from __future__ import annotations
 
+import copy
 import threading
 import weakref
 from collections.abc import Callable
@@ -82,7 +83,7 @@ class Call:
 
     def _value(self, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
         if self._error:
-            raise self._error
+            raise copy.copy(self._error)  # raising the error itself adds us to its traceback
         return outputs
 
 
