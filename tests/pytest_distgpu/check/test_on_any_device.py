@@ -6,6 +6,8 @@ import torch.distributed as dist
 
 from pytest_distgpu import RankFailure, record_collectives, run
 
+pytestmark = pytest.mark.distgpu  # for `-m`: a test that calls run() does not get it from us
+
 
 def failure(body):
     with pytest.raises(RankFailure) as raised:
