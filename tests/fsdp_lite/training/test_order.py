@@ -49,7 +49,7 @@ def strays_after_some_steps(comms, stray):
     model = branches()
     for _ in range(3):
         model("left").sum().backward()
-    stray(model) if comms.rank == 0 else model("left")
+    stray(model) if comms.rank == 0 else model("left").sum().backward()
 
 
 @pytest.mark.parametrize(
@@ -62,8 +62,9 @@ def strays_after_some_steps(comms, stray):
     ids=["unit", "state_dict", "clip"],
 )
 def test_a_rank_that_strays_while_the_others_go_on(stray, message):
-    with pytest.raises(RankFailure, match=message):
-        run(strays_after_some_steps, world_size=2, args=(stray,), device="cpu")
+    with pytest.raises(RankFailure) as raised:
+        run(strays_after_some_steps, world_size=2, args=(stray,), device="cpu", timeout=30)
+    raised.match(rf"^rank 0: RuntimeError: .*{message}")  # a traceback shows `message` in any case
 
 
 def test_a_rank_that_waits_long_says_for_what_and_goes_on(with_comms, monkeypatch, tmp_path):

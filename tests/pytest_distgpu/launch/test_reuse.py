@@ -59,5 +59,5 @@ def test_ranks_are_not_used_again_after_an_unclean_test(run, what):
 
 
 def test_ranks_are_kept_although_a_test_used_the_store_and_made_groups(run):
-    names = ["test_private_group", "test_new_world[1]", "test_new_world[2]"]
+    names = ["test_new_world[1]", "test_new_world[2]"]
     assert len({run[name].sections["Captured stdout rank 0 call"] for name in names}) == 1

@@ -48,16 +48,18 @@ def test_a_step_that_hangs_in_the_template_is_ended_and_located(tmp_path):
 
     def load(file, limit):
         step = ImportFile(str(file), file.stem, "")
-        return template.prepare(Prepare(step, environment.current(), False, False, limit))
+        request = Prepare(step, environment.current(), False, "ignore", {}, 0, limit)
+        template.channel.send(request)
+        return template.await_step(request)
 
-    template = Template.fresh(spawn=False)
+    template = Template.fresh(hash_seed=1)
     try:
         assert load(quick, 120).hazard is None  # it has started
         prepared = load(hangs, 0.5)
     finally:
         template.close()
     assert prepared.spoiled
-    assert prepared.hazard.endswith(f"took more than 0.5 s at {hangs}:2")
+    assert prepared.hazard.text.endswith(f"took more than 0.5 s at {hangs}:2")
 
 
 @pytest.mark.world_size(1, device="cpu")  # so that the threads end with the test

@@ -56,10 +56,10 @@ def test_the_pool_has_what_every_machine_has():
 def test_three_nodes_with_made_up_gpus(make_suite, run_nodes):
     """Only the count is made up: leases, ranks and groups are real. Node 0 has none."""
     conftest = """
-        import os, torch
-        NODE = int(os.environ["NODE"])
-        os.environ["CUDA_VISIBLE_DEVICES"] = ["", "0", "1,2"][NODE]
-        torch.cuda.device_count = lambda: NODE
+        import os
+        from pytest_distgpu._launch.devices import choice, inventory
+        tokens = [[], ["0"], ["1", "2"]][int(os.environ["NODE"])]
+        inventory.take = lambda: choice.Inventory(tuple(choice.Gpu(t, t) for t in tokens))
     """
     tests = """
         import json, os, pytest, torch.distributed as dist

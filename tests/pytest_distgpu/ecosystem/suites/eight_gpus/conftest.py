@@ -1,5 +1,6 @@
 """Only the count is made up. Leases, workers and ranks are real, and no test touches a device."""
 
-import torch
+from pytest_distgpu._launch.devices import choice, inventory
 
-torch.cuda.device_count = lambda: 8
+GPUS = tuple(choice.Gpu(str(index), str(index)) for index in range(8))
+inventory.take = lambda: choice.Inventory(GPUS)
