@@ -152,9 +152,9 @@ class RankReads:
             self._on_read(read)
 
 
-def being_imported() -> list[str]:
+def being_imported(among: Iterable[str] = sys.modules) -> list[str]:
     """The modules whose import has begun and not ended."""
-    specs = ((name, _attributes(module).get("__spec__")) for name, module in [*sys.modules.items()])
+    specs = ((name, _attributes(sys.modules.get(name)).get("__spec__")) for name in [*among])
     return [name for name, spec in specs if getattr(spec, "_initializing", False)]
 
 

@@ -124,6 +124,8 @@ class Boot:
 
     def run(self) -> None:
         global current
+        from . import item_job  # noqa: F401  (else each rank of this template would import it)
+
         os.chdir(self.directory)
         with _quietly():
             plugins = [*self.plugins, types.ModuleType(SECOND_SESSION)]

@@ -30,6 +30,7 @@ from . import (
     debugger,
     errors,
     exits,
+    function_jobs,  # noqa: F401  (else each rank of a fresh template would import it)
     group,
     loading,
     steps,
@@ -174,9 +175,9 @@ def _last_words() -> Covered | None:
 def _tell_imports(rank: Rank) -> None:
     """Sends the installed modules that the job has imported, for the template to learn."""
     if _modules_at_start and len(sys.modules) > _modules_at_start:
+        new = [n for n in list(sys.modules)[_modules_at_start:] if environment.is_installed(n)]
         # A package that it is stuck in would hang the template too.
-        unfinished = {name.partition(".")[0] for name in environment.being_imported()}
-        new = filter(environment.is_installed, list(sys.modules)[_modules_at_start:])
+        unfinished = {name.partition(".")[0] for name in environment.being_imported(new)}
         rank.send(Imported(tuple(n for n in new if n.partition(".")[0] not in unfinished)))
 
 

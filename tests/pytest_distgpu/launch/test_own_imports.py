@@ -1,0 +1,27 @@
+"""A rank finds the harness's own code imported: compiling it would double a test's time."""
+
+from pytest_distgpu import run
+
+SUITE = """
+    import os, sys, pytest
+
+    os.register_at_fork(after_in_child=lambda: globals().update(INHERITED=set(sys.modules)))
+
+    @pytest.mark.world_size(1)
+    def test_it(with_comms):
+        assert not [name for name in sys.modules.keys() - INHERITED if "distgpu" in name]
+"""
+
+
+def test_a_marked_test_on_the_fresh_route(make_suite):
+    make_suite(SUITE).run("--distgpu-start=fresh").assert_all_passed(1)
+
+
+def test_run():
+    def imported(comms):
+        import sys
+
+        start = sys.modules["pytest_distgpu._rank.main"]._modules_at_start
+        return [name for name in list(sys.modules)[start:] if "distgpu" in name]
+
+    assert run(imported, world_size=1, device="cpu") == [[]]
