@@ -272,6 +272,7 @@ def test_bad_input_raises_on_every_rank_before_any_collective(with_comms):
     assert not records
 
 
+@pytest.mark.world_size(2, device="cpu")  # CUDA has no integer matrix products
 def test_integer_products_with_an_empty_inner_shard(with_comms):
     def function(z, x, y):
         return (
