@@ -8,6 +8,7 @@ from pathlib import Path
 from torch import nn
 from torch.optim import Optimizer
 
+from .._training.stamps import adopt_state
 from .ranks import Ranks
 
 
@@ -22,7 +23,9 @@ def save_checkpoint(
     from .save import save  # DCP takes most of a second to import
 
     ranks = Ranks(model)
-    save(ranks, ranks.together(lambda: _checked(path, model, optimizer)), model, optimizer)
+    checked = ranks.together(lambda: _checked(path, model, optimizer))
+    ranks.together(lambda: adopt_state(optimizer) if optimizer else None)
+    save(ranks, checked, model, optimizer)
 
 
 def load_checkpoint(

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from .._training.guards import plain, unguarded
-from .._training.optimizers import SCALARS, STAMP, adopt_state
+from .._training.guards import plain
+from .._training.stamps import SCALARS, STAMP
 from .model_state import ModelState
 from .pieces import Key, Piece
 from .reader import Reader
@@ -43,8 +43,6 @@ def _group_names(model: ModelState, optimizer: Optimizer) -> list[list[str]]:
 def contents(model: ModelState, optimizer: Optimizer) -> tuple[dict[Key, Any], dict[Key, str]]:
     """What this rank holds, and the text of those values that no rank may disagree on."""
     groups = _group_names(model, optimizer)
-    with unguarded():
-        adopt_state(optimizer)
     packed = optimizer.state_dict()
     found: dict[Key, Any] = {}
     common: dict[Key, str] = {}

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import bisect
 import functools
+import itertools
 import math
 import weakref
 from collections.abc import Sequence
@@ -43,9 +44,8 @@ class Place:
     shape: torch.Size
     strides: tuple[int, ...]
     offset: int  # in the flat
-    local: int  # where its shard starts in the chunk
+    local: tuple[int, int]  # where its shard starts and ends in the chunk
     start: int  # of the shard, in the flattened parameter
-    shard_shape: tuple[int, ...]  # its elements along the first of the parameter's dimensions
 
     def within(self, buffer: torch.Tensor) -> torch.Tensor:
         return buffer.as_strided(self.shape, self.strides, self.offset)
@@ -80,6 +80,8 @@ class Flat:
         self.compute_dtype = low.param_dtype or dtype
         self.reduce_dtype = low.reduce_dtype or self.compute_dtype
         self.chunk_size, self.places = _lay_out(parameters, groups, device)
+        edges = [0, *(edge for place in self.places for edge in place.local), self.chunk_size]
+        self._local_sizes = [end - start for start, end in itertools.pairwise(edges)]
         self.cuts = [_cut_of(place, self.chunk_size, groups) for place in self.places]
         self._gradient_tags = [Tag(cut, Role.GRADIENT) for cut in self.cuts]
         self._offsets = [place.offset for place in self.places]
@@ -108,11 +110,7 @@ class Flat:
     def split(self, chunk: torch.Tensor) -> Sequence[torch.Tensor]:
         """The shards in a chunk, as views."""
         if self.sharded:
-            base = int(chunk.storage_offset())
-            return [
-                chunk.as_strided(p.shard_shape, (1,) * len(p.shard_shape), base + p.local)
-                for p in self.places
-            ]
+            return chunk.split_with_sizes(self._local_sizes)[1::2]
         return [place.within(chunk) for place in self.places]
 
     def set_grad(self, index: int, shard: torch.Tensor) -> None:
@@ -136,8 +134,8 @@ class Flat:
         """This rank's part of a tensor that has the full shape of a parameter."""
         if not self.sharded:
             return full
-        place = self.places[index]
-        return full.reshape(-1).narrow(0, place.start, place.shard_shape[0]).view(place.shard_shape)
+        start = self.places[index].start
+        return full.reshape(-1)[start : start + self._shards[index].numel()]
 
     def index_at(self, offset: int) -> int:
         return max(bisect.bisect_right(self._offsets, offset) - 1, 0)
@@ -232,8 +230,7 @@ def _lay_out(
         first, last = (min(max(edge - low, 0), size) for edge in (offset, offset + numel))
         strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
         start = min(max(low - offset, 0), numel)
-        shard_shape = (last - first, *[1] * (len(shape) - 1))
-        places.append(Place(shape, strides, offset, first, start, shard_shape))
+        places.append(Place(shape, strides, offset, (first, last), start))
     return size, places
 
 

@@ -34,6 +34,8 @@ class FullyShardedDataParallel(nn.Module):
         param_init_fn: Called with each module that has tensors on the meta device, once they have
             storage, to set them. By default, the module's `reset_parameters()`.
         device_id: Where parameters and buffers are moved, one unit at a time.
+        strict_shards: Raises an error, not a warning, for an operation outside forward that may
+            take a shard for the whole tensor, such as `p[0]` or `p.grad.topk(k)`.
     """
 
     _unit: forward.Unit
@@ -49,6 +51,7 @@ class FullyShardedDataParallel(nn.Module):
         mixed_precision: MixedPrecision | None = None,
         param_init_fn: InitFunction | None = None,
         device_id: torch.device | str | int | None = None,
+        strict_shards: bool = False,
     ) -> None:
         engine.require_visible_hooks()
         checks.require_module(module)
@@ -75,6 +78,10 @@ class FullyShardedDataParallel(nn.Module):
         plan.replace_units(wrap)
         self._adopt(module, units[module], precision)
         self._name_flats()
+        if strict_shards:
+            for flat in flats_of(self.modules()):
+                for cut in flat.cuts:
+                    cut.strict = True
 
     def _adopt(self, module: nn.Module, unit: forward.Unit, precision: MixedPrecision) -> None:
         nn.Module.__init__(self)

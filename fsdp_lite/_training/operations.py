@@ -17,12 +17,15 @@ class Kind(enum.Enum):
     SHAPE = enum.auto()
     ELEMENTWISE = enum.auto()
     RANDOM_FILL = enum.auto()
-    REDUCTION = enum.auto()
+    SUM = enum.auto()  # reduces to a number that the other ranks' elements would add to
+    PRODUCT = enum.auto()  # of matrices, or a sum if its operands are taken as vectors
+    EXTREME = enum.auto()  # reduces to one of the elements
     RESHAPE = enum.auto()
     FLATTENING = enum.auto()  # takes a shard as the run of elements that it is
     INDEX = enum.auto()
-    COLLECTIVE = enum.auto()
-    OTHER = enum.auto()  # refused if it makes or changes a tensor
+    WHOLE = enum.auto()  # runs on a flat shard, but has no use there
+    EXCHANGE = enum.auto()  # a function of torch.distributed
+    OTHER = enum.auto()  # ambiguous if it makes or changes a tensor
 
 
 class Operation(NamedTuple):
@@ -49,14 +52,16 @@ _NAMES = {
         truediv floordiv mod and or xor invert lshift rshift pos
         fused_adam fused_adamw fused_adagrad fused_sgd
         amp_foreach_non_finite_check_and_unscale""",
-    Kind.REDUCTION: """sum nansum mean nanmean prod norm linalg_norm linalg_vector_norm powsum dist
-        max min amax amin aminmax any all count_nonzero std var std_mean var_mean median
-        logsumexp equal allclose mse_loss l1_loss""",
+    Kind.SUM: """sum nansum mean nanmean prod norm linalg_norm linalg_vector_norm powsum dist
+        count_nonzero std var std_mean var_mean logsumexp mse_loss l1_loss dot vdot
+        linalg_vecdot cosine_similarity""",
+    Kind.PRODUCT: "matmul inner einsum tensordot linear",
+    Kind.EXTREME: "max min amax amin aminmax any all median",
     Kind.RESHAPE: "view view_as reshape reshape_as flatten ravel expand_as",
-    Kind.FLATTENING: """cat concat concatenate stack hstack pad dot vdot tolist numpy array histc
-        masked_select view_as_real flatten_dense_tensors""",
+    Kind.FLATTENING: """cat concat concatenate stack hstack pad histc masked_select view_as_real
+        flatten_dense_tensors""",
     Kind.INDEX: "getitem setitem",
-    Kind.COLLECTIVE: "all_reduce broadcast",
+    Kind.WHOLE: "t T H transpose swapaxes swapdims permute normalize softmax log_softmax",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 _RANDOM_FILLS = {"bernoulli", "normal", "uniform", "random", "exponential", "log_normal", "cauchy"}
@@ -78,9 +83,12 @@ def classify(func: Callable[..., Any]) -> Operation:
         name = spelling.strip("_").removeprefix("foreach_").removeprefix("special_")
     if spelling.startswith("__") and name in _IN_PLACE | _REFLECTED:
         writes, name = name in _IN_PLACE, name[1:]
-    kind = _KINDS.get(name, Kind.ELEMENTWISE if _is_pointwise(name) else Kind.OTHER)
-    if writes and name in _RANDOM_FILLS:
+    if getattr(func, "__module__", None) == "torch.distributed.distributed_c10d":
+        kind = Kind.EXCHANGE
+    elif writes and name in _RANDOM_FILLS:
         kind = Kind.RANDOM_FILL
+    else:
+        kind = _KINDS.get(name, Kind.ELEMENTWISE if _is_pointwise(name) else Kind.OTHER)
     return Operation(name, kind, writes, "_foreach_" in spelling or "_fused_" in spelling)
 
 

@@ -1,6 +1,8 @@
 """Optimizers step on shards only where that gives the plain result, and with their own state."""
 
 import copy
+import functools
+import math
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from fsdp_lite import FSDP, load_checkpoint, save_checkpoint
-from fsdp_lite._training.optimizers import needs_whole_tensors
+from fsdp_lite._training.optimizers import Need, named_need
 
 
 def layer():
@@ -16,15 +18,16 @@ def layer():
 
 
 @pytest.mark.parametrize(
-    "name", ["FusedLAMB", "Lamb8bit", "AdaFactor", "MuonWithAuxAdam", "DistributedShampoo"]
+    ("need", "names"),
+    [
+        (Need.WHOLE_TENSORS, ["Lamb", "AdaFactor", "MuonWithAuxAdam", "DistributedShampoo"]),
+        (Need.NORMS, ["FusedLAMB", "Lamb8bit", "ShardedLars"]),
+        (Need.NOTHING, ["LambdaSGD", "ScalarSGD", "FusedAdam"]),
+    ],
 )
-def test_names_of_optimizers_that_need_whole_tensors(name):
-    assert needs_whole_tensors(type("Mine", (type(name, (), {}),), {}))
-
-
-@pytest.mark.parametrize("name", ["LambdaSGD", "ScalarSGD", "FusedAdam"])
-def test_names_that_only_resemble_them(name):
-    assert not needs_whole_tensors(type(name, (), {}))
+def test_what_the_name_of_a_base_class_says(need, names):
+    subclasses = (type("Mine", (type(name, (), {}),), {}) for name in names)
+    assert {named_need(subclass()) for subclass in subclasses} == {need}
 
 
 class Scaled(torch.optim.Optimizer):
@@ -44,6 +47,21 @@ class FusedLAMB(Scaled):
     pass
 
 
+class FusedLARS(torch.optim.SGD):
+    """Takes its norms after the step of its base, which runs the step hooks too."""
+
+    def __init__(self, parameters, factor):
+        torch.optim.SGD([torch.zeros(1)])  # torch adds the hooks to a class with its first instance
+        super().__init__(parameters, lr=0.1)
+        self.factor = factor
+
+    @torch.no_grad()
+    def step(self):
+        super().step()
+        for parameter in self.param_groups[0]["params"]:
+            parameter.div_(self.factor(parameter))
+
+
 def summed(value):
     dist.all_reduce(value)
     return value
@@ -53,10 +71,11 @@ def summed(value):
     ("kind", "factor", "message"),
     [
         (FusedLAMB, lambda p: 1, "FusedLAMB needs whole parameters"),
+        (FusedLARS, lambda p: 2, "FusedLARS needs whole parameters"),
         (Scaled, lambda p: p.norm(), "reduction of this rank's shard of 'weight'"),
         (Scaled, lambda p: min(1 / p.norm().item(), 10), "reduction of this rank's shard"),
     ],
-    ids=["by_name", "by_its_norm", "by_its_norm_as_a_number"],
+    ids=["by_name", "around_its_base", "by_its_norm", "by_its_norm_as_a_number"],
 )
 def test_an_optimizer_that_needs_whole_tensors_is_refused(twins, kind, factor, message):
     pair = twins(layer, FSDP)
@@ -71,12 +90,14 @@ def test_an_optimizer_that_all_reduces_its_sums(twins):
     for kind, factor in [
         (Scaled, lambda p: summed(p.square().sum())),
         (Scaled, lambda p: summed(p.new_tensor(p.square().sum().item())).item()),
+        (FusedLAMB, lambda p: summed(p.square().sum())),
+        (FusedLARS, lambda p: summed(p.square().sum())),
         (
-            type("ShardedLAMB", (Scaled,), {"supports_flat_params": True}),
+            type("Lamb", (Scaled,), {"supports_flat_params": True}),
             lambda p: summed(p.square().sum()),
         ),
     ]:
-        whole = Scaled(pair.plain.parameters(), lambda p: p.square().sum())
+        whole = kind(pair.plain.parameters(), lambda p: p.square().sum())
         pair.optimizers = [whole, kind(pair.wrapped.parameters(), factor)]
         pair.train()
 
@@ -101,8 +122,18 @@ def test_local_sums_that_a_step_only_records(twins, caplog):
     assert "Recording reads a sum or norm of this rank's shard of 'weight'" in caplog.text
 
 
+def test_strict_shards_refuses_a_norm_that_a_step_reads_as_a_float(twins):
+    pair = twins(layer, functools.partial(FSDP, strict_shards=True))
+    pair.both()
+    optimizer = Scaled(pair.wrapped.parameters(), lambda p: math.sqrt(p.detach().square().sum()))
+    with pytest.raises(RuntimeError, match=r"Scaled reads a sum or norm.*NO_SHARD"):
+        optimizer.step()
+    assert pair.wrapped.weight.detach().norm().item() > 0  # outside a step, it is only a number
+    pair.assert_same_state()
+
+
 def test_torchs_elementwise_optimizers_pass_the_checks_in_a_subclass(twins):
-    pair = twins(lambda: nn.Linear(6, 3), FSDP)
+    pair = twins(lambda: nn.Linear(6, 3), functools.partial(FSDP, strict_shards=True))
     names = ["SGD", "AdamW", "Adagrad", "Adadelta", "Adamax", "ASGD", "NAdam", "RMSprop", "Rprop"]
     for name, options in [
         *((name, {"foreach": foreach}) for name in names for foreach in (False, True)),
@@ -123,7 +154,7 @@ def test_shards_are_guarded_again_after_a_step_that_raised(twins):
         pair.optimizers[1].step()
     pair.both()
     with pytest.raises(RuntimeError, match="summon_full_params"):
-        pair.wrapped.weight.t()
+        pair.wrapped.weight[0, 0]
 
 
 @pytest.fixture
@@ -147,7 +178,7 @@ def test_the_state_of_one_rank_is_refused_on_all(with_comms, trained, tmp_path):
     trained.both()
     with pytest.raises(RuntimeError, match=r"optimizer state that was loaded.*save_checkpoint"):
         trained.optimizers[1].step()
-    with pytest.raises(RuntimeError, match=r"is for shard 0 of 2.*holds shard 1 of 2"):
+    with pytest.raises(RuntimeError, match=r"optimizer state that was loaded"):
         save_checkpoint(tmp_path / "checkpoint", trained.wrapped, trained.optimizers[1])
     trained.assert_same_state()
 
@@ -166,13 +197,35 @@ def test_each_rank_resumes_from_its_own_state(with_comms, trained, tmp_path):
     trained.train()
 
 
-def test_own_state_in_one_dimension_as_earlier_releases_saved_it(trained):
+def test_swapped_states_are_refused(with_comms, trained, tmp_path):
+    torch.save(trained.optimizers[1].state_dict(), tmp_path / str(with_comms.rank))
+    dist.barrier()
+    resume(trained, torch.load(tmp_path / str(1 - with_comms.rank)))
+    message = f"is for shard {1 - with_comms.rank} of 2.*holds shard {with_comms.rank} of 2"
+    with pytest.raises(RuntimeError, match=message):
+        trained.optimizers[1].step()
+
+
+def test_own_state_under_the_groups_of_rank_0(with_comms, trained, tmp_path, caplog):
+    own = trained.optimizers[1].state_dict()
+    if with_comms.rank == 0:
+        torch.save(own["param_groups"], tmp_path / "groups")
+    dist.barrier()
+    resume(trained, {"state": own["state"], "param_groups": torch.load(tmp_path / "groups")})
+    trained.train()
+    assert "has changed since it was saved" in caplog.text
+
+
+def test_state_without_a_stamp_loads_if_it_fits(trained):
     state = copy.deepcopy(trained.optimizers[1].state_dict())
     del state["param_groups"][0]["fsdp_lite_shards"]
-    for field in ("exp_avg", "exp_avg_sq"):
-        state["state"][0][field] = state["state"][0][field].flatten()
     resume(trained, state)
     trained.train()
+    state["state"][0]["exp_avg"] = state["state"][0]["exp_avg"][:5]
+    resume(trained, state)
+    message = f"has 5 elements, but .* has {trained.wrapped.weight.numel()}.*save_checkpoint"
+    with pytest.raises(RuntimeError, match=message):
+        trained.optimizers[1].step()
 
 
 def test_the_state_of_whole_parameters_is_cut_to_shards(trained):

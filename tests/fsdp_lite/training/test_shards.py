@@ -1,11 +1,13 @@
-"""Outside forward, an operation on a shard gives the plain result or names the way out."""
+"""Outside forward, an operation on a shard gives the plain result, or says that it may not."""
 
 import copy
+import functools
 import io
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 
 from fsdp_lite import FSDP, full_state_dict
@@ -23,11 +25,21 @@ def each(**named):
         yield case
 
 
-def test_a_shard_has_the_dimensions_of_its_parameter(with_comms):
+def test_a_flat_shard_reports_the_dimensions_of_its_parameter(with_comms):
     plain = nn.ParameterList(torch.ones(shape) for shape in [(), (3,), (3, 2), (1, 2, 3, 2)])
     shards = list(FSDP(copy.deepcopy(plain)).parameters())
     assert [(p.ndim, p.dim(), p.data.ndim) for p in shards] == [(n, n, n) for n in (0, 1, 2, 4)]
-    assert [len(p.shape) for p in shards[1:]] == [1, 2, 4]
+    assert [len(p.shape) for p in shards] == [0, 1, 2, 4]
+    with torch.device("cpu"):  # torch's code then stands between the caller and the shard
+        assert shards[2].ndim == 2
+    for shard in shards:
+        count = shard.numel()
+        assert shard.shape == torch.zeros(shard.shape).shape == (count,)
+        assert (shard.shape.numel(), len([*shard]), [*reversed(shard.shape)]) == (
+            count,
+            count,
+            [count],
+        )
     assert all(isinstance(p, nn.Parameter) and isinstance(p.shape, torch.Size) for p in shards)
 
 
@@ -50,30 +62,104 @@ def test_what_needs_the_whole_tensor_is_refused_and_changes_nothing(twins):
         product=lambda w, b: w.data.add_(w @ w),
         product_of_copies=lambda w, b: w.add_(w.detach().float().clone() @ (2 * w).float()),
         product_of_two_parameters=lambda w, b: w @ b,
-        transpose=lambda w, b: w.T,
+        transpose=lambda w, b: w.copy_(w.t()),
         linear=lambda w, b: nn.functional.linear(torch.ones(6), w),
-        row=lambda w, b: w.data[0].zero_(),
-        slice_of_a_bias=lambda w, b: b.data.__setitem__(slice(0, 2), 1),
-        row_of_a_gradient=lambda w, b: w.grad.__setitem__(0, 0),
+        column=lambda w, b: w.data[:, 0].zero_(),
         norm_of_rows=lambda w, b: w.norm(dim=1),
-        softmax=lambda w, b: b.softmax(0),
+        normalized_rows=lambda w, b: w.copy_(nn.functional.normalize(w, dim=-1)),
+        softmax=lambda w, b: setattr(b, "data", b.softmax(0)),
         diagonal=lambda w, b: w.fill_diagonal_(1),
         whole_operand=lambda w, b: w.copy_(torch.ones(6, 6)),
         whole_target=lambda w, b: torch.ones(6, 6).copy_(w),
         broadcast_bias=lambda w, b: w.add_(b),
-        reshape=lambda w, b: w.view(4, 9),
+        reshape=lambda w, b: w.view(5, 7),
         fan_in=lambda w, b: w.shape[1],
         xavier=lambda w, b: nn.init.xavier_uniform_(w),
-        orthogonal=lambda w, b: nn.init.orthogonal_(w if w.numel() else w.T),
-        random_fill=lambda w, b: nn.init.normal_(w),
+        orthogonal=lambda w, b: nn.init.orthogonal_(w),
+        identity=lambda w, b: nn.init.eye_(w),
         own_norm=lambda w, b: w.div_(w.norm() + 1),
         own_mean=lambda w, b: w.grad.sub_(w.grad.mean()),
         flattened_norm=lambda w, b: w.div_(w.flatten().square().sum().sqrt()),
         batched_norm=lambda w, b: torch._foreach_div_([w], torch._foreach_norm([w])),
+        through_a_view=lambda w, b: w.data.view(-1).div_(w.norm()),
+        through_out=lambda w, b: torch.div(w, w.norm(), out=w),
+        through_a_copy=lambda w, b: w.sub_(w.clone().div_(w.norm()).neg()),
+        through_a_plain_buffer=lambda w, b: w.copy_(w.new_zeros(w.shape).add_(w / w.norm())),
+        as_the_gradient=lambda w, b: setattr(w, "grad", w.grad / w.grad.square().sum()),
     ):
         with pytest.raises(RuntimeError, match=r"shard.*summon_full_params"), torch.no_grad():
             misuse(pair.wrapped[0].weight, pair.wrapped[0].bias)
     pair.step()
+
+
+AMBIGUOUS = {
+    "slice": lambda p: p[:2],
+    "element": lambda p: p.data.__setitem__(0, 7),
+    "iteration": lambda p: torch.stack(list(p)),
+    "split": lambda p: p.split(4)[1],
+    "squeeze": lambda p: p.squeeze(),
+    "blocks": lambda p: p.view(-1, 2).amax(1),
+    "topk": lambda p: p.abs().topk(2).indices,
+    "sort": lambda p: p.copy_(p.sort().values),
+    "nonzero": lambda p: p.nonzero(),
+    "last_size": lambda p: torch.tensor(p.shape[-1]),
+    "random_fill": nn.init.normal_,
+    "transpose": lambda p: p.t(),
+    "square_product": lambda p: p @ p,
+    "projection": lambda p: torch.ones(3, p.numel()) @ p,
+    "local_variance": lambda p: (p - p.mean()).square().sum(),
+    "quantised": lambda p: p.copy_((p / p.abs().max() * 127).round()),
+    "zero_on_overflow": lambda p: p.mul_(p.isfinite().all()),
+}
+
+
+def square_shard(**options):
+    return FSDP(nn.Linear(6, 6, bias=False), **options).requires_grad_(False).weight
+
+
+def test_an_ambiguous_use_acts_on_the_flat_shard_and_warns_once(with_comms, caplog):
+    for use in each(**AMBIGUOUS):
+        shard = square_shard()
+        flat = torch.tensor(shard.tolist())
+        caplog.clear()
+        for _ in range(2):
+            found = []
+            for tensor in (shard, flat):
+                torch.manual_seed(0)
+                result = use(tensor)
+                found.append((result if result is None else result.tolist(), tensor.tolist()))
+            assert found[0] == found[1]
+        [warning] = caplog.messages
+        assert warning.startswith(f"{__file__}:")
+        assert all(word in warning for word in ("'weight'", "summon_full_params", "strict_shards"))
+
+
+def test_strict_shards_refuses_an_ambiguous_use_and_changes_nothing(with_comms):
+    shard = square_shard(strict_shards=True)
+    before = shard.tolist()
+    for use in each(**AMBIGUOUS):
+        with pytest.raises(RuntimeError, match=r"shard of 'weight'.*summon_full_params"):
+            use(shard)
+    assert shard.tolist() == before
+
+
+def test_strict_shards_covers_the_wrappers_inside(with_comms):
+    model = FSDP(nn.Sequential(FSDP(nn.Linear(6, 6))), strict_shards=True)
+    with pytest.raises(RuntimeError, match=r"indexing sees only .* shard of '0\.weight'"):
+        model[0].weight[0]
+
+
+def test_an_error_on_a_shard_can_be_caught_as_torch_raises_it(with_comms):
+    shard = square_shard()
+    for use in each(index=lambda: shard[100], size=lambda: shard.shape[1]):
+        with pytest.raises(IndexError, match="summon_full_params"):
+            use()
+
+
+def test_a_product_of_matrices_that_are_cut_alike_is_refused(with_comms):
+    model = FSDP(nn.Sequential(*(FSDP(nn.Linear(6, 6, bias=False)) for _ in range(2))))
+    with pytest.raises(RuntimeError, match=r"product with '1\.weight' needs the whole"):
+        model[0].weight @ model[1].weight
 
 
 def test_a_collective_that_would_mix_shards_is_refused(twins):
@@ -90,6 +176,17 @@ def total(value):
     return value
 
 
+def total_by_messages(value):
+    if type(value) is torch.Tensor:
+        return value
+    others = {rank: torch.empty_like(value) for rank in range(3) if rank != dist.get_rank()}
+    kinds = [(dist.isend, value, rank) for rank in others]
+    kinds += [(dist.irecv, other, rank) for rank, other in others.items()]
+    for work in dist.batch_isend_irecv([dist.P2POp(*kind) for kind in kinds]):
+        work.wait()
+    return value + sum(others.values())
+
+
 def through_a_vector(p):
     nn.utils.vector_to_parameters(2 * nn.utils.parameters_to_vector([p]), [p])
 
@@ -102,7 +199,7 @@ def through_a_file(p):
 
 @pytest.mark.world_size(3)
 def test_what_is_right_on_shards_gives_the_plain_result(twins):
-    pair = twins(mlp, FSDP)
+    pair = twins(mlp, functools.partial(FSDP, strict_shards=True))
     pair.both()
     for change in each(
         arithmetic=lambda p: p.copy_((1 - p) ** 2 / 3 + p.abs().sqrt() * p.grad),
@@ -113,6 +210,7 @@ def test_what_is_right_on_shards_gives_the_plain_result(twins):
         where=lambda p: p.copy_(torch.where(p.grad > 0, p, torch.ones(p.shape, device=p.device))),
         batched=lambda p: torch._foreach_lerp_([p], torch._foreach_mul([p.grad], 2), 0.1),
         local_sum=lambda p: p.div_(total(p.square().sum()).sqrt()),
+        sum_by_messages=lambda p: p.div_(total_by_messages(p.square().sum()).sqrt()),
         local_dot=lambda p: p.add_(total(p.flatten().dot(p.grad.flatten()))),
         one_dimension=lambda p: p.copy_(p.flatten().flip(0).flip(0).view_as(p)),
         soup=lambda p: p.copy_(torch.stack([p, copy.deepcopy(p) * 3]).mean(0)),
@@ -136,11 +234,15 @@ def packed(p):
 
 
 def test_spellings_that_ask_for_this_ranks_elements(with_comms):
-    for shard in FSDP(mlp()).requires_grad_(False).parameters():
+    model = FSDP(nn.Linear(6, 5), strict_shards=True)
+    for shard in model.requires_grad_(False).parameters():
         own = torch.tensor(shard.tolist())
         for read in each(
             matmul=lambda p: p @ (2 * p),
             inner=lambda p: p.inner(p),
+            einsum=lambda p: torch.einsum("i,i", p, p),
+            sum_of_a_dimension=lambda p: p.sum(-1),
+            flattened=lambda p: p.flatten().sort().values[:2],
             hstack=lambda p: torch.hstack([p, p]),
             pad=lambda p: nn.functional.pad(p, (0, 50 - p.numel())),
             packed=packed,
@@ -149,6 +251,24 @@ def test_spellings_that_ask_for_this_ranks_elements(with_comms):
             out=lambda p: torch.add(p, 1, out=torch.empty(0)),
         ):
             assert read(shard).tolist() == pytest.approx(read(own).tolist(), rel=1e-5)
+
+
+def test_an_element_and_a_reused_buffer_carry_no_flaw(with_comms):
+    shard = square_shard()
+    flat, before = shard.flatten(), shard.tolist()
+    flat[0] = flat[0].clone() * 2
+    scratch = shard / shard.norm()
+    shard.copy_(scratch.copy_(shard) + torch.zeros_like(shard / shard.norm()))
+    assert shard.tolist() == [2 * before[0], *before[1:]]
+
+
+def test_each_rank_saves_its_shards_with_torchs_checkpoints(with_comms, tmp_path):
+    shard = square_shard()
+    before, state = shard.tolist(), {f"rank{with_comms.rank}": shard.detach()}
+    dcp.save(state, checkpoint_id=tmp_path)
+    shard.zero_()
+    dcp.load(state, checkpoint_id=tmp_path)
+    assert shard.tolist() == before
 
 
 def test_a_local_sum_reads_as_a_number(with_comms):
@@ -161,8 +281,10 @@ def test_another_ranks_saved_shard_is_refused(with_comms, tmp_path):
     weight = FSDP(nn.Linear(4, 4, bias=False)).weight
     torch.save(weight.detach(), tmp_path / str(with_comms.rank))
     dist.barrier()
+    other = torch.load(tmp_path / str(1 - with_comms.rank))
+    assert not torch.equal(weight, other)
     with pytest.raises(RuntimeError, match=r"saved shard of other elements.*save_checkpoint"):
-        weight.data.copy_(torch.load(tmp_path / str(1 - with_comms.rank)))
+        weight.data.copy_(other)
 
 
 def partly_frozen():
@@ -198,8 +320,9 @@ def test_an_average_of_wrappings_that_are_cut_alike(with_comms):
         (torch._foreach_addcmul_, ("addcmul", Kind.ELEMENTWISE, True, True)),
         (torch.Tensor.data.__set__, ("data", Kind.ELEMENTWISE, True, False)),
         (torch.Tensor.cumsum_, ("cumsum", Kind.OTHER, True, False)),
+        (dist.all_reduce, ("all_reduce", Kind.EXCHANGE, False, False)),
     ],
-    ids=["reflected", "in_place", "batched", "setter", "unknown"],
+    ids=["reflected", "in_place", "batched", "setter", "unknown", "collective"],
 )
 def test_spellings_of_an_operation(func, expected):
     assert classify(func) == expected
