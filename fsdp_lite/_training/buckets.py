@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from itertools import compress
+from collections.abc import Sequence
+from itertools import chain, compress
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -19,6 +20,11 @@ _LATE = (
 )
 
 
+class Sent(NamedTuple):
+    data: torch.Tensor  # is summed in place
+    pending: _collectives.Pending
+
+
 class Bucket:
     """Parameters whose gradients travel together."""
 
@@ -26,7 +32,7 @@ class Bucket:
         self.parameters = parameters
         self._size = sum(parameter.numel() for parameter in parameters)
 
-    def send(self, groups: Groups, votes: torch.Tensor | None = None) -> _collectives.Pending:
+    def send(self, groups: Groups, votes: torch.Tensor | None = None) -> Sent:
         """Starts to average the gradients, with the votes after them, in a new tensor."""
         grads = [
             p.new_zeros(p.numel())
@@ -40,11 +46,12 @@ class Bucket:
         data = _flatten_dense_tensors([*grads, grads[0].new_empty(0) if votes is None else votes])
         data[: self._size].div_(groups.size)
         if groups.replicate is None:
-            return _collectives.Pending((), lambda: data)
-        return _collectives.all_reduce(data, groups.replicate)
+            return Sent(data, _collectives.Pending((), lambda: data))
+        return Sent(data, _collectives.all_reduce(data, groups.replicate))
 
-    def means(self, data: torch.Tensor) -> Iterator[tuple[nn.Parameter, torch.Tensor]]:
-        return zip(self.parameters, _unflatten_dense_tensors(data, self.parameters), strict=True)
+    def means(self, data: torch.Tensor) -> list[tuple[nn.Parameter, torch.Tensor]]:
+        views = _unflatten_dense_tensors(data, self.parameters)
+        return list(zip(self.parameters, views, strict=True))
 
 
 class Buckets:
@@ -76,10 +83,10 @@ class Round:
         self._graph = graph
         self._tracks = len(buckets.all) > 1  # else nothing leaves before the end
         self._awaited = [set(bucket.parameters) for bucket in buckets.all]
-        self._sent: list[_collectives.Pending] = []
+        self._sent: list[Sent] = []
         self._late: set[nn.Parameter] = set()
         # A `.grad` from before this backward keeps its memory, which others may share.
-        self._kept = {p for p in buckets.parameters if p.grad is not None}
+        self._copied: set[torch.Tensor] = {p for p in buckets.parameters if p.grad is not None}
         last = len(buckets.all) - 1  # it carries the votes
         held = [buckets.number_of[parameter] for parameter in buckets.irregular]
         self._first_held = min([last, *held]) if graph in buckets.known_graphs else 0
@@ -106,12 +113,17 @@ class Round:
         """Sets the gradients. Returns the parameters for which some rank is known to have none."""
         buckets, parameters = self._buckets.all, self._buckets.parameters
         self._buckets.known_graphs.add(self._graph)
+        self._copied.update(sparse)
         has_grad = [parameter.grad is not None for parameter in parameters]
         ordinary = all(has_grad) and not self._late
         self._sent += [bucket.send(self._groups) for bucket in buckets[len(self._sent) : -1]]
         self._sent.append(buckets[-1].send(self._groups, self._votes(has_grad, ordinary)))
-        results = [pending.wait() for pending in self._sent]
-        votes = results[-1][-3 * len(parameters) :].view(3, -1)
+        # While the sums are under way. The last bucket is never sent again, so needs no own sums.
+        means = [bucket.means(sent.data) for bucket, sent in zip(buckets, self._sent, strict=True)]
+        means[-1] = [pair for pair in means[-1] if not self._share(*pair)]
+        for sent in self._sent:
+            sent.pending.wait()
+        votes = self._sent[-1].data[-3 * len(parameters) :].view(3, -1)
         if is_free_to_read(votes) or not ordinary:
             used, missed, late = (list(compress(parameters, row)) for row in votes.tolist())
         else:
@@ -121,26 +133,22 @@ class Round:
             raise RuntimeError(_LATE)  # the ranks that did not read the votes will send no more
         # Each `.grad` still has this rank's own sum, so a bucket can be sent again.
         for number in sorted({self._buckets.number_of[parameter] for parameter in late}):
-            results[number] = buckets[number].send(self._groups).wait()
+            means[number] = buckets[number].means(buckets[number].send(self._groups).pending.wait())
         unused = set(parameters).difference(used) if len(used) < len(parameters) else ()
-        for bucket, data in zip(buckets, results, strict=True):
-            for parameter, mean in bucket.means(data):
-                if parameter not in unused:
-                    self._set_grad(parameter, mean, bool(sparse) and parameter in sparse)
+        for parameter, mean in chain.from_iterable(means):
+            if parameter not in unused and not self._share(parameter, mean):
+                _copy_grad(parameter, mean, parameter in sparse)
         return missed
 
-    def _set_grad(self, parameter: nn.Parameter, mean: torch.Tensor, sparse: bool) -> None:
+    def _share(self, parameter: nn.Parameter, mean: torch.Tensor) -> bool:
+        """Points a gradient that this backward made at the mean's memory, if that can be done."""
         grad = parameter.grad
-        if not mean.numel():
-            mean = mean.view(parameter.shape)  # unflattening loses an empty tensor's shape
-        if sparse:
-            parameter.grad = mean.to_sparse(1)
-        elif grad is None or grad.is_sparse:
-            parameter.grad = torch.empty_like(parameter).copy_(mean)
-        elif (self._kept and parameter in self._kept) or not grad.is_contiguous():
-            grad.copy_(mean)
-        else:
-            grad.data = mean
+        if grad is None or parameter in self._copied or grad.is_sparse:
+            return False
+        if not (mean.numel() and grad.is_contiguous()):
+            return False
+        grad.data = mean
+        return True
 
     def _votes(self, has_grad: list[bool], ordinary: bool) -> torch.Tensor:
         """For each parameter, whether this rank used it, missed it, and got it too late."""
@@ -152,3 +160,13 @@ class Round:
             rows = has_grad, [not has for has in has_grad], [p in self._late for p in parameters]
             votes.copy_(torch.tensor(rows, device="cpu"), non_blocking=True)
         return votes
+
+
+def _copy_grad(parameter: nn.Parameter, mean: torch.Tensor, sparse: bool) -> None:
+    mean = mean.view(parameter.shape)  # unflattening loses an empty tensor's shape
+    if sparse:
+        parameter.grad = mean.to_sparse(1)
+    elif parameter.grad is None or parameter.grad.is_sparse:
+        parameter.grad = torch.empty_like(parameter).copy_(mean)
+    else:
+        parameter.grad.copy_(mean)

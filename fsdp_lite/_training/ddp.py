@@ -75,6 +75,7 @@ class DistributedDataParallel(nn.Module):
         self._round: engine.PerBackward[Round] = engine.PerBackward()
         self._graph = 0  # a digest of the sizes of the graphs made since the last backward
         self._hooks: list[RemovableHandle] = []
+        self._buffer_dicts: list[dict[str, Any]] = []  # of the modules, as of the last forward
         self._trainable: list[object] | None = None
         self._follow_parameters()
         weakref.finalize(self, _remove, self._hooks)
@@ -112,9 +113,11 @@ class DistributedDataParallel(nn.Module):
 
     def _follow_parameters(self) -> None:
         """Makes the buckets, again if parameters have been frozen, thawed, cast or moved."""
+        modules = modules_in(self.module)
+        self._buffer_dicts[:] = [module._buffers for module in modules]
         trainable: list[object] = [
             (id(p), p.dtype, p.device)
-            for module in modules_in(self.module)
+            for module in modules
             for p in module._parameters.values()
             if p is not None and p.requires_grad
         ]
@@ -163,7 +166,7 @@ class DistributedDataParallel(nn.Module):
     def _finish(self, round_: Round) -> None:
         missed = round_.finish(self._sparse)
         self._unreduced.clear()
-        if self._broadcast_buffers and any(m._buffers for m in modules_in(self.module)):
+        if self._broadcast_buffers and any(self._buffer_dicts):
             self._groups.broadcast(self.module.buffers())
         missed = [parameter for parameter in reversed(missed) if parameter.requires_grad]
         if missed and not self._find_unused and engine.is_plain_backward():
