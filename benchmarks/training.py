@@ -25,7 +25,7 @@ import fsdp_lite
 from pytest_distgpu import run
 
 LAYERS, BATCH, LENGTH = 8, 8, 32  # the batch is each rank's
-STEPS = {64: 60, 512: 10}  # by width
+STEPS = {64: 300, 512: 30}  # by width
 LAYER = nn.TransformerEncoderLayer
 M_MMAP_THRESHOLD = -3
 

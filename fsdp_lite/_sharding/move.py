@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -27,20 +27,26 @@ def move(local: Tensor, source: Layout, target: Layout) -> Tensor:
 
 
 def run_step(step: Step, local: Tensor) -> Tensor:
+    return start_step(step, local)()
+
+
+def start_step(step: Step, local: Tensor) -> Callable[[], Tensor]:
+    """Returns what gives the result. An all-reduce runs in the background until that is called."""
     world = default_group()
     way = route(step, world.rank(), world.size())
     if step.kind is Kind.LOCAL:
-        return _cut(way, local)
-    group = team_group(way.teams)
-    if group is None:
-        return local.new_empty(0)
-    if step.kind is Kind.ALL_REDUCE:
-        return _all_reduce(local, group)
-    if step.kind is Kind.ALL_GATHER:
-        return _all_gather(way, local, group)
-    if step.kind is Kind.REDUCE_SCATTER:
-        return _reduce_scatter(way, local, group)
-    return _all_to_all(way, local, group)
+        result = _cut(way, local)
+    elif (group := team_group(way.teams)) is None:
+        result = local.new_empty(0)
+    elif step.kind is Kind.ALL_REDUCE:
+        return _start_all_reduce(local, group)
+    elif step.kind is Kind.ALL_GATHER:
+        result = _all_gather(way, local, group)
+    elif step.kind is Kind.REDUCE_SCATTER:
+        result = _reduce_scatter(way, local, group)
+    else:
+        result = _all_to_all(way, local, group)
+    return lambda: result
 
 
 def take_local(whole: Tensor, layout: Layout) -> Tensor:
@@ -86,10 +92,11 @@ def _cut(way: Route, local: Tensor) -> Tensor:
     return result
 
 
-def _all_reduce(local: Tensor, group: dist.ProcessGroup) -> Tensor:
-    dtype = _ADDED_AS.get(local.dtype, local.dtype)
-    total = local.to(dtype, copy=True, memory_format=torch.contiguous_format)
-    return _collectives.all_reduce(total, group).wait().to(local.dtype)
+def _start_all_reduce(local: Tensor, group: dist.ProcessGroup) -> Callable[[], Tensor]:
+    dtype = local.dtype
+    total = local.to(_ADDED_AS.get(dtype, dtype), copy=True, memory_format=torch.contiguous_format)
+    pending = _collectives.all_reduce(total, group)
+    return lambda: pending.wait().to(dtype)
 
 
 def _all_gather(way: Route, local: Tensor, group: dist.ProcessGroup) -> Tensor:

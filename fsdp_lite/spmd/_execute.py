@@ -11,14 +11,19 @@ import torch
 from torch import Tensor
 
 from .._sharding.layout import Box
-from .._sharding.move import copy_from_leader, run_step
+from .._sharding.move import copy_from_leader, start_step
 from .._sharding.placements import Replicate
 from ._graph import instances, substitute
 from ._listing import Listing, Move, Op, Value
 from ._notation import Shards
+from ._schedule import Wait, schedule
 from ._strided import local_box
 
-Locals = dict[Value, Tensor]
+
+class Locals(dict[Value, Tensor]):
+    """This rank's tensors during one run."""
+
+    under_way: Callable[[], Tensor]  # finishes the move that was started last
 
 
 @dataclass(frozen=True)
@@ -31,9 +36,15 @@ def prepare(listing: Listing, rank: int, device: torch.device) -> list[Instructi
     """Do once what does not depend on the inputs' values."""
     needed = set(instances(Value, (listing.result, listing.grads)))
     instructions = []
-    for step in reversed(listing.steps):
-        touched = {value for value in (*step.inputs, *step.outputs) if value}
-        run = _mover(step, rank) if isinstance(step, Move) else _caller(step, rank, device)
+    for step in reversed([*schedule(listing.steps)]):
+        touched: set[Value]
+        if isinstance(step, Wait):
+            run, touched = _finisher(step.move, rank), set(step.move.outputs)
+        elif isinstance(step, Move):
+            run, touched = _starter(step, rank), set(step.inputs)
+        else:
+            run = _caller(step, rank, device)
+            touched = {value for value in (*step.inputs, *step.outputs) if value}
         instructions.append(Instruction(run, list(touched - needed)))
         needed |= touched
     return instructions[::-1]
@@ -46,15 +57,25 @@ def execute(instructions: Sequence[Instruction], tensors: Locals) -> None:
             del tensors[value]
 
 
-def _mover(move: Move, rank: int) -> Callable[[Locals], None]:
-    (source,), (target,) = move.inputs, move.outputs
-    before, after = move.step.source.box(rank), local_box(target.layout, rank)
+def _starter(move: Move, rank: int) -> Callable[[Locals], None]:
+    (source,), before = move.inputs, move.step.source.box(rank)
 
     def run(tensors: Locals) -> None:
         # A step may see the tensor in a shape that has the factors of a strided dim.
         local = tensors[source].reshape(before.sizes) if before else tensors[source]
+        tensors.under_way = start_step(move.step, local)
+
+    return run
+
+
+def _finisher(move: Move, rank: int) -> Callable[[Locals], None]:
+    (target,) = move.outputs
+    after = local_box(target.layout, rank)
+
+    def run(tensors: Locals) -> None:
         # Some kernels take it on trust that what another kernel made is contiguous.
-        local = run_step(move.step, local).contiguous()
+        local = tensors.under_way().contiguous()
+        del tensors.under_way
         tensors[target] = local.view(after.sizes) if after else local
 
     return run

@@ -12,7 +12,7 @@ from .._sharding.move import take_local
 from .._sharding.placements import ProcessMesh
 from .._sharding.tensor import ShardedTensor
 from .._sharding.world import check_in_world, default_group
-from ._execute import Instruction, execute, prepare
+from ._execute import Instruction, Locals, execute, prepare
 from ._graph import substitute
 from ._listing import Collective, Listing, Op, Value
 from ._table import collectives_of, table
@@ -49,7 +49,7 @@ class Program:
         return [found for step in self._listing.steps for found in collectives_of(step)]
 
     def find(self, name: str) -> list[Op]:
-        """The ops of that ATen name, such as `"stack"`, in the order they run."""
+        """The ops of that ATen name, such as `"stack"`, in the order of `ops`."""
         wanted = f".{name}."
         return [op for op in self.ops if wanted in f".{op.target}."]
 
@@ -65,7 +65,9 @@ class Program:
         if key not in self._prepared:
             self._prepared[key] = prepare(listing, *key)
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            tensors = {value: _local(inputs[name], value) for name, value in listing.inputs.items()}
+            tensors = Locals(
+                (value, _local(inputs[name], value)) for name, value in listing.inputs.items()
+            )
             tensors.update((value, whole.to(device)) for value, whole in listing.constants.items())
             given = list(tensors.values())
             execute(self._prepared[key], tensors)
