@@ -142,7 +142,8 @@ def _table() -> dict[str, dict[str, Any]]:
             "_initialized": False,
             "_is_in_bad_fork": gpus.is_in_bad_fork,
             "_exchange_device": gpus.exchange,
-            "_maybe_exchange_device": gpus.exchange,
+            # An object of its own: the compiler refuses to register one for two of torch's names.
+            "_maybe_exchange_device": functools.partial(gpus.exchange),
             "+_get_device_properties": gpus.properties,
             "_cudart": unsupported.Runtime(
                 cudaMemGetInfo=memory.free_and_total,
