@@ -37,6 +37,8 @@ from .tags import (
     tag_of,
 )
 
+_GO_BETWEENS = (__name__, "torch._dynamo.eval_frame")  # stand between a caller and a shard
+
 
 class ShardTensor(torch.Tensor):
     """A shard, or a value that was computed from one."""
@@ -135,7 +137,7 @@ def _dimensions(cut: Cut) -> int:
     callers = (
         module
         for frame, _ in traceback.walk_stack(sys._getframe())
-        if (module := frame.f_globals.get("__name__", "")) != __name__
+        if (module := frame.f_globals.get("__name__", "")) not in _GO_BETWEENS
         and frame.f_code.co_name != "__torch_function__"
     )
     caller = next(callers, "")

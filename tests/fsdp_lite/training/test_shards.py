@@ -43,6 +43,12 @@ def test_a_flat_shard_reports_the_dimensions_of_its_parameter(with_comms):
     assert all(isinstance(p, nn.Parameter) and isinstance(p.shape, torch.Size) for p in shards)
 
 
+def test_compiled_code_reads_the_dimensions_of_the_parameter(with_comms):
+    scaled = torch.compile(lambda p, x: x * p.ndim * len(p.shape), backend="eager")
+    shards = FSDP(nn.Linear(6, 6)).parameters()
+    assert [scaled(p, torch.ones(())).item() for p in shards] == [4, 1]
+
+
 def test_weight_decay_by_dimensions(twins):
     def optimizer(model):
         matrices = [p for p in model.parameters() if p.ndim >= 2]
