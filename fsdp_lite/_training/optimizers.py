@@ -20,6 +20,7 @@ from . import watch
 from .guards import plain, require_reduced, unguarded
 from .shard_tensor import ShardTensor, plain_class
 from .stamps import STAMP, adopt_state, is_torchs, stamp_state
+from .tags import LocalNumber
 
 # Shards refuse these optimizers' arithmetic, but cannot see into a fused kernel.
 _NEED_MATRICES = {"adafactor", "muon", "shampoo", "zeroredundancyoptimizer"}
@@ -57,7 +58,7 @@ def _begin_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     stamped = any(STAMP in group for group in groups)
     if not (shards or stamped):
         return
-    if shards and not getattr(optimizer, "supports_flat_params", False):
+    if shards and not getattr(optimizer, "supports_shards", False):
         _watch(optimizer, shards, sys._getframe(1))
     if stamped or not _checked.get(optimizer):
         adopt_state(optimizer)
@@ -92,9 +93,13 @@ def _end_step(optimizer: Optimizer, *_: Any) -> None:
         torch.compiler.disable(_end_step)(optimizer)
         return
     recover()
+    for group in optimizer.param_groups:
+        group.pop(STAMP, None)  # only now, since an optimizer inside this one may share the groups
     if not (watch.steps and watch.steps[-1].optimizer is optimizer):
         return
     step = watch.steps.pop()
+    if step.first_sum:
+        _store_plain_numbers(optimizer)
     if not any(shard.grad is not None for shard, _ in step.before):
         return
     if step.completed_a_sum():
@@ -103,6 +108,13 @@ def _end_step(optimizer: Optimizer, *_: Any) -> None:
     for shard, values in step.before:
         plain(shard).copy_(values)
     raise _needs_whole_tensors(optimizer)
+
+
+def _store_plain_numbers(optimizer: Optimizer) -> None:
+    """`torch.load()` would refuse a state dict with a LocalNumber."""
+    for holder in (*optimizer.param_groups, *getattr(optimizer, "state", {}).values()):
+        if isinstance(holder, dict):
+            holder.update({k: float(v) for k, v in holder.items() if isinstance(v, LocalNumber)})
 
 
 def recover() -> None:
@@ -141,13 +153,14 @@ def _needs_whole_tensors(optimizer: Optimizer) -> RuntimeError:
     return RuntimeError(
         f"{type(optimizer).__name__} needs whole parameters, and FSDP gives it shards. "
         "Use an elementwise optimizer (SGD, Adam, AdamW, ...), or NO_SHARD. If it does "
-        "all-reduce what it needs, give it the attribute `supports_flat_params = True`."
+        "all-reduce what it needs, give it the attribute `supports_shards = True`."
     )
 
 
 def follow_state(optimizer: Optimizer) -> None:
     """From now on, what the optimizer saves is stamped, and what it loads is checked."""
-    if optimizer not in _checked:
+    # A wrapper such as Lookahead may skip Optimizer.__init__, and leave saving to the one inside.
+    if optimizer not in _checked and hasattr(optimizer, "_optimizer_state_dict_post_hooks"):
         _checked[optimizer] = False
         optimizer.register_state_dict_post_hook(stamp_state)
         optimizer.register_load_state_dict_post_hook(_note_load)

@@ -12,7 +12,7 @@ import logging
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -54,6 +54,11 @@ def start(group: dist.ProcessGroup, step: Step, launch: Callable[[], Pending]) -
     return Pending([_Wait(order, step, pending)], pending.wait)
 
 
+def any_refuses(group: dist.ProcessGroup, refuses: bool) -> bool:
+    """Whether this or another member is about to raise an error. The others need not ask."""
+    return _orders[group].any_refuses(refuses)
+
+
 class _Wait(NamedTuple):
     order: Order
     step: Step
@@ -86,6 +91,8 @@ class Order:
         self._successors: dict[tuple[str, str], Step] = {}
         self._unchecked = range(0)  # the latest run of positions that were passed as predicted
         self._compared: int | None = None  # the last position that has keys in the store
+        self._polls = 0
+        self._all_poll = True  # until one poll has gone unanswered
         self._warned: set[str] = set()
         self._reporter: threading.Thread | None = None
         self.waiting: object = None
@@ -107,6 +114,20 @@ class Order:
             self._successors[self._context] = step
             self._context = self._context[1], step.key
 
+    def any_refuses(self, refuses: bool) -> bool:
+        store, key, self._polls = self._store, f"poll/{self._polls}", self._polls + 1
+        if refuses:
+            store.set(key, "refused")
+        elif store.add(f"{key}/count", 1) == len(self._members):
+            store.set(key, "agreed")
+        for waited in _pauses():
+            if store.check([key]):
+                break
+            if waited > _PATIENCE or not self._all_poll:
+                self._all_poll = False
+                return False
+        return bool(store.get(key) == b"refused")
+
     def publish(self) -> None:
         self._store.set(f"passed/{self._index}", f"{self._unchecked.start} {self._unchecked.stop}")
 
@@ -124,8 +145,9 @@ class Order:
             return
         # If some members went on as predicted, one of those that did not is next to one that did.
         neighbour = (self._index + 1) % len(self._members)
-        waited, pause = 0.0, 5e-5
-        while not store.check([f"{position}/end"]):
+        for waited in _pauses():
+            if store.check([f"{position}/end"]):
+                break
             if predicted and waited > _BLOCKED and position in self._passed_by(neighbour):
                 store.set(f"{position}/end", _entry(self._members[neighbour], predicted))
             elif waited > _PATIENCE:
@@ -136,9 +158,6 @@ class Order:
                         f"for other ranks to do so. {_advice(step.call)}"
                     )
                 return
-            else:
-                time.sleep(pause)
-                waited, pause = waited + pause, min(1.5 * pause, 0.05)
         if (end := store.get(f"{position}/end").decode()) != "agreed":
             _raise(step, end)
 
@@ -147,6 +166,15 @@ class Order:
         return (
             range(*map(int, self._store.get(key).split())) if self._store.check([key]) else range(0)
         )
+
+
+def _pauses() -> Iterator[float]:
+    """Yields the seconds that it has slept, with a longer pause each time."""
+    waited, pause = 0.0, 5e-5
+    while True:
+        yield waited
+        time.sleep(pause)
+        waited, pause = waited + pause, min(1.5 * pause, 0.05)
 
 
 def _report(reference: weakref.ref[Order]) -> None:

@@ -6,9 +6,9 @@ import logging
 import sys
 import traceback
 
+from . import watch
 from .tags import Cut
 
-SUMMON = "inside `with FSDP.summon_full_params(model):`, on every rank"
 GRADIENT_NORM = (
     "this is one rank's shard of a gradient, so its norm is not the gradient's. Use "
     "model.clip_grad_norm_(max_norm), which returns the total norm, or look inside "
@@ -42,25 +42,33 @@ def ambiguous(cut: Cut, message: str) -> None:
         )
 
 
+def _way_out() -> str:
+    if steps := watch.running():  # it holds the shards, whatever is summoned
+        optimizer = type(steps[-1].optimizer).__name__
+        return f"If {optimizer} needs whole tensors, use an elementwise optimizer or NO_SHARD."
+    return "For the whole tensor, work inside `with FSDP.summon_full_params(model):` on every rank."
+
+
 def sees_a_shard(what: str, cut: Cut) -> str:
     return (
-        f"{what} sees only this rank's flat shard of {cut.name!r}, whose shape is {cut.shape}. For "
-        f"the whole tensor, do this {SUMMON}. For this rank's own elements, flatten() it first."
+        f"{what} sees only this rank's flat shard of {cut.name!r}, whose shape is {cut.shape}. "
+        f"{_way_out()} For this rank's own elements, flatten() it first."
     )
 
 
 def needs_the_whole(what: str, cut: Cut) -> str:
     return (
         f"{what} needs the whole of {cut.name!r}, of shape {cut.shape}, but outside forward FSDP "
-        f"holds only this rank's flat shard of it. Do this {SUMMON}."
+        f"holds only this rank's flat shard of it. {_way_out()}"
     )
 
 
 def different_shards(one: Cut, other: Cut) -> str:
     if one.shape != other.shape:
         return needs_the_whole(f"combining it with {other.name!r} of shape {other.shape}", one)
+    names = " and ".join(dict.fromkeys([repr(one.name), repr(other.name)]))
     return (
-        f"the shards of {one.name!r} and {other.name!r} hold different elements. Two wrappings of "
+        f"the two shards of {names} hold different elements. Two wrappings of "
         "a model line up only if their units, ranks, dtypes and frozen parameters are the same "
         "when they are wrapped, so wrap both alike and freeze afterwards. Or work inside "
         "FSDP.summon_full_params() of both."
@@ -77,8 +85,7 @@ def saved_elsewhere(cut: Cut) -> str:
 def local_reduction(cut: Cut) -> str:
     return (
         f"a sum, norm or other reduction of this rank's shard of {cut.name!r} is used as if it "
-        f"were that of the whole tensor. All-reduce it first, or compute it {SUMMON}. An "
-        "optimizer that needs whole tensors needs NO_SHARD."
+        f"were that of the whole tensor. All-reduce it first. {_way_out()}"
     )
 
 
@@ -86,7 +93,7 @@ def read_by_optimizer(optimizer: str, cut: Cut) -> str:
     return (
         f"{optimizer} reads a sum or norm of this rank's shard of {cut.name!r} as a number. If it "
         "takes that for the whole tensor's, it needs NO_SHARD. Otherwise, give it the attribute "
-        "`supports_flat_params = True`."
+        "`supports_shards = True`."
     )
 
 

@@ -16,8 +16,9 @@ import torch.distributed as dist
 from . import shard_errors as errors
 from . import watch
 from .operations import Kind, Operation
-from .tags import IN_MODEL, REDUCED, SAVED_KEY, SHARDS, Cut, Exchanges, Role, Tag, tag_of
+from .tags import IN_MODEL, REDUCED, SAVED_KEY, SHARDS, TAG, Cut, Exchanges, Role, Tag, tag_of
 
+_PLAIN = {int, float, bool, type(None)}
 _NORMS = {"norm", "linalg_norm", "linalg_vector_norm"}
 _SHAPED_LIKE = {"to", "type_as", "view_as", "reshape_as", "expand_as"}  # read one argument only
 _OVERWRITES = {"copy", "fill", "zero"}
@@ -35,6 +36,22 @@ def tensors_among(values: Iterable[Any]) -> Iterator[torch.Tensor]:
 def in_model(tensor: torch.Tensor) -> bool:
     """Whether it is a parameter, a gradient or a view of one."""
     return any((tag := tag_of(t)) and tag.role in IN_MODEL for t in (tensor, tensor._base))
+
+
+def common_cut(values: Sequence[Any]) -> Cut | None:
+    """The cut of operands that are flawless shards of the same elements, or plain numbers.
+
+    An elementwise operation on those needs no `Call`, which an optimizer would pay for many times.
+    """
+    cut = None
+    for value in values:
+        if type(value) in _PLAIN:
+            continue
+        tag = getattr(value, TAG, None)
+        if tag is None or tag.flaw or tag.role not in SHARDS or (cut and cut.key != tag.cut.key):
+            return None
+        cut = cut or tag.cut
+    return cut
 
 
 class Call:

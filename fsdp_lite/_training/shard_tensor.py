@@ -17,12 +17,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils import _pytree as pytree
 
 from . import shard_errors as errors
 from . import watch
 from .guards import PendingGrad, plain, unguarded
 from .operations import Kind, Operation, classify
-from .shard_rules import Call, in_model, tensors_among
+from .shard_rules import Call, common_cut, in_model, tensors_among
 from .tags import (
     IN_MODEL,
     REDUCED,
@@ -49,19 +50,26 @@ class ShardTensor(torch.Tensor):
     ) -> Any:
         __tracebackhide__ = True
         if torch.compiler.is_dynamo_compiling():
-            return torch.compiler.disable(cls.__torch_function__)(func, types, args, kwargs)
+            if not _compiles_one_graph():
+                return torch.compiler.disable(cls.__torch_function__)(func, types, args, kwargs)
+            with unguarded():
+                return func(*args, **(kwargs or {}))
         if PendingGrad in types:
             return NotImplemented
         operation = classify(func)
         with unguarded():
             if operation.kind is Kind.UNRELATED or _compiler_is_looking():
                 return func(*args, **(kwargs or {}))
+            if isinstance(func, torch._ops.OpOverload) and not torch.is_grad_enabled():
+                return _run_compiled(func, args, kwargs or {})
             run = _run_batched if operation.batched else _run
             return run(func, operation, args, kwargs or {})
 
     @property
     def grad(self) -> torch.Tensor | None:
         """Skips the checks, which `zero_grad()` would pay for twice for each parameter."""
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(getattr)(self, "grad")  # type: ignore[no-any-return]
         with unguarded():
             return super().grad
 
@@ -184,6 +192,15 @@ def attributes(tensor: torch.Tensor) -> dict[str, Any]:
     return found
 
 
+def _compiles_one_graph() -> bool:
+    """With `fullgraph=True`, the compiler cannot stop for our checks."""
+    return bool(torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().one_graph)
+
+
+# What torch.compiler.assume_constant_result() does, which would import the compiler.
+vars(_compiles_one_graph)["_dynamo_marked_constant"] = True
+
+
 def _compiler_is_looking() -> bool:
     """It describes each tensor that a module holds, shards included, and needs their true sizes."""
     return torch._guards.CompileContext.try_get() is not None
@@ -246,7 +263,14 @@ def _read(number: Any, operation: Operation, tag: Tag) -> Any:
 
 def _run(func: Callable[..., Any], operation: Operation, args: Any, kwargs: Any) -> Any:
     __tracebackhide__ = True
-    kind, tag = operation.kind, tag_of(args[0]) if args else None
+    kind = operation.kind
+    if kind is Kind.ELEMENTWISE and (cut := common_cut((*args, *kwargs.values()))):
+        result = func(*args, **kwargs)
+        for tensor in () if operation.writes else tensors_among([result]):
+            if type(tensor) is torch.Tensor and TAG not in vars(tensor):
+                mark(tensor, Tag(cut, Role.DERIVED))
+        return result
+    tag = tag_of(args[0]) if args else None
     if kind in (Kind.DIMENSIONS, Kind.SHAPE):
         is_shard = tag and tag.role in SHARDS
         return _describe(kind, tag.cut, args, kwargs) if tag and is_shard else func(*args, **kwargs)
@@ -268,6 +292,13 @@ def _run(func: Callable[..., Any], operation: Operation, args: Any, kwargs: Any)
         result = result.view(result.shape)  # flatten() of a vector is the vector itself
     _mark_results(call, result)
     return _read(result, operation, tag) if tag else result
+
+
+def _run_compiled(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Runs an operator of a compiled graph, where torch's own checks accept no subclass."""
+    alias = functools.partial(torch.Tensor._make_subclass, torch.Tensor)  # detach() is checked too
+    args, kwargs = pytree.tree_map_only(ShardTensor, alias, (args, kwargs))
+    return func(*args, **kwargs)
 
 
 def _run_batched(func: Callable[..., Any], operation: Operation, args: Any, kwargs: Any) -> Any:

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import zlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import nn
 from torch.optim import Optimizer
 
-from .. import _collectives
 from . import order
 from .flat import Flat, home_of
 from .guards import unguarded
 from .shard_errors import ambiguous
 from .shard_tensor import ShardTensor
+from .tags import SHARDS, Cut, tag_of
 
 Group = dict[str, Any]
 
@@ -28,9 +24,6 @@ SCALARS = ("step", "mu_product", "eta", "mu")
 
 _MOMENTS = ("exp_avg", "momentum_buffer", "square_avg", "sum", "ax", "prev")  # one for each class
 _VALUES = ", values "  # in a stamp, between the layout and a digest of the state
-_RESUMING = order.Step(
-    "resume", "has loaded an optimizer's state", "optimizer.load_state_dict()", routine=False
-)
 _ADVICE = (
     "Under FSDP, optimizer.state_dict() has only one rank's shards. Use save_checkpoint() and "
     "load_checkpoint(), or let each rank save and load a file of its own."
@@ -45,40 +38,34 @@ def _is_torchs(cls: type) -> bool:
     return cls.__module__.startswith("torch.optim.")
 
 
-def sharded_in(group: Group) -> Iterator[tuple[nn.Parameter, Flat, int]]:
-    for parameter in group["params"]:
-        if (home := home_of(parameter)) and home[0].sharded:
-            yield parameter, *home
-
-
 def stamp_state(optimizer: Optimizer, packed: dict[str, Any]) -> None:
-    """A hook for `state_dict()`. All ranks stamp or none, as all must check a stamp together."""
-    if is_torchs(optimizer) and not optimizer.state:
-        return
+    """A hook for `state_dict()`."""
     with unguarded():
         for group, saved in zip(optimizer.param_groups, packed["param_groups"], strict=False):
-            if any(sharded_in(group)):
+            if any(_tensors_of(optimizer, parameter) for parameter in _cuts_in(group)):
                 saved.setdefault(STAMP, f"{_layout(group)}{_VALUES}{_digest(optimizer, group)}")
 
 
 def adopt_state(optimizer: Optimizer) -> None:
-    """Refuses the state of other shards, and cuts that of whole parameters to this rank's.
-
-    If the state has a stamp, every rank must call this.
-    """
+    """Refuses the state of other shards, and cuts that of whole parameters to this rank's."""
     with unguarded():
         if any(STAMP in group for group in optimizer.param_groups):
             _check_stamps(optimizer)
-        for group in optimizer.param_groups:
-            group.pop(STAMP, None)
-            for parameter, flat, index in sharded_in(group):
-                _fit(optimizer, parameter, flat, index)
+        # Only for torch's optimizers and their subclasses is the state known to be elementwise.
+        if any(_is_torchs(base) and base is not Optimizer for base in type(optimizer).mro()):
+            for group in optimizer.param_groups:
+                for parameter in _cuts_in(group):
+                    if home := home_of(parameter):
+                        _fit(optimizer, parameter, *home)
 
 
-def _fit(optimizer: Optimizer, parameter: nn.Parameter, flat: Flat, index: int) -> None:
-    """Only for torch's optimizers and their subclasses, whose state is known to be elementwise."""
-    if not any(_is_torchs(base) and base is not Optimizer for base in type(optimizer).mro()):
-        return
+def _cuts_in(group: Group) -> dict[torch.Tensor, Cut]:
+    """Of its shards, which may be copies of the model's, as master weights are."""
+    tags = ((parameter, tag_of(parameter)) for parameter in group["params"])
+    return {parameter: tag.cut for parameter, tag in tags if tag and tag.role in SHARDS}
+
+
+def _fit(optimizer: Optimizer, parameter: torch.Tensor, flat: Flat, index: int) -> None:
     for field, value in _tensors_of(optimizer, parameter).items():
         if value.shape == parameter.shape:
             continue
@@ -93,40 +80,39 @@ def _fit(optimizer: Optimizer, parameter: nn.Parameter, flat: Flat, index: int) 
 
 def _check_stamps(optimizer: Optimizer) -> None:
     """A stamp of other shards proves nothing alone, since a program may cut state anew itself."""
-    problem, verdict = "on another rank is for shards that it does not hold", 0
+    cuts = [cut for group in optimizer.param_groups for cut in _cuts_in(group).values()]
+    problem, refuses = "", False
     for group in optimizer.param_groups:
         layout, _, digest = group.get(STAMP, "").partition(_VALUES)
-        if verdict < 2 and layout not in ("", _layout(group)) and _has_shards(optimizer, group):
+        if not refuses and layout not in ("", _layout(group)) and _has_shards(optimizer, group):
             problem = f"is for {layout}, but this rank holds {_layout(group)}"
-            verdict = 2 if digest == _digest(optimizer, group) else 1
-    flats = [flat for group in optimizer.param_groups for _, flat, _ in sharded_in(group)]
-    if flats:  # the rank that saved the state must stop too, or it would wait for the others
-        worst = torch.full((1,), verdict, device=flats[0].chunk.device)
-        for ranks in dict.fromkeys(ranks for flat in flats for ranks in flat.groups.both):
-            vote = functools.partial(_collectives.all_reduce, worst, ranks, dist.ReduceOp.MAX)
-            order.start(ranks, _RESUMING, vote).wait()
-        verdict = int(worst)
-    if verdict == 2:
+            refuses = digest == _digest(optimizer, group) or any(cut.strict for cut in cuts)
+    # The rank that saved the state should stop too, or it would wait for the others.
+    for ranks in dict.fromkeys(ranks for cut in cuts for ranks in cut.groups.both):
+        refuses = order.any_refuses(ranks, refuses)
+    if refuses:
+        problem = problem or "on another rank is for shards that it does not hold"
         raise RuntimeError(f"the optimizer state that was loaded {problem}. {_ADVICE}")
-    if verdict and flats:
+    if problem and cuts:
         ambiguous(
-            flats[0].cuts[0],
-            f"the optimizer state that was loaded {problem}, but has changed since it was saved. "
+            cuts[0],
+            f"the optimizer state that was loaded {problem}, and has changed since it was saved. "
             f"If you cut it for these ranks, delete {STAMP!r} from its param_groups. {_ADVICE}",
         )
 
 
 def _tensors_of(optimizer: Optimizer, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
+    state = getattr(optimizer, "state", {}).get(parameter)  # a wrapper may have none
     return {
         field: value
-        for field, value in optimizer.state.get(parameter, {}).items()
+        for field, value in (state.items() if isinstance(state, dict) else ())
         if isinstance(value, torch.Tensor) and value.dim() and field not in SCALARS
     }
 
 
 def _has_shards(optimizer: Optimizer, group: Group) -> bool:
     """Whether some of the state is not that of a whole parameter."""
-    wholes = {parameter: flat.places[index].shape for parameter, flat, index in sharded_in(group)}
+    wholes = {parameter: cut.shape for parameter, cut in _cuts_in(group).items()}
     return any(
         value.shape != wholes.get(parameter, parameter.shape)
         for parameter in group["params"]
@@ -135,7 +121,7 @@ def _has_shards(optimizer: Optimizer, group: Group) -> bool:
 
 
 def _layout(group: Group) -> str:
-    cuts = [flat.cuts[index] for _, flat, index in sharded_in(group)]
+    cuts = list(_cuts_in(group).values())
     if not cuts:
         return "whole parameters"
     digest = zlib.crc32(repr([cut.key for cut in cuts]).encode())

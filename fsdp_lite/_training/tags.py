@@ -77,7 +77,9 @@ class LocalNumber(float):
 
 def _keep_tag(name: str) -> None:
     def method(self: LocalNumber, *other: Any) -> Any:
-        return LocalNumber.of(getattr(float, name)(self, *other), getattr(self, TAG))
+        result = getattr(float, name)(self, *other)
+        tag = next(filter(None, (tag_of(x) for x in (self, *other) if isinstance(x, float))), None)
+        return LocalNumber.of(result, tag) if tag else result
 
     setattr(LocalNumber, name, method)
 

@@ -8,6 +8,10 @@ from dataclasses import dataclass
 from .._sharding.plan import Kind
 from ._listing import Move, Op, Value
 
+# How many steps an all-reduce may pass: enough for two matmuls with their views. The inputs of
+# those stay in memory meanwhile, so without a limit the peak would grow with the model's depth.
+_REACH = 16
+
 
 @dataclass(frozen=True)
 class Wait:
@@ -19,16 +23,19 @@ class Wait:
 def schedule(steps: Sequence[Op | Move]) -> Iterator[Op | Move | Wait]:
     """Gives each move a `Wait`, which comes before the next move.
 
-    An all-reduce starts as soon as its input is made, and is waited for after the ops that it has
-    passed, such as those for the weights' gradients. Moves and random ops, which communicate, keep
+    An all-reduce starts before the last few ops that it does not need, such as those for the
+    weights' gradients, and is waited for after them. Moves and random ops, which communicate, keep
     their order.
     """
     stretch: list[Op | Move] = []  # since the last all-reduce
     for step in steps:
         stretch.append(step)
         if isinstance(step, Move) and step.step.kind is Kind.ALL_REDUCE:
-            first, passed = _split(stretch)
-            yield from (*_blocking(first[:-1]), step, *passed, Wait(step))
+            first, passed = _split(stretch[-_REACH - 1 :])
+            yield from _blocking([*stretch[: -_REACH - 1], *first[:-1]])
+            yield step
+            yield from passed
+            yield Wait(step)
             stretch = []
     yield from _blocking(stretch)
 

@@ -27,6 +27,26 @@ def test_the_weights_gradients_are_computed_while_that_of_the_input_is_summed():
     assert sorted(op.output.shape for op in beside if op.name == "mm") == [(6, 8), (8, 6)]
 
 
+def most_values_alive(depth, order):
+    def loss(x, **weights):
+        for weight in weights.values():
+            x = F.linear(x, weight).tanh()
+        return x.sum()
+
+    weights = {f"w{i}": TensorSpec((6, 6), requires_grad=True) for i in range(depth)}
+    program = trace(loss, ProcessMesh([0, 1]), x=TensorSpec((4, 6), [Shard(0)]), **weights)
+    steps = [step for step in order(program._listing.steps) if not isinstance(step, Wait)]
+    made = {value: index for index, step in enumerate(steps) for value in step.outputs}
+    used = {value: index for index, step in enumerate(steps) for value in step.inputs}
+    spans = [range(made[value], used[value]) for value in made.keys() & used.keys()]
+    return max(sum(index in span for span in spans) for index in range(len(steps)))
+
+
+def test_what_is_kept_alive_for_the_overlap_does_not_grow_with_depth():
+    extra = [most_values_alive(n, schedule) - most_values_alive(n, list) for n in (6, 18)]
+    assert extra[1] <= extra[0]
+
+
 def test_each_step_follows_its_inputs_and_what_communicates_keeps_its_order():
     steps = mlp_steps(lambda h: h.cumprod(1) * torch.rand_like(h))
     order = list(schedule(steps))

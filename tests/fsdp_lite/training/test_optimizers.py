@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import io
 import math
 
 import pytest
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from fsdp_lite import FSDP, load_checkpoint, save_checkpoint
+from fsdp_lite._training import order
 from fsdp_lite._training.optimizers import Need, named_need
 
 
@@ -43,6 +45,18 @@ class Scaled(torch.optim.Optimizer):
             parameter.sub_(parameter.grad * self.factor(parameter))
 
 
+class Lookahead(torch.optim.Optimizer):
+    """Like most wrappers of an optimizer, it skips the `__init__` of its base."""
+
+    def __init__(self, inner):
+        self.inner, self.param_groups, self.defaults = inner, inner.param_groups, {}
+        self._optimizer_step_pre_hooks, self._optimizer_step_post_hooks = {}, {}
+        self._patch_step_function()
+
+    def step(self):
+        self.inner.step()
+
+
 class FusedLAMB(Scaled):
     pass
 
@@ -72,10 +86,11 @@ def summed(value):
     [
         (FusedLAMB, lambda p: 1, "FusedLAMB needs whole parameters"),
         (FusedLARS, lambda p: 2, "FusedLARS needs whole parameters"),
+        (Scaled, lambda p: p.size(1), "dimension 1 needs the whole of 'weight'.*If Scaled needs"),
         (Scaled, lambda p: p.norm(), "reduction of this rank's shard of 'weight'"),
         (Scaled, lambda p: min(1 / p.norm().item(), 10), "reduction of this rank's shard"),
     ],
-    ids=["by_name", "around_its_base", "by_its_norm", "by_its_norm_as_a_number"],
+    ids=["by_name", "around_its_base", "by_its_shape", "by_its_norm", "by_its_norm_as_a_number"],
 )
 def test_an_optimizer_that_needs_whole_tensors_is_refused(twins, kind, factor, message):
     pair = twins(layer, FSDP)
@@ -93,7 +108,7 @@ def test_an_optimizer_that_all_reduces_its_sums(twins):
         (FusedLAMB, lambda p: summed(p.square().sum())),
         (FusedLARS, lambda p: summed(p.square().sum())),
         (
-            type("Lamb", (Scaled,), {"supports_flat_params": True}),
+            type("Lamb", (Scaled,), {"supports_shards": True}),
             lambda p: summed(p.square().sum()),
         ),
     ]:
@@ -120,6 +135,20 @@ def test_local_sums_that_a_step_only_records(twins, caplog):
     pair.step()
     torch.testing.assert_close(summed(expected.new_tensor(sums[-1])), expected)
     assert "Recording reads a sum or norm of this rank's shard of 'weight'" in caplog.text
+
+
+def test_a_sum_that_a_step_keeps_is_saved_as_a_float(twins):
+    def record(p):
+        optimizer.param_groups[0]["last"] = p.grad.sum().item() / 2
+        return 0.1
+
+    pair, file = twins(layer, FSDP), io.BytesIO()
+    pair.both()
+    optimizer = Scaled(pair.wrapped.parameters(), record)
+    optimizer.step()
+    torch.save(optimizer.state_dict(), file)
+    saved = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    assert saved["param_groups"][0]["last"] == pair.wrapped.weight.grad.sum().item() / 2
 
 
 def test_strict_shards_refuses_a_norm_that_a_step_reads_as_a_float(twins):
@@ -170,11 +199,15 @@ def resume(pair, state):
     pair.optimizers[1].load_state_dict(state)
 
 
-def test_the_state_of_one_rank_is_refused_on_all(with_comms, trained, tmp_path):
-    if with_comms.rank == 0:
-        torch.save(trained.optimizers[1].state_dict(), tmp_path / "state")
+def state_of_rank_0(optimizer, folder):
+    if dist.get_rank() == 0:
+        torch.save(optimizer.state_dict(), folder / "state")
     dist.barrier()
-    resume(trained, torch.load(tmp_path / "state"))
+    return torch.load(folder / "state")
+
+
+def test_the_state_of_one_rank_is_refused_on_all(trained, tmp_path):
+    resume(trained, state_of_rank_0(trained.optimizers[1], tmp_path))
     trained.both()
     with pytest.raises(RuntimeError, match=r"optimizer state that was loaded.*save_checkpoint"):
         trained.optimizers[1].step()
@@ -197,6 +230,31 @@ def test_each_rank_resumes_from_its_own_state(with_comms, trained, tmp_path):
     trained.train()
 
 
+def test_a_wrapper_steps_and_passes_on_the_check_of_its_state(trained, tmp_path):
+    trained.optimizers[1] = Lookahead(trained.optimizers[1])
+    trained.train()
+    resume(trained, state_of_rank_0(trained.optimizers[1].inner, tmp_path))
+    with pytest.raises(RuntimeError, match="optimizer state that was loaded"):
+        Lookahead(trained.optimizers[1]).step()
+
+
+def test_the_state_of_one_ranks_master_weights_is_refused(trained, tmp_path):
+    master = trained.wrapped.weight.detach().float().requires_grad_()
+    master.grad = master.detach() * 2
+    optimizer = torch.optim.Adam([master])
+    optimizer.step()
+    optimizer.load_state_dict(state_of_rank_0(optimizer, tmp_path))
+    with pytest.raises(RuntimeError, match="optimizer state that was loaded"):
+        optimizer.step()
+
+
+def test_one_rank_may_load_its_own_state_alone(with_comms, trained, monkeypatch):
+    monkeypatch.setattr(order, "_PATIENCE", 0.05)
+    if with_comms.rank == 0:
+        resume(trained, copy.deepcopy(trained.optimizers[1].state_dict()))
+    trained.train()
+
+
 def test_swapped_states_are_refused(with_comms, trained, tmp_path):
     torch.save(trained.optimizers[1].state_dict(), tmp_path / str(with_comms.rank))
     dist.barrier()
@@ -207,13 +265,10 @@ def test_swapped_states_are_refused(with_comms, trained, tmp_path):
 
 
 def test_own_state_under_the_groups_of_rank_0(with_comms, trained, tmp_path, caplog):
-    own = trained.optimizers[1].state_dict()
-    if with_comms.rank == 0:
-        torch.save(own["param_groups"], tmp_path / "groups")
-    dist.barrier()
-    resume(trained, {"state": own["state"], "param_groups": torch.load(tmp_path / "groups")})
+    groups = state_of_rank_0(trained.optimizers[1], tmp_path)["param_groups"]
+    resume(trained, {**trained.optimizers[1].state_dict(), "param_groups": groups})
     trained.train()
-    assert "has changed since it was saved" in caplog.text
+    assert ("has changed since it was saved" in caplog.text) == (with_comms.rank == 1)
 
 
 def test_state_without_a_stamp_loads_if_it_fits(trained):

@@ -49,6 +49,19 @@ def test_compiled_code_reads_the_dimensions_of_the_parameter(with_comms):
     assert [scaled(p, torch.ones(())).item() for p in shards] == [4, 1]
 
 
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_compiled_average(with_comms, fullgraph):
+    def update(averages, shards):
+        torch._foreach_lerp_(averages, shards, 0.5)
+        for average in averages:
+            average.mul_(2)
+
+    teacher, student = square_shard(), square_shard()
+    expected = (teacher + student).tolist()
+    torch.compile(update, backend="aot_eager", fullgraph=fullgraph)([teacher], [student])
+    assert teacher.tolist() == pytest.approx(expected, abs=1e-6)
+
+
 def test_weight_decay_by_dimensions(twins):
     def optimizer(model):
         matrices = [p for p in model.parameters() if p.ndim >= 2]
