@@ -9,9 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-import sys
-import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,7 +18,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from . import shard_errors as errors
-from . import watch
+from . import shard_shape, watch
 from .guards import PendingGrad, plain, unguarded
 from .operations import Kind, Operation, classify
 from .shard_rules import Call, common_cut, in_model, tensors_among
@@ -30,15 +28,12 @@ from .tags import (
     SAVED_KEY,
     SHARDS,
     TAG,
-    Cut,
     Exchanges,
     LocalNumber,
     Role,
     Tag,
     tag_of,
 )
-
-_GO_BETWEENS = (__name__, "torch._dynamo.eval_frame")  # stand between a caller and a shard
 
 
 class ShardTensor(torch.Tensor):
@@ -103,55 +98,6 @@ class ShardTensor(torch.Tensor):
 
     def __format__(self, spec: str) -> str:
         return format(plain(self), spec) if spec or not plain(self).dim() else repr(self)
-
-
-class _ShardShape(tuple[int, ...]):
-    """Stands in for `torch.Size`: it is `(n,)`, but its `len()` is that of the whole shape."""
-
-    cut: Cut
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> Any:
-        return torch.Size
-
-    def __len__(self) -> int:
-        return _dimensions(self.cut)
-
-    def __getitem__(self, index: Any) -> Any:
-        __tracebackhide__ = True
-        if isinstance(index, int) and index and len(self.cut.shape) > 1:
-            what = f"the size of dimension {index}"
-            if index != -1:
-                raise errors.ShapeError(errors.needs_the_whole(what, self.cut))
-            errors.ambiguous(self.cut, errors.sees_a_shard(what, self.cut))
-        return torch.Size([*self])[index]
-
-    def __reversed__(self) -> Iterator[int]:
-        return iter(self)
-
-    def numel(self) -> int:
-        return self[0]  # type: ignore[no-any-return]
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return torch.Size, (tuple(self),)
-
-    def __repr__(self) -> str:
-        return repr(self[:])
-
-
-def _dimensions(cut: Cut) -> int:
-    """Those of the parameter. But torch's own code, which describes memory, is told the truth."""
-    __tracebackhide__ = True
-    callers = (
-        module
-        for frame, _ in traceback.walk_stack(sys._getframe())
-        if (module := frame.f_globals.get("__name__", "")) not in _GO_BETWEENS
-        and frame.f_code.co_name != "__torch_function__"
-    )
-    caller = next(callers, "")
-    if caller == "torch.nn.init" and len(cut.shape) > 1:
-        raise errors.ShapeError(errors.needs_the_whole("this initialiser", cut))
-    return 1 if caller.startswith("torch.") else len(cut.shape)
 
 
 def mark(tensor: torch.Tensor, tag: Tag) -> torch.Tensor:
@@ -241,16 +187,6 @@ def _mark_written(target: torch.Tensor, tag: Tag | None) -> None:
         _mark_written(target._base, tag)
 
 
-def _describe(kind: Kind, cut: Cut, args: Any, kwargs: Any) -> Any:
-    __tracebackhide__ = True
-    if kind is Kind.DIMENSIONS:
-        return _dimensions(cut)
-    shape = _ShardShape(args[0].shape)
-    shape.cut = cut
-    dim = args[1] if len(args) > 1 else kwargs.get("dim")
-    return shape if dim is None else shape[dim]
-
-
 def _read(number: Any, operation: Operation, tag: Tag) -> Any:
     """Follows a sum that an optimizer reads, and reports it: `float()` leaves nothing to follow."""
     __tracebackhide__ = True
@@ -272,8 +208,11 @@ def _run(func: Callable[..., Any], operation: Operation, args: Any, kwargs: Any)
         return result
     tag = tag_of(args[0]) if args else None
     if kind in (Kind.DIMENSIONS, Kind.SHAPE):
-        is_shard = tag and tag.role in SHARDS
-        return _describe(kind, tag.cut, args, kwargs) if tag and is_shard else func(*args, **kwargs)
+        if tag is None or tag.role not in SHARDS:
+            return func(*args, **kwargs)
+        if kind is Kind.DIMENSIONS:
+            return shard_shape.dimensions(tag.cut)
+        return shard_shape.size(args[0], tag.cut, *args[1:], **kwargs)
     if kind is Kind.ALIAS:
         alias = func(*args, **kwargs)
         _retag(alias, tag)
