@@ -40,6 +40,9 @@ class TwoRanks(MultiProcessTestCase):
     def open_group(self):
         store = dist.FileStore(self.file_name, self.world_size)
         dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.world_size)
+        # gloo lets one rank return while its peer still connects, which an exit would then break.
+        store.set(f"connected/{self.rank}", "")
+        store.wait([f"connected/{rank}" for rank in range(self.world_size)])
 
 
 class Verdicts(TwoRanks):
