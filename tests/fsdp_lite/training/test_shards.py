@@ -50,7 +50,10 @@ def test_compiled_code_reads_the_dimensions_of_the_parameter(with_comms):
 
 
 @pytest.mark.parametrize("fullgraph", [False, True])
-def test_a_compiled_average(with_comms, fullgraph):
+def test_a_compiled_average(with_comms, fullgraph, pytestconfig):
+    if fullgraph and pytestconfig.getoption("--distgpu-simulate-gpus"):
+        pytest.skip("simulated GPUs break the graph at a shard's .device; the CPU pass runs this")
+
     def update(averages, shards):
         torch._foreach_lerp_(averages, shards, 0.5)
         for average in averages:
