@@ -4,9 +4,12 @@ An inner suite of more than a few lines is a file or a folder in `suites/`, besi
 A line that a report should name carries the comment `# line: NAME`; see `Run.line`.
 """
 
+import functools
 import json
 import os
+import runpy
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
@@ -16,6 +19,21 @@ from pathlib import Path
 import pytest
 
 collect_ignore_glob = ["tests/*/suites"]
+
+# By its path: with --import-mode=importlib, no directory of the checkout is on sys.path.
+ForkServer = runpy.run_path(str(Path(__file__).parent / "tests" / "fork_server.py"))["ForkServer"]
+
+# A shell starts background jobs with SIGINT and SIGQUIT ignored, and every child inherits that.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGQUIT, signal.SIG_DFL)
+
+# Without cached bytecode, each inner run and each rank compiles what it imports of this project.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+TIMEOUT = 400  # seconds for an inner run
+WITHOUT_TORCH = ("test_harmless.py", "test_a_projects_own_names_are_left_alone")
 
 RECORDER = """
 import atexit, gc, os
@@ -113,25 +131,33 @@ class Run:
         assert (self.code, list(self.statuses.values())) == (0, ["passed"] * count), self.output
 
 
+def inner_environment():
+    outer = ("PYTEST_", "COV_", "COVERAGE_", "DISTGPU_", "PYTHONPATH")
+    return {
+        **{name: value for name, value in os.environ.items() if not name.startswith(outer)},
+        "COLUMNS": "200",
+        "CUDA_VISIBLE_DEVICES": "",  # so that inner runs are the same on every machine
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+        "PYTEST_PLUGINS": "pytest_distgpu._plugin.entry,suite_recorder",
+    }
+
+
 class Suite:
     """A project in a temporary directory. Of other plugins, only those given with -p load."""
 
-    def __init__(self, root):
+    def __init__(self, root, fork_server):
         self.path = root / "project"
         self.path.mkdir()
+        self._fork_server = fork_server
         self._reports = root / "reports.jsonl"
         (root / "suite_recorder.py").write_text(RECORDER)
-        outer = ("PYTEST_", "COV_", "COVERAGE_", "DISTGPU_")
-        self.env = {k: v for k, v in os.environ.items() if not k.startswith(outer)}
-        self.env.update(
-            COLUMNS="200",
-            CUDA_VISIBLE_DEVICES="",  # so that inner runs are the same on every machine
-            DISTGPU_LEASE_DIR=str(root / "leases"),
-            PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",
-            PYTEST_PLUGINS="pytest_distgpu._plugin.entry,suite_recorder",
-            PYTHONPATH=str(root),
-            SUITE_REPORTS=str(self._reports),
-        )
+        self.env = {
+            **inner_environment(),
+            "DISTGPU_LEASE_DIR": str(root / "leases"),
+            "PYTHONPATH": str(root),
+            "SUITE_REPORTS": str(self._reports),
+        }
+        self._default_env = dict(self.env)
 
     def write(self, files):
         """Adds a folder's files, a dict of texts or files by path, or one as test_it.py."""
@@ -146,6 +172,7 @@ class Suite:
         return self
 
     def start(self, *args, command=(sys.executable, "-m", "pytest"), env=(), **options):
+        """Starts a new interpreter, and returns its `Popen` for `finish`."""
         self._reports.write_text("")
         return subprocess.Popen(
             [*command, *map(str, args)],
@@ -157,19 +184,40 @@ class Suite:
             **options,
         )
 
-    def finish(self, process, timeout=400):
+    def finish(self, process, timeout=TIMEOUT):
         try:
             output = process.communicate(timeout=timeout)[0].decode(errors="replace")
         finally:
             process.kill()
-        reports = list(map(json.loads, self._reports.read_text().splitlines()))
-        return Run(process.returncode, output, reports, self.path)
+        return self._result(process.returncode, output)
 
-    def run(self, *args, **options):
-        return self.finish(self.start(*args, **options))
+    def run(self, *args, cold=False, **options):
+        """Runs pytest to its end, in a fork of a process that has torch imported.
+
+        It is a new interpreter with `cold`, for a test about importing or one that needs no torch,
+        and with any of `start`'s options or a changed `env`, which torch may read on import.
+        """
+        cold = cold or any(name in os.environ["PYTEST_CURRENT_TEST"] for name in WITHOUT_TORCH)
+        if cold or options or self.env != self._default_env:
+            return self.finish(self.start(*args, **options))
+        self._reports.write_text("")
+        server = self._fork_server()
+        return self._result(*server.run(list(map(str, args)), self.path, self.env, TIMEOUT))
+
+    def _result(self, code, output):
+        reports = list(map(json.loads, self._reports.read_text().splitlines()))
+        return Run(code, output, reports, self.path)
 
 
 @pytest.fixture(scope="session")
-def make_suite(tmp_path_factory):
-    """Each run imports torch, which takes seconds: let one run hold many inner tests."""
-    return lambda files: Suite(tmp_path_factory.mktemp("suite")).write(files)
+def make_suite(request, tmp_path_factory):
+    """Gives a function that makes a `Suite` of some files. Let one run hold many inner tests."""
+    env = inner_environment()
+
+    @functools.cache
+    def fork_server():
+        server = ForkServer(env)
+        request.addfinalizer(server.close)
+        return server
+
+    return lambda files: Suite(tmp_path_factory.mktemp("suite"), fork_server).write(files)

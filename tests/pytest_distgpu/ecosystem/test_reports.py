@@ -102,7 +102,8 @@ def test_stepwise(make_suite):
 @pytest.mark.parametrize("option", ["--collect-only", "--setup-plan"])
 def test_collecting_starts_nothing(make_suite, option):
     conftest = "import sys\ndef pytest_unconfigure(): print('torch' in sys.modules)"
-    run = make_suite({"test_it.py": SUITES / "reported.py", "conftest.py": conftest}).run(option)
+    suite = make_suite({"test_it.py": SUITES / "reported.py", "conftest.py": conftest})
+    run = suite.run(option, cold=True)
     assert (run.code, run.output.splitlines()[-1]) == (0, "False")
 
 
