@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ._core import pickling, procfs, system
+from ._core import notices, pickling, procfs, system
 from ._core import settings as _settings
 from ._core.errors import BadInput, RankFailure
 from ._core.large_values import Destination, ValueFile
@@ -59,6 +59,7 @@ def run(
     strict: bool | None = None,
     nodes: int | Sequence[int] | None = None,
     expect_crash: Collection[int] | None = None,
+    gpu_memory: int | str | None = None,
 ) -> list[T]:
     """Calls `fn(comms, *args)` on fresh ranks and returns the results by rank.
 
@@ -74,6 +75,7 @@ def run(
         strict: Whether to fail what would race, hang or raise on NCCL, as `--distgpu-strict` does.
         nodes: The number of machines that the ranks seem to be on, or the ranks of each.
         expect_crash: Ranks that must die, while the others pass. Their results are None.
+        gpu_memory: The memory of each simulated GPU: bytes, or a text such as "24GiB".
 
     Raises:
         RankFailure: A rank failed, crashed or hung.
@@ -93,6 +95,7 @@ def run(
         strict=strict,
         nodes=nodes,
         expect_crash=expect_crash,
+        gpu_memory=gpu_memory,
     )
     needs = _needs(world_size, keywords)
     way_out = "Create it inside the function, or pass what it is made from."
@@ -137,6 +140,7 @@ def run_script(
     strict: bool | None = None,
     nodes: int | Sequence[int] | None = None,
     expect_crash: Collection[int] | None = None,
+    gpu_memory: int | str | None = None,
 ) -> list[ScriptOutput]:
     """Runs a file as `__main__` on each rank, as torchrun would, and returns what each printed.
 
@@ -151,6 +155,7 @@ def run_script(
         strict: As for `run()`.
         nodes: As for `run()`.
         expect_crash: As for `run()`. The output of such a rank is what it printed until it died.
+        gpu_memory: As for `run()`.
 
     Raises:
         FileNotFoundError: There is no such script. Otherwise, it raises what `run()` does.
@@ -164,6 +169,7 @@ def run_script(
         strict=strict,
         nodes=nodes,
         expect_crash=expect_crash,
+        gpu_memory=gpu_memory,
     )
     needs = _needs(world_size, keywords)
     script = os.path.abspath(path)
@@ -228,6 +234,9 @@ def launch(
     _idle.append((settings, launcher))
     if _settings.summary_lines is not None:
         _settings.summary_lines += result.summary_lines
+    if len(_settings.active) == 1:  # with no pytest run there will be no summary
+        for text in notices.take():
+            print(f"distgpu: {text}", file=sys.stderr)
     verdicts = judge(result.run)
     if failed := next((verdict for verdict in verdicts if verdict.outcome == "failed"), None):
         cause = failed.causes[0]

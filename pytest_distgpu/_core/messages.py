@@ -6,6 +6,7 @@ The *supervisor* is the process that wants ranks: pytest, or the caller of `run(
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -139,7 +140,8 @@ class Start:
     world_size: int
     device: str
     backend: str
-    simulated_gpus: int
+    import_torch: Step
+    before_job: Callable[[], None] | None  # see `Hardware`
     threads: int
     seed: str
     timeout: float
@@ -303,6 +305,13 @@ class Note:
 
     text: str
     to_file: bool = False
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A line for the terminal summary, from `notices.add`."""
+
+    text: str
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -24,3 +24,4 @@ class Policy:
 
     # Ending.
     exit_is_no_fault: bool = False  # the job's owner judges the ranks' exit codes itself
+    skip_codes: dict[int, str] = field(default_factory=dict)  # exit codes, with a skip's reason

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import operator
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +17,7 @@ DEVICES = ("auto", "cpu", "cuda")
 MOST_SIMULATED_GPUS = 64
 BACKENDS = ("gloo", "nccl", "cpu:gloo,cuda:nccl")
 _FOREVER = 1e9  # seconds; a longer timeout is no limit
+_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", re.ASCII | re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Settings:
     jitter: int | None = None
     reuse: bool = False
     debug: bool = False
+    gpu_memory: int = 80 * 2**30  # bytes of each simulated GPU
+    allow_races_in: tuple[str, ...] = ()
     world_size: int = 2
     max_world_size: int = 64
     tmp_path: str = "shared"
@@ -48,7 +52,7 @@ class Settings:
 
 # The innermost pytest run's settings are the defaults of run() and run_script().
 active: list[Settings] = [Settings()]
-# How many simulated GPUs this process has. Its ranks get as many.
+# How many simulated GPUs this process has. Only `_simulate` uses it.
 simulated_gpus = 0
 # The summary lines of the test that pytest is running, to which run() and run_script() add.
 summary_lines: list[str] | None = None
@@ -90,6 +94,23 @@ def seconds(what: str, value: object) -> float:
     return math.inf if value > _FOREVER else float(value)
 
 
+def byte_size(what: str, value: object) -> int:
+    """A number of bytes, or a text such as "24GiB" or "512 mb". A GB is 10**9, a GiB 2**30."""
+    size = 0
+    if isinstance(value, str) and (found := _SIZE.fullmatch(value.strip())):
+        number, prefix, binary = found.groups()
+        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+        size = int(min(float(number) * (1024 if binary else 1000) ** power, 2**63))
+    elif isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf:
+        size = int(value)
+    if not 0 < size < 2**63:
+        raise BadInput(
+            f"{what} is {value!r}: use a number of bytes above 0, or a size with a unit, "
+            "such as 24GiB or 512MB"
+        )
+    return size
+
+
 def flag(what: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise BadInput(f"{what} is {value!r}: use True or False")
@@ -107,6 +128,7 @@ class Keywords:
     strict: bool | None = None
     nodes: int | tuple[int, ...] | None = None
     expect_crash: tuple[int, ...] = ()
+    gpu_memory: int | None = None
 
     def ranks_per_node(self, size: int) -> tuple[int, ...]:
         """The nodes that `size` ranks are to play, if any. Raises BadInput if they do not fit."""
@@ -157,6 +179,7 @@ def keywords(**given: object) -> Keywords:
         "strict": flag,
         "nodes": _nodes,
         "expect_crash": _ranks,
+        "gpu_memory": byte_size,
     }
     if unknown := sorted(given.keys() - readers.keys()):
         raise BadInput(f"the keyword {unknown[0]!r} is unknown: use {', '.join(readers)}")

@@ -11,13 +11,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from .._core import coverage, environment, limits, procfs
-from .._core import settings as _settings
 from .._core.debug import log
 from .._core.environment import Layout, ProcessEnv
 from .._core.messages import Start, Subtest
 from .._core.settings import Settings
 from . import seats
-from .devices import claims, cores, nccl
+from .devices import claims, cores, hardware, nccl
 from .local import LocalRanks
 from .plan import Host, LaunchPlan, Result
 from .pools import Pools, RankPool
@@ -101,6 +100,14 @@ class Launcher:
                 yield StartedRanks(ranks, pool, route)
         self.templates.learn(plan, ranks.imported)
 
+    def warm_up(self, plan: LaunchPlan) -> None:
+        """Has a template load what the plan's ranks share, ahead of `start`."""
+        self.templates.warm_up(plan)
+
+    def rule_out_fork(self, why: str) -> None:
+        """From now on, no rank is a fork of this process. `why` goes into the summary."""
+        self.templates.rule_out_fork(why)
+
     def release_gpus(self) -> None:
         """Ends the ranks that were kept on GPUs, so that others can lease those."""
         if self._claims.gpus:
@@ -173,7 +180,8 @@ class Launcher:
                 world_size=plan.world_size,
                 device=plan.placement.device,
                 backend=plan.placement.backend,
-                simulated_gpus=_settings.simulated_gpus,
+                import_torch=hardware.current.import_step(),
+                before_job=plan.before_job,
                 threads=threads,
                 seed=plan.name,
                 timeout=plan.timeout,

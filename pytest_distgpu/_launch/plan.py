@@ -5,18 +5,18 @@ from __future__ import annotations
 import os
 import pickle
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from .._check.ledger import Ledger
-from .._core import settings as _settings
 from .._core.messages import Event, FixtureValue, Note, Step, Stream, WantFixture
 from .._core.policy import Policy
 from .._core.settings import Keywords, Settings
 from .._rank.context import Job
 from .._verdict.output import KEPT, Captured
 from .._verdict.records import RankRecord, Run
+from .devices import hardware
 from .devices.choice import Placement
 from .template.libraries import Libraries
 from .template.route import Route
@@ -36,6 +36,7 @@ class LaunchPlan:
     policy: Policy = field(default_factory=Policy)
     steps: tuple[Step, ...] = ()  # each needs those before it
     libraries: Libraries = field(default_factory=Libraries)
+    before_job: Callable[[], None] | None = None  # each rank calls it; see `Hardware`
     reuse: bool = False
     wants_group: bool = False  # it may be given ranks whose group is open
     nodes: tuple[int, ...] = ()  # the ranks of each node that this machine is to play
@@ -57,7 +58,7 @@ class LaunchPlan:
         """The plan that a test's keywords and the run's options add up to."""
         # A test that asks to be strict is checked even under --distgpu-no-check.
         check = keywords.strict or (keywords.check is not False and not settings.no_check)
-        by_default = settings.strict or bool(_settings.simulated_gpus)
+        by_default = settings.strict or hardware.current.strict_by_default
         return cls(
             name,
             world_size,
@@ -66,6 +67,7 @@ class LaunchPlan:
             timeout=keywords.timeout or settings.seconds,
             check=check,
             strict=check and (by_default if keywords.strict is None else keywords.strict),
+            before_job=hardware.current.before_job(keywords, settings),
             nodes=keywords.ranks_per_node(world_size),
             expect_crash=keywords.crashing_ranks(world_size),
         )

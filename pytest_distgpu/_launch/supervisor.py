@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Callable, Collection
 
-from .._core import coverage, stacks
+from .._core import coverage, notices, stacks
 from .._core.clock import Stopwatch, clock
 from .._core.debug import log
 from .._core.messages import (
@@ -22,6 +22,7 @@ from .._core.messages import (
     LeftTerminal,
     Logged,
     Note,
+    Notice,
     Output,
     PhaseDone,
     Probe,
@@ -162,6 +163,8 @@ class Supervisor:
             self._host.output(rank, message.stream, message.data)
         elif isinstance(message, Covered):
             coverage.merge(message.data)
+        elif isinstance(message, Notice):
+            notices.add(message.text)
         elif isinstance(message, Exited):
             self._on_exit(record, message)
         elif isinstance(message, Stack):
@@ -219,12 +222,23 @@ class Supervisor:
 
     def _on_exit(self, record: RankRecord, message: Exited) -> None:
         record.exited = message
+        if message.lost:
+            record.stopped = False  # if we asked for its end, that was because it had gone silent
+        elif record.crashed and record.phase == "call":
+            self._skip_by_exit_code(record, message.code)
         if record.crashed:
             record.last_stderr = self._result.output.text(record.rank, "stderr")
         self._move(record, RankState.EXITED)
         if self._terminal.leave(record.rank) or not record.stopped:
             self._stalls.forget_all()  # its leaving may yet release a peer
         if self._run.crashed(record):
+            self._on_trouble(record)
+
+    def _skip_by_exit_code(self, record: RankRecord, code: int) -> None:
+        """A rank that left by `os._exit` has said nothing but its code, which may mean a skip."""
+        if reason := self._plan.policy.skip_codes.get(code):
+            record.phases["call"] = PhaseDone("call", "skipped", reason=reason)
+            record.stopped = True  # so its exit is no crash
             self._on_trouble(record)
 
     def _on_trouble(self, record: RankRecord) -> None:
@@ -307,12 +321,15 @@ class Supervisor:
     def _release(self) -> None:
         """Lets ranks through the gate, once their leaving cannot break a peer's last call."""
         at_gate, working = self._in(RankState.AT_GATE), self._in(*_WORKING)
-        troubled, failed = self._trouble_at < math.inf, self._failed_at < math.inf
+        failed = self._failed_at < math.inf
         if not at_gate:
             return
         self._gate_at = min(self._gate_at, self._now())
         if working and not failed and not self._is_gate_in_the_way(at_gate, working):
             return
+        troubled = self._trouble_at < math.inf
+        if self._plan.policy.keep_ranks_for:  # their state must outlast a skip
+            troubled = failed or any(record.failed for record in self._records)
         keep = (
             self._plan.reuse
             and not troubled

@@ -20,7 +20,8 @@ from .hookspecs import Hooks, Plugin, hookimpl
 
 # Imported once a test needs them.
 if TYPE_CHECKING:
-    from .._launch.devices.choice import Inventory
+    from .._launch.devices.choice import Inventory, Placement
+    from .._launch.launcher import Launcher
     from .._launch.plan import Host, LaunchPlan, Result
     from .requirements import Requirements
     from .runner import Runner
@@ -38,8 +39,20 @@ class Imports:
     reads: RankReads
 
 
+@dataclass(frozen=True)
+class _Known:
+    """A test's requirements, with what they were worked out from."""
+
+    requirements: Requirements | None
+    basis: list[int | str]  # the ids of its marks, and the names of its fixtures
+    marks: list[pytest.Mark]  # held, so that no other object gets one of those ids
+
+
+_REQUIREMENTS = pytest.StashKey[_Known]()
+
+
 class Coordinator(Plugin):
-    """Implements pytest's hooks, and gives ours their defaults. Modes are handed this object."""
+    """Implements pytest's hooks, gives ours their defaults, and is the modes' `Services`."""
 
     def __init__(
         self,
@@ -63,22 +76,38 @@ class Coordinator(Plugin):
 
         return Runner(self)
 
+    @property
+    def launcher(self) -> Launcher:
+        return self.runner.launcher
+
+    def launch(self, item: pytest.Function, wanted: Requirements, placement: Placement) -> Result:
+        __tracebackhide__ = True
+        return self.runner.launch(item, wanted, placement, wanted.needs.world_size or 0)
+
     def requirements(self, item: pytest.Item) -> Requirements | None:
-        """What a test needs, or None if it is none of our business. Raises BadInput."""
+        """What a test needs, or None if it is an ordinary test. Raises BadInput.
+
+        It is worked out once, and again only if a hook changes the test's marks or fixtures.
+        """
         if not self._may_be_ours(item):
             return None
         if obstacle := marks.obstacle(item):
             raise BadInput(obstacle)
-        found: Requirements | None = self.hook.distgpu_requirements(
-            item=item, settings=self.settings
-        )
-        return found
+        ours = [mark for mark in item.iter_markers() if mark.name in marks.MARKS]
+        basis = [*map(id, ours), *getattr(item, "fixturenames", ())]
+        known = item.stash.get(_REQUIREMENTS, None)
+        if known is None or known.basis != basis:
+            found = self.hook.distgpu_requirements(item=item, settings=self.settings)
+            known = item.stash[_REQUIREMENTS] = _Known(found, basis, ours)
+        return known.requirements
 
     def world_size(self, item: pytest.Item | None) -> int:
         """The number of ranks that a test is expected to start."""
         with contextlib.suppress(BadInput):
             if item and (wanted := self.requirements(item)):
-                return wanted.needs.world_size or wanted.expected_world_size
+                if wanted.launches_itself:
+                    return self.settings.world_size  # a guess: only its setUp will tell
+                return wanted.needs.world_size or 0
         return 0
 
     def inventory(self) -> Inventory:
@@ -172,8 +201,8 @@ class Coordinator(Plugin):
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if call.when == "teardown" and (lines := item.stash.get(_SUMMARY_LINES, None)):
-            summary.attach(report, lines)
+        if call.when == "teardown":
+            summary.attach(report, item.stash.get(_SUMMARY_LINES, []))
         if _OBSTACLE in item.stash and call.when == "setup" and hasattr(report, "wasxfail"):
             report.outcome = "failed"  # no xfail hides a test that never ran
             del report.wasxfail

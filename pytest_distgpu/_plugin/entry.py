@@ -11,6 +11,7 @@ from typing import Any
 
 import pytest
 
+from .._core import notices
 from .._core import settings as _settings
 from .._core.environment import RankReads
 from .._item import SECOND_SESSION
@@ -61,7 +62,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(Summary(debug_log), "distgpu-summary")
     coordinator = Coordinator(config, settings, _load_modes(config), config.stash[_IMPORTS])
     coordinator.register(coordinator, "distgpu-coordinator")
-    coordinator.hook.distgpu_configure(coordinator=coordinator)
+    coordinator.hook.distgpu_configure(services=coordinator)
 
 
 @pytest.hookimpl(trylast=True)
@@ -85,3 +86,4 @@ def _end_run() -> None:
     for close in _settings.at_end_of_run:
         close()
     _settings.active.pop()
+    notices.end_run()

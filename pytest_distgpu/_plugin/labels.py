@@ -29,7 +29,7 @@ def update(item: pytest.Item, coordinator: Coordinator, *, selected: bool) -> No
         with contextlib.suppress(BadInput):  # the test will fail for that, if it runs
             if wanted := coordinator.requirements(item):
                 size = wanted.needs.world_size
-                distributed = bool(size or wanted.expected_world_size)
+                distributed = bool(size or wanted.launches_itself)
                 if distributed and asked and not size and (cls := getattr(item, "cls", None)):
                     # It starts its own ranks, as many as its class says.
                     size = case_needs.sizes(cls, item.name, coordinator.settings)[0]

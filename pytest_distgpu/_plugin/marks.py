@@ -14,9 +14,9 @@ from . import fixtures
 
 MARKS = {
     "world_size": "world_size(*sizes, backend=None, device=None, timeout=None, check=True, "
-    "strict=None, nodes=None, expect_crash=None): "
+    "strict=None, nodes=None, expect_crash=None, gpu_memory=None): "
     "run the test in that many fresh processes",
-    "gpu": "gpu(n): the test needs n GPUs; without n, one for each rank",
+    "gpu": "gpu(n, gpu_memory=None): the test needs n GPUs; without n, one for each rank",
     "skip_if_asan": "skip_if_asan: skip the test under AddressSanitizer",
     "requires_backend": "requires_backend(name): skip the test if torch lacks that backend",
 }

@@ -63,6 +63,14 @@ def _names(what: str, value: object) -> tuple[str, ...]:
     return tuple(re.findall(r"[^\s,]+", " ".join(parts)))
 
 
+def _modules(what: str, value: object) -> tuple[str, ...]:
+    names = _names(what, value)
+    for name in names:
+        if not all(part.isidentifier() for part in name.split(".")):
+            raise BadInput(f"{what} has {name!r}: use names as in `import`, such as my_package.io")
+    return names
+
+
 @dataclass(frozen=True)
 class _Option:
     """An option, which is a field of `Settings` unless it is a mode."""
@@ -100,6 +108,7 @@ _OPTIONS = (
     _Option("reuse", _flag, "keep ranks and their group between passing tests of one size"),
     _Option("debug", _flag, "log what the harness does to a file, which the summary names"),
     _Option("simulate_gpus", _gpu_count, "seem to have N GPUs and NCCL", "N", mode=True),
+    _Option("gpu_memory", _settings.byte_size, "of each simulated GPU (default: 80GiB)", "SIZE"),
     _Option("torch_suites", _flag, "run torch's MultiProcessTestCase on our ranks", mode=True),
     _Option("unmarked", _count, "run unmarked tests on N ranks, as torchrun would", "N", mode=True),
     _Option("multinode", _flag, "span the machines on which torchrun started pytest", mode=True),
@@ -109,6 +118,7 @@ _OPTIONS = (
     _Option("preload", _names, "modules to import once, before ranks are forked", ini_only=True),
     _Option("per_rank", _names, "fixtures that run in each rank", ini_only=True),
     _Option("once", _names, "fixtures that run in the pytest process", ini_only=True),
+    _Option("allow_races_in", _modules, "modules whose stream races fail no test", ini_only=True),
     _Option("claim_marks", _flag, "act on marks that the project registers too", ini_only=True),
 )
 

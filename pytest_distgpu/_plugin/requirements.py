@@ -15,7 +15,7 @@ from .._core.errors import BadInput
 from .._core.policy import Policy
 from .._core.settings import Keywords, Settings
 from .._item import pytest_private
-from .._launch.devices.choice import Needs
+from .._launch.devices.choice import Inventory, Needs
 from .._unittest import case_needs
 from .marks import MARKS, is_distributed, left_alone
 
@@ -40,7 +40,8 @@ class Requirements:
     keywords: Keywords = field(default_factory=Keywords)
     policy: Policy = field(default_factory=Policy)
     wrap_job: Callable[[ItemJob], Job] = lambda job: job  # makes another kind of job of the test
-    expected_world_size: int = 0  # of a test that stays, and will launch ranks by itself
+    fit: Callable[[Needs, Inventory], Needs] = lambda needs, _: needs  # to the devices on offer
+    launches_itself: bool = False  # it stays in the pytest process, and starts ranks from there
 
 
 def expand_sizes(metafunc: pytest.Metafunc, settings: Settings) -> None:
@@ -69,7 +70,9 @@ def read(
     if isinstance(item, pytest.Function):
         needs = case_needs.added(needs, item.cls, item.function)
     if "gpu" in marks:
-        needs = dataclasses.replace(needs, gpus=_gpus(marks["gpu"][0], size))
+        gpus, memory = _gpu_mark(marks["gpu"][0], size)
+        needs = dataclasses.replace(needs, gpus=gpus)
+        keywords = dataclasses.replace(keywords, gpu_memory=keywords.gpu_memory or memory)
     required = tuple(map(_backend, marks.get("requires_backend", ())))
     needs = dataclasses.replace(
         needs,
@@ -145,17 +148,24 @@ def _sizes(
 _ATTRIBUTES = (int, float, str, list, tuple, range, property, case_needs.CACHED_PROPERTY)
 
 
-def _one_argument(mark: pytest.Mark, keyword: str, example: str) -> object:
-    given = [*mark.args, *mark.kwargs.values()]
-    if len(given) != 1 or mark.kwargs.keys() - {keyword}:
+def _one_argument(mark: pytest.Mark, keyword: str, example: str, *others: str) -> object:
+    """A mark's only argument, by position or as `keyword`, apart from the keywords `others`."""
+    named = {name: value for name, value in mark.kwargs.items() if name not in others}
+    given = [*mark.args, *named.values()]
+    if len(given) != 1 or named.keys() - {keyword}:
         raise BadInput(f"the {mark.name} mark takes one argument: write {example}")
     return given[0]
 
 
-def _gpus(mark: pytest.Mark, size: int | None) -> int:
-    if not mark.args and not mark.kwargs:
-        return size or 1
-    return _settings.count("the count in the gpu mark", _one_argument(mark, "n", "gpu(2)"))
+def _gpu_mark(mark: pytest.Mark, size: int | None) -> tuple[int, int | None]:
+    """The number of GPUs that the mark asks for, and the memory of each if it gives one."""
+    memory = mark.kwargs.get("gpu_memory")
+    if memory is not None:
+        memory = _settings.byte_size("in the gpu mark, gpu_memory", memory)
+    if not mark.args and mark.kwargs.keys() <= {"gpu_memory"}:
+        return size or 1, memory
+    count = _one_argument(mark, "n", "gpu(2)", "gpu_memory")
+    return _settings.count("the count in the gpu mark", count), memory
 
 
 def _backend(mark: pytest.Mark) -> Any:

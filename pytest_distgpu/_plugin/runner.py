@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from .._core import settings as _settings
 from .._core.environment import may_have_read
 from .._core.errors import BadInput, RankFailure
 from .._item import pytest_private, rank_session
@@ -136,7 +135,8 @@ class Runner:
         if reason := _unittest_skip(item):
             return _raising(pytest_private.skip_at_item(reason))
         machine = self._inventory(wanted.needs)
-        placement = choice.choose(wanted.needs, machine, self._settings)
+        needs = wanted.fit(wanted.needs, machine)
+        placement = choice.choose(needs, machine, self._settings)
         if machine.gpu_problem and self._settings.device != "cpu":
             say(f"this machine has a GPU driver, but no GPU was used: {machine.gpu_problem}")
         if isinstance(placement, Unavailable):
@@ -144,14 +144,14 @@ class Runner:
                 say(f"{{}} {'failed' if placement.fail else 'skipped'} for lack of GPUs")
             failure = BadInput if placement.fail else pytest_private.skip_at_item
             return _raising(failure(placement.reason))
-        if wanted.needs.gpus and not placement.gpus:
+        if needs.gpus and not placement.gpus:
             say("{} that asked for GPUs ran on CPU (--distgpu-missing-gpu=cpu)")
         if placement.shared:
             say("the ranks of {} shared GPUs")
         if wanted.needs.world_size:
             if not isinstance(item, pytest.Function):
                 raise BadInput("only a test function or method can run on ranks: drop world_size")
-            return functools.partial(self._run_on_ranks, item, wanted, placement, nextitem)
+            return functools.partial(self._run_on_ranks, item, wanted, placement, machine, nextitem)
         if placement.gpus:
             from .._launch.devices import claims
 
@@ -173,12 +173,13 @@ class Runner:
         item: pytest.Function,
         wanted: Requirements,
         placement: Placement,
+        machine: Inventory,
         nextitem: pytest.Item | None,
     ) -> Result:
         __tracebackhide__ = True
         result = self.launch(item, wanted, placement, self._coordinator.world_size(nextitem))
         start = f", start: {result.route}" if result.route else ""
-        kind = "simulated " if placement.gpus and _settings.simulated_gpus else ""
+        kind = "simulated " if placement.gpus and machine.simulated else ""
         line = f"{{}} on {kind}{placement.device} with {placement.backend}{start}"
         self._coordinator.add_summary_lines(item, line, *result.summary_lines)
         return result

@@ -8,16 +8,26 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from typing import Any
+from typing import TYPE_CHECKING
 
 import pytest
 
+from .._core import notices
+
+if TYPE_CHECKING:
+    from _pytest.terminal import TerminalReporter
+
 _ATTRIBUTE = "distgpu"
+_NOTICES = "distgpu_notices"
 _NAMED = 3
 
 
 def attach(report: pytest.TestReport, summary_lines: list[str]) -> None:
-    setattr(report, _ATTRIBUTE, summary_lines)
+    """Puts a test's summary lines, and this process's new notices, on its last report."""
+    if summary_lines:
+        setattr(report, _ATTRIBUTE, summary_lines)
+    if texts := notices.take():
+        setattr(report, _NOTICES, texts)
 
 
 class Summary:
@@ -26,14 +36,18 @@ class Summary:
     def __init__(self, debug_log: str | None) -> None:
         self._debug_log = debug_log
         self._tests: dict[str, dict[str, None]] = defaultdict(dict)  # ids, in order, by line
+        self._notices: list[str] = []
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         for line in getattr(report, _ATTRIBUTE, ()):
             self._tests[line][report.nodeid] = None
+        self._notices += getattr(report, _NOTICES, ())
 
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+    def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:
         for line, tests in sorted(self._tests.items(), key=lambda pair: -len(pair[1])):
             terminalreporter.write_line(f"distgpu: {_filled(line, list(tests))}")
+        for text in dict.fromkeys([*self._notices, *notices.take()]):
+            terminalreporter.write_line(f"distgpu: {text}")
         if self._debug_log:
             terminalreporter.write_line(f"distgpu: the debug log is {self._debug_log}")
 

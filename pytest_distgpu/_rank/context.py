@@ -10,7 +10,7 @@ from typing import Protocol, TypeVar
 
 from .._check.log_format import LOG_ENDED
 from .._core.channel import Channel
-from .._core.messages import PhaseDone, Start
+from .._core.messages import Notice, PhaseDone, Start
 from . import streams
 
 T = TypeVar("T")
@@ -40,6 +40,10 @@ class Rank:
         if not self.is_this_process():
             os._exit(1)  # the test forked, and the child ran on into the harness
         self.control.send(message)
+
+    def send_notice(self, text: str) -> None:
+        if self.is_this_process():  # a child of the rank must not write to its socket
+            self.control.send(Notice(text))
 
     def wait_for(self, kind: type[T], timeout: float | None = None) -> T | None:
         while (message := self.control.receive(timeout)) is not None:

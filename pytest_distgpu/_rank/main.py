@@ -12,7 +12,7 @@ import traceback
 from typing import Any, NoReturn
 
 from .._check import call_log, jitter, kernels
-from .._core import coverage, environment, procfs, stacks, torch_private
+from .._core import coverage, environment, notices, procfs, stacks, torch_private
 from .._core.channel import Channel
 from .._core.messages import (
     Connect,
@@ -104,6 +104,7 @@ def _run(rank: Rank) -> Finished:
     global _measuring, _modules_at_start
     start = rank.start
     steps.apply_environment(start.process_env)
+    notices.forward_to(rank.send_notice)
     call_log.begin(start)
     stray_errors.stop()
     _modules_at_start = len(sys.modules) if "torch" in sys.modules else 0
@@ -139,11 +140,13 @@ def _run(rank: Rank) -> Finished:
 def _load(rank: Rank) -> Job:
     global _measuring
     start = rank.start
-    steps.run_once(steps.ImportTorch(start.simulated_gpus))
+    steps.run_once(start.import_torch)
     import torch
 
     torch_private.forget_gpu_count()
     torch.set_num_threads(start.threads)
+    if start.before_job:
+        start.before_job()
     jitter.configure(start)
     if start.check or start.jitter is not None:
         kernels.attach()

@@ -9,7 +9,7 @@ import importlib.util
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from .._check import kernels
@@ -64,9 +64,9 @@ def is_done(step: Step) -> bool:
 
 @dataclass(frozen=True)
 class ImportTorch:
-    """Imports torch and attaches the collective check, on simulated GPUs if there are any."""
+    """Imports torch and attaches the collective check."""
 
-    simulated_gpus: int
+    add_devices: Callable[[], None] | None = None  # called between the two
     key = "torch"
 
     def run(self) -> None:
@@ -76,10 +76,8 @@ class ImportTorch:
             raise BadInput("this torch was built without torch.distributed: install another")
         with contextlib.suppress(ImportError):
             import numpy.random  # noqa: F401  (we seed it)
-        if self.simulated_gpus:
-            from .. import _simulate
-
-            _simulate.install(self.simulated_gpus)
+        if self.add_devices:
+            self.add_devices()
         kernels.attach()
 
 

@@ -9,6 +9,8 @@ from __future__ import annotations
 from .._core import settings
 from . import requirements
 
+options: dict[str, object] = {}
+
 
 def install(count: int) -> None:
     """Gives this process, and its forks, `count` GPUs. Raises BadInput for an unknown torch."""
@@ -20,7 +22,6 @@ def install(count: int) -> None:
     patches.apply(count)
 
 
-def uninstall() -> None:
-    from . import patches
-
-    patches.undo()
+def configure(memory: int, check_races: bool, allow_races_in: tuple[str, ...]) -> None:
+    """Stores the options of the next job. `memory` is each GPU's, in bytes."""
+    options.update(memory=memory, check_races=check_races, allow_races_in=allow_races_in)

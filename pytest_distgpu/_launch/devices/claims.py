@@ -6,7 +6,6 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 
-from ..._core import settings
 from ..._core.messages import Note
 from ..plan import Host, LaunchPlan
 from . import cores, inventory, leases
@@ -31,12 +30,13 @@ class Claims:
             host.note(None, Note(text))
 
         variables = {}
-        if inventory.take().gpus:
+        machine = inventory.take()
+        if machine.gpus:
             if not self.gpus:
                 self.gpus = self._lease.enter_context(gpus(plan.placement.gpus, plan.name, tell))
             variables = inventory.showing_only(self.gpus)
         with contextlib.ExitStack() as held:
-            if self._shares_cores and (settings.simulated_gpus or not plan.placement.gpus):
+            if self._shares_cores and (machine.simulated or not plan.placement.gpus):
                 slots = [str(slot) for slot in range(cores.available() * _RANKS_PER_CORE)]
                 count = min(ranks, len(slots))
                 held.enter_context(leases.lease("cpu", slots, count, plan.name, tell))
@@ -52,8 +52,9 @@ def gpus(
     count: int, holder: str, tell: Callable[[str], None], for_all_threads: bool = False
 ) -> Iterator[list[str]]:
     """Yields what to put in CUDA_VISIBLE_DEVICES."""
-    tokens = {gpu.key: gpu.token for gpu in inventory.take().gpus}
-    if not count or settings.simulated_gpus:  # each test and node has simulated ones to itself
+    machine = inventory.take()
+    tokens = {gpu.key: gpu.token for gpu in machine.gpus}
+    if not count or machine.simulated:  # each test and node has simulated ones to itself
         yield list(itertools.islice(itertools.cycle(tokens.values()), count))
         return
     with leases.lease(

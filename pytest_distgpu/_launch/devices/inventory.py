@@ -9,9 +9,9 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from ..._core import procfs, settings
+from ..._core import procfs
 from ..._core.debug import log
-from . import probe
+from . import hardware, probe
 from .choice import TORCH_BACKENDS, Gpu, Inventory
 
 _ASAN_VARIABLES = ("PYTORCH_TEST_WITH_ASAN", "PYTORCH_TEST_WITH_DEV_DBG_ASAN")
@@ -30,15 +30,16 @@ def take() -> Inventory:
     """This machine's GPUs and backends. The first call on a machine with GPUs takes seconds."""
     import torch
 
-    if settings.simulated_gpus:
-        gpus, problem = _name_gpus([""] * torch.cuda.device_count()), ""
-    elif not _may_have_driver() or _visible() in ([""], ["-1"]):
+    if offered := hardware.current.inventory():
+        return offered
+    gpus: tuple[Gpu, ...]
+    if not _may_have_driver() or _visible() in ([""], ["-1"]):
         gpus, problem = (), ""
     elif not (torch.version.cuda or torch.version.hip):
         gpus, problem = (), f"torch {torch.__version__} was built without CUDA"
     else:
         gpus, problem = _ask_driver(tuple(map(os.environ.get, _VARIABLES)))
-    return Inventory(gpus, _backends(), asan(), problem, bool(settings.simulated_gpus))
+    return Inventory(gpus, backends(), asan(), problem)
 
 
 def showing_only(tokens: Sequence[str]) -> dict[str, str]:
@@ -79,10 +80,10 @@ def _ask_driver(variables: tuple[str | None, ...]) -> tuple[tuple[Gpu, ...], str
     answer = json.loads(next(s for s in done.stdout.splitlines()[::-1] if s.startswith(b"{")))
     if "error" in answer:
         return (), f"torch cannot start CUDA: {answer['error']}"
-    return _name_gpus(answer["uuids"]), ""
+    return name_gpus(answer["uuids"]), ""
 
 
-def _name_gpus(uuids: Sequence[str]) -> tuple[Gpu, ...]:
+def name_gpus(uuids: Sequence[str]) -> tuple[Gpu, ...]:
     """Pairs the GPUs that a process sees, in order, with the entries that made them visible."""
     tokens = (_visible() or list(map(str, range(len(uuids)))))[: len(uuids)]
     # An old torch has no UUIDs, and the MIG instances of one GPU may share theirs.
@@ -93,7 +94,7 @@ def _name_gpus(uuids: Sequence[str]) -> tuple[Gpu, ...]:
     )
 
 
-def _backends() -> frozenset[str]:
+def backends() -> frozenset[str]:
     import torch.distributed as dist
 
     if not dist.is_available():

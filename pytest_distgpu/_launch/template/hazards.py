@@ -11,7 +11,8 @@ import traceback
 import warnings
 from types import FrameType
 
-from ..._core import limits, procfs, settings
+from ..._core import limits, procfs
+from ..devices import hardware
 
 # A thread that runs nothing but one of these packages holds no lock that a rank needs.
 _HARMLESS = {"execnet", "pytest_rerunfailures", "pytest_timeout", "tqdm"}
@@ -33,7 +34,7 @@ def find() -> str | None:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return "a process group is open"
-    if not settings.simulated_gpus and _cuda_touched():
+    if hardware.current.uses_driver and _cuda_touched():
         return "the CUDA driver is in use"
     return _python_thread() or _native_threads()
 

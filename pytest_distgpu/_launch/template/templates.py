@@ -10,13 +10,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..._core import environment
-from ..._core import settings as _settings
 from ..._core.debug import log
 from ..._core.environment import RANK_VARIABLES
 from ..._core.messages import RankReadRule, Step
 from ..._core.policy import Policy
 from ..._core.settings import Settings
 from ..._rank.steps import ImportTorch, Preload
+from ..devices import hardware
 from ..plan import LaunchPlan
 from . import hazards
 from .branches import MOST_BRANCHES, Branch, Branches, Kind, Wish
@@ -202,7 +202,7 @@ class Templates:
 
     def _steps(self, chain: Sequence[Step], rule: RankReadRule) -> list[Step]:
         """What a template is to load for a job, less what it has proved unable to."""
-        torch = ImportTorch(_settings.simulated_gpus)
+        torch = hardware.current.import_step()
         first: list[Step] = [torch, *self._preloads, *self._learned.common]
         steps = [step for step in first if not self._loader.refusal(step, rule)]
         for step in chain:

@@ -13,8 +13,7 @@ from ..._core.errors import BadInput
 from ..._item import pytest_private
 from ..._launch.devices.choice import Inventory
 from ..._launch.plan import Host, LaunchPlan, Result
-from ..._plugin.coordinator import Coordinator
-from ..._plugin.hookspecs import hookimpl
+from ..._plugin.hookspecs import Services, hookimpl
 from ..._plugin.reports import When
 from .cluster import shares
 from .cluster.follower import Follower
@@ -32,7 +31,7 @@ class Following(Node):
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         hello = self._hello(session)
-        serving = _Serving(self._coordinator, self._follower, session)
+        serving = _Serving(self._services, self._follower, session)
         self._begin(serving)
         with self._follower.interruptible():
             for order in self._follower.orders(hello):
@@ -65,11 +64,9 @@ class Following(Node):
 class _Serving:
     """A follower's part in each test."""
 
-    def __init__(
-        self, coordinator: Coordinator, follower: Follower, session: pytest.Session
-    ) -> None:
+    def __init__(self, services: Services, follower: Follower, session: pytest.Session) -> None:
         self.served = 0
-        self._coordinator, self._follower, self._session = coordinator, follower, session
+        self._services, self._follower, self._session = services, follower, session
         self._items = {id_of(item): item for item in session.items}
         self._item: pytest.Item  # the last one assigned
         self._world_size = 0
@@ -114,11 +111,11 @@ class _Serving:
         if plan.world_size != self._world_size:
             raise BadInput(f"its world size is {plan.world_size}, and node 0's {self._world_size}")
         self.served += 1
-        self._follower.run(plan, self._coordinator.runner.launcher, host)
+        self._follower.run(plan, self._services.launcher, host)
         return Result.empty(plan)  # the leader has the records
 
     def _refusal(self, item: pytest.Item) -> str:
-        if not spanning_size(self._coordinator, item):
+        if not spanning_size(self._services, item):
             return "the test is not distributed there, or its marks are not valid"
         error = _call(item.runtest, "call").excinfo  # the stand-in keeps a refusal for this phase
         return str(error.value) if error else "the test started no ranks"

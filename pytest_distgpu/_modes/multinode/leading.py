@@ -12,8 +12,7 @@ from ..._core.errors import BadInput
 from ..._item import pytest_private
 from ..._launch.devices.choice import Inventory
 from ..._launch.plan import Host, LaunchPlan, Result
-from ..._plugin.coordinator import Coordinator
-from ..._plugin.hookspecs import hookimpl
+from ..._plugin.hookspecs import Services, hookimpl
 from ..._plugin.host import write_line
 from .cluster import shares
 from .cluster.leader import Leader, NodeDeclined, NodeLost
@@ -39,7 +38,7 @@ class Leading(Node):
         if objections:
             self._reason = "\n".join(["the nodes cannot run together.", *objections])
             raise pytest.UsageError(self._reason)
-        self._begin(_Assigning(self._coordinator, self._leader))
+        self._begin(_Assigning(self._services, self._leader))
 
     @pytest.hookimpl(trylast=True)
     def pytest_unconfigure(self) -> None:
@@ -52,8 +51,8 @@ class Leading(Node):
 class _Assigning:
     """The leader's part in each test."""
 
-    def __init__(self, coordinator: Coordinator, leader: Leader) -> None:
-        self._coordinator, self._leader = coordinator, leader
+    def __init__(self, services: Services, leader: Leader) -> None:
+        self._services, self._leader = services, leader
         self._assign: Assign | None = None  # None while the test stays on node 0
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)  # outside the coordinator's
@@ -61,7 +60,7 @@ class _Assigning:
         self, item: pytest.Item, nextitem: pytest.Item | None
     ) -> Generator[None, object, object]:
         self._assign = None  # reading the size may ask for the inventory
-        if size := spanning_size(self._coordinator, item):
+        if size := spanning_size(self._services, item):
             self._assign = Assign(item.nodeid, id_of(nextitem), size)
         done = yield
         if loss := self._leader.loss():
@@ -102,7 +101,7 @@ class _Assigning:
         if self._assign is None:
             return None
         try:
-            return self._leader.run(self._assign, plan, self._coordinator.runner.launcher, host)
+            return self._leader.run(self._assign, plan, self._services.launcher, host)
         except NodeLost as lost:
             raise BadInput(str(lost)) from None
         except NodeDeclined as declined:

@@ -14,8 +14,7 @@ import pytest
 
 from ..._core.errors import BadInput
 from ..._launch.devices import inventory
-from ..._plugin.coordinator import Coordinator
-from ..._plugin.hookspecs import Plugin
+from ..._plugin.hookspecs import Plugin, Services
 from .cluster import network
 from .cluster.messages import Goodbye, Hello, Machine
 from .cluster.torchrun import Place
@@ -26,8 +25,8 @@ BY_CACHE = ("lf", "stepwise", "stepwise_skip", "stepwise_reset")  # each node ha
 class Node(Plugin):
     """The base of a node's plugin: says hello and goodbye, and ends cleanly on SIGTERM."""
 
-    def __init__(self, coordinator: Coordinator, place: Place) -> None:
-        self._coordinator, self._config, self._place = coordinator, coordinator.config, place
+    def __init__(self, services: Services, place: Place) -> None:
+        self._services, self._config, self._place = services, services.config, place
         self._session: pytest.Session | None = None
         self._errors: dict[str, str] = {}
         self._reason = ""  # for ending early
@@ -52,7 +51,7 @@ class Node(Plugin):
     def _begin(self, tests: object) -> None:
         """Adds this node's hooks for each test. Ranks must not have them, so after the fork."""
         self._tests = tests
-        self._coordinator.register(tests, "distgpu-node-tests")
+        self._services.register(tests, "distgpu-node-tests")
 
     def _goodbye(self) -> Goodbye:
         status = self._session.exitstatus if self._session else pytest.ExitCode.USAGE_ERROR
@@ -67,7 +66,7 @@ class Node(Plugin):
             tuple(found.backends),
             found.asan,
         )
-        options = dict(vars(self._coordinator.settings))
+        options = dict(vars(self._services.settings))
         options |= options.pop("modes")
         settings = {f"distgpu_{name}": repr(value) for name, value in options.items()}
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -80,10 +79,10 @@ def id_of(item: pytest.Item | None) -> str | None:
     return item.nodeid if item else None
 
 
-def spanning_size(coordinator: Coordinator, item: pytest.Item) -> int | None:
+def spanning_size(services: Services, item: pytest.Item) -> int | None:
     """The world size of a test that may span nodes, or None for one that stays on node 0."""
     with contextlib.suppress(BadInput):  # the coordinator fails the test for it
-        wanted = coordinator.requirements(item)
+        wanted = services.requirements(item)
         if wanted and wanted.policy.may_span_nodes:
             return wanted.needs.world_size
     return None

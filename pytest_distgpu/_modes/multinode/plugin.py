@@ -10,8 +10,7 @@ import sys
 import pytest
 
 from ..._core.errors import BadInput
-from ..._plugin.coordinator import Coordinator
-from ..._plugin.hookspecs import hookimpl
+from ..._plugin.hookspecs import Services, hookimpl
 from .cluster import torchrun
 from .cluster.follower import Follower
 from .cluster.leader import Leader
@@ -39,20 +38,20 @@ def distgpu_before_conftests(config: pytest.Config) -> None:
 
 
 @hookimpl
-def distgpu_configure(coordinator: Coordinator) -> None:
-    config = coordinator.config
+def distgpu_configure(services: Services) -> None:
+    config = services.config
     if _only_prints(config):
         return
     distgpu_before_conftests(config)
     if config.getoption("dist", "no") != "no" and config.getoption("tx", None):
         raise pytest.UsageError("--distgpu-multinode runs one test at a time: use -n 0")
-    if coordinator.settings.reuse:
+    if services.settings.reuse:
         raise pytest.UsageError("--distgpu-multinode cannot reuse ranks: drop --distgpu-reuse")
     try:
         place = config.stash.get(_PLACE, None) or torchrun.read(os.environ)
     except BadInput as error:
         raise pytest.UsageError(str(error)) from None
-    coordinator.register((Following if place.node else Leading)(coordinator, place), _NODE)
+    services.register((Following if place.node else Leading)(services, place), _NODE)
 
 
 def _only_prints(config: pytest.Config) -> bool:

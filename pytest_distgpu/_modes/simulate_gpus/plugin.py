@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Generator
-from typing import Any
 
 import pytest
 
-from ... import _simulate
-from ..._core import settings
+from ..._core import notices
 from ..._core.errors import BadInput
+from ..._core.settings import Keywords
+from ..._launch.devices import hardware
 from ..._plugin import options
-from ..._plugin.coordinator import Coordinator
-from ..._plugin.hookspecs import hookimpl
+from ..._plugin.hookspecs import Services, hookimpl
+from ..._rank import context
+from .hardware import SimulatedHardware
 
 
 @hookimpl(tryfirst=True)
@@ -23,7 +25,7 @@ def distgpu_before_conftests(config: pytest.Config) -> None:
             "--distgpu-missing-gpu=fail asks for real GPUs, and --distgpu-simulate-gpus would "
             "stand in for them: drop one of the two options"
         )
-    if settings.simulated_gpus:
+    if isinstance(hardware.current, SimulatedHardware):
         return
     # These variables speak of the real GPUs.
     environment = pytest.MonkeyPatch()
@@ -31,17 +33,41 @@ def distgpu_before_conftests(config: pytest.Config) -> None:
         environment.delenv(name, raising=False)
     config.add_cleanup(environment.undo)
     try:
-        _simulate.install(options.value(config, "simulate_gpus"))
+        SimulatedHardware(options.value(config, "simulate_gpus")).install()
     except BadInput as error:
         raise pytest.UsageError(str(error)) from None
-    config.add_cleanup(_simulate.uninstall)
 
 
 @hookimpl(tryfirst=True)
-def distgpu_configure(coordinator: Coordinator) -> None:
-    distgpu_before_conftests(coordinator.config)  # in case a conftest file loaded the plugin
-    coordinator.register(_Notice(), "distgpu-simulate-gpus")
-    coordinator.register(_Threads(), "distgpu-simulate-gpus-threads")
+def distgpu_configure(services: Services) -> None:
+    distgpu_before_conftests(services.config)  # in case a conftest file loaded the plugin
+    simulated = hardware.current
+    assert isinstance(simulated, SimulatedHardware)
+    simulated.before_job(Keywords(), services.settings)()
+    notices.add(
+        f"GPUs were simulated (--distgpu-simulate-gpus={simulated.count}); "
+        "no test ran on a real GPU"
+    )
+    services.register(_EachTest(services, simulated), "distgpu-simulate-gpus")
+    services.register(_Threads(), "distgpu-simulate-gpus-threads")
+
+
+class _EachTest:
+    """Configures the pytest process's simulator before each test."""
+
+    def __init__(self, services: Services, simulated: SimulatedHardware) -> None:
+        self._services, self._simulated = services, simulated
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if context.current:  # a rank that is a fork of pytest has this hook too
+            return
+        keywords = Keywords()
+        with contextlib.suppress(BadInput):  # the test fails for that by itself
+            wanted = self._services.requirements(item)
+            if wanted and not wanted.needs.world_size:  # else its keywords are for its ranks
+                keywords = wanted.keywords
+        self._simulated.before_job(keywords, self._services.settings)()
 
 
 class _Threads:
@@ -68,11 +94,3 @@ class _Threads:
             threading.excepthook = outer
             if caught:  # also the likely cause, if the test has failed
                 raise min(caught, key=lambda error: not isinstance(error, StreamRace))
-
-
-class _Notice:
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        terminalreporter.write_line(
-            f"distgpu: GPUs were simulated (--distgpu-simulate-gpus={settings.simulated_gpus}); "
-            "no test ran on a real GPU"
-        )

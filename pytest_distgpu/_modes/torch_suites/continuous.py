@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -18,7 +17,6 @@ from ..._core.clock import clock
 from ..._core.environment import ProcessEnv
 from ..._core.messages import PhaseDone
 from ..._item.item_job import ItemJob
-from ..._launch.plan import Result
 from ..._rank import errors, group
 from ..._rank.context import Rank
 from ..._verdict.judge import judge
@@ -49,7 +47,7 @@ class ContinuousClasses:
             self._process_env = environment.current()
 
             def end() -> None:
-                test.coordinator.runner.launcher.end_kept_ranks()
+                test.services.launcher.end_kept_ranks()
                 continuous.forget_workers(test.item.cls)
 
             workers = [_Worker(lambda: self._run(size), end)]
@@ -68,11 +66,12 @@ class ContinuousClasses:
         result = test.launch(
             size, self._process_env, lambda item: ContinuousJob(item, test_id), keep_ranks_for=owner
         )
-        skips = _read_skips(result)
         verdict, _ = judge(result.run)
         test.raise_if_failed(verdict)
         if verdict.outcome == "skipped":
-            test.skip(verdict, any(skip.code in test.harness.gpu_skips for skip in skips))
+            reasons = {done.reason for r in result.run.ranks for done in r.phases.values()}
+            lack_of_gpus = {test.harness.skips[code] for code in test.harness.gpu_skips}
+            test.skip(verdict, for_lack_of_gpus=not reasons.isdisjoint(lack_of_gpus))
 
 
 class _Worker:
@@ -100,31 +99,12 @@ class _Worker:
         return True
 
 
-@dataclass(frozen=True)
-class _Skip:
-    """Sent as the value of a call that passed, since ranks that skip would not be kept."""
-
-    reason: str
-    code: int | None = None
-
-
-def _read_skips(result: Result) -> list[_Skip]:
-    """Turns those values into the outcome that they stand for."""
-    skips = []
-    for record in result.run.ranks:
-        if (done := record.phases.get("call")) and done.value:
-            skips.append(pickle.loads(done.value))
-            record.phases["call"] = PhaseDone("call", "skipped", reason=skips[-1].reason)
-            record.trouble_order = -1
-    return skips
-
-
 @dataclass
 class _RankState:
     """What a rank keeps from one test of its class to the next."""
 
     process_env: ProcessEnv | None = None  # as the last test left it
-    skip: _Skip | None = None  # opening the group skipped, and so do all tests
+    skip: PhaseDone | None = None  # opening the group skipped, and so do all tests
 
 
 _state = _RankState()
@@ -169,18 +149,17 @@ class ContinuousJob:
             else:
                 done = job.failure(item, rank, error, _early_exit(error))
         _state.process_env = environment.current()
-        value = pickle.dumps(skip) if skip else None
-        rank.report(dataclasses.replace(done, duration=clock() - began, value=value))
+        rank.report(dataclasses.replace(skip or done, duration=clock() - began))
         rank.report(PhaseDone("teardown", "passed"))
         return 0
 
 
-def _skip_of(error: BaseException, harness: torch_harness.Harness) -> _Skip | None:
+def _skip_of(error: BaseException, harness: torch_harness.Harness) -> PhaseDone | None:
     if isinstance(error, SystemExit):
-        code = errors.exit_code(error)
-        return _Skip(harness.skips[code], code) if code in harness.skips else None
+        reason = harness.skips.get(errors.exit_code(error))
+        return PhaseDone("call", "skipped", reason=reason) if reason else None
     done = errors.outcome_of("call", error)
-    return _Skip(done.reason) if done.outcome == "skipped" else None
+    return done if done.outcome == "skipped" else None
 
 
 def _early_exit(error: BaseException) -> str | None:

@@ -13,14 +13,13 @@ from ..._core import environment
 from ..._core import settings as _settings
 from ..._core.environment import ProcessEnv
 from ..._core.errors import BadInput
-from ..._core.messages import PhaseDone
 from ..._core.policy import Policy
 from ..._core.settings import Keywords
 from ..._item.item_job import ItemJob
 from ..._launch.devices.choice import Needs, Placement
 from ..._launch.plan import Result
 from ..._plugin import relays
-from ..._plugin.coordinator import Coordinator
+from ..._plugin.hookspecs import Services
 from ..._plugin.requirements import Requirements
 from ..._rank.context import Job
 from ..._verdict.judge import Verdict
@@ -48,12 +47,12 @@ class RanksFailed(RuntimeError):
 class SuiteTest:
     """One test of torch's harness, in the pytest process."""
 
-    coordinator: Coordinator
+    services: Services
     harness: Harness
     item: pytest.Function
 
     def say(self, *lines: str) -> None:
-        self.coordinator.add_summary_lines(self.item, *lines)
+        self.services.add_summary_lines(self.item, *lines)
 
     def stays(self, why: str) -> None:
         """Notes that torch's own launcher runs it, since its class does `why`."""
@@ -61,7 +60,7 @@ class SuiteTest:
 
     def check_size(self, size: int) -> None:
         __tracebackhide__ = True
-        _settings.world_size(f"{self._class_name}.world_size", size, self.coordinator.settings)
+        _settings.world_size(f"{self._class_name}.world_size", size, self.services.settings)
 
     def launch(
         self,
@@ -73,27 +72,24 @@ class SuiteTest:
     ) -> Result:
         """Runs its ranks, and gives their output to pytest. The last two are the Policy's."""
         __tracebackhide__ = True
-        coordinator, settings = self.coordinator, self.coordinator.settings
+        services, settings = self.services, self.services.settings
         wanted = Requirements(
             Needs(size),
             Keywords(timeout=settings.timeout or self.harness.timeout(self.item.instance)),
             dataclasses.replace(
-                _TORCHS_HARNESS, exit_is_no_fault=exit_is_no_fault, keep_ranks_for=keep_ranks_for
+                _TORCHS_HARNESS,
+                exit_is_no_fault=exit_is_no_fault,
+                keep_ranks_for=keep_ranks_for,
+                skip_codes=self.harness.skips,
             ),
             wrap_job=wrap,
         )
         with _in_process_env(process_env):
             # These suites count the GPUs and choose among them, so they get them all.
-            gpus = 0 if settings.device == "cpu" else len(coordinator.inventory().gpus)
+            gpus = 0 if settings.device == "cpu" else len(services.inventory().gpus)
             placement = Placement("cuda" if gpus else "cpu", "gloo", gpus)
-            result = coordinator.runner.launch(self.item, wanted, placement, size)
+            result = services.launch(self.item, wanted, placement)
         self.say(f"{{}} of torch's harness, start: {result.route}", *result.summary_lines)
-        for record in result.run.ranks:
-            # A rank that left by `os._exit` has said nothing but its code.
-            reason = self.harness.skips.get(record.exited.code) if record.exited else None
-            if reason and record.crashed and record.phase == "call":
-                record.phases["call"] = PhaseDone("call", "skipped", reason=reason)
-                record.stopped = True  # so its exit is no crash
         for phase in ("setup", "call", "teardown"):
             relays.sections(self.item, result, phase, "call")
         if result.quit:
@@ -112,7 +108,7 @@ class SuiteTest:
         __tracebackhide__ = True
         reason = verdict.causes[0].summary
         if for_lack_of_gpus:
-            fail = self.coordinator.settings.missing_gpu == "fail"
+            fail = self.services.settings.missing_gpu == "fail"
             self.say(f"{{}} {'failed' if fail else 'skipped'} for lack of GPUs")
             if fail:
                 raise BadInput(f"{reason} (--distgpu-missing-gpu=fail)")

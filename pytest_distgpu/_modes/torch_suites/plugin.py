@@ -13,8 +13,7 @@ from ..._core.errors import BadInput
 from ..._core.settings import Settings
 from ..._launch.devices.choice import Needs
 from ..._plugin import reports, requirements
-from ..._plugin.coordinator import Coordinator
-from ..._plugin.hookspecs import hookimpl
+from ..._plugin.hookspecs import Services, hookimpl
 from ..._plugin.requirements import Requirements
 from . import torch_harness
 from .continuous import ContinuousClasses
@@ -24,8 +23,8 @@ from .torch_harness import Harness
 
 
 @hookimpl
-def distgpu_configure(coordinator: Coordinator) -> None:
-    coordinator.register(TorchSuites(coordinator), "distgpu-torch-suites")
+def distgpu_configure(services: Services) -> None:
+    services.register(TorchSuites(services), "distgpu-torch-suites")
 
 
 def _harness_of(item: pytest.Item) -> Harness | None:
@@ -38,19 +37,18 @@ def _harness_of(item: pytest.Item) -> Harness | None:
     )
 
 
-def _test_of(coordinator: Coordinator, item: pytest.Item) -> SuiteTest | None:
+def _test_of(services: Services, item: pytest.Item) -> SuiteTest | None:
     with contextlib.suppress(BadInput):  # the coordinator fails the test with it
         if (harness := _harness_of(item)) and isinstance(item, pytest.Function):
-            return SuiteTest(coordinator, harness, item)
+            return SuiteTest(services, harness, item)
     return None
 
 
 class TorchSuites:
     """A plugin that redirects each test of torch's harness to our launcher."""
 
-    def __init__(self, coordinator: Coordinator) -> None:
-        self._coordinator = coordinator
-        self._last_size = 1  # the best guess at the next: a size is known only after setUp
+    def __init__(self, services: Services) -> None:
+        self._services = services
         self._continuous = ContinuousClasses()
 
     @hookimpl(tryfirst=True)  # such a class is never an unmarked test
@@ -66,7 +64,7 @@ class TorchSuites:
                 "with_comms, and give the class a world_size property"
             )
         wanted = marked or Requirements(Needs())
-        return dataclasses.replace(wanted, expected_world_size=self._last_size)
+        return dataclasses.replace(wanted, launches_itself=True)
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         try:
@@ -80,7 +78,7 @@ class TorchSuites:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        test = _test_of(self._coordinator, item)
+        test = _test_of(self._services, item)
         if test is None or not test.harness.continues(test.item.cls):
             return (yield)
         with self._continuous.redirected(test):
@@ -89,15 +87,12 @@ class TorchSuites:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
         __tracebackhide__ = True
-        found = _test_of(self._coordinator, item)
+        found = _test_of(self._services, item)
         if found is None or found.harness.continues(found.item.cls):
             return (yield)
         test = ProcessEachTest(found)
-        try:
-            with found.harness.redirected(found.item.instance, test.start, test.join, test.check):
-                return (yield)
-        finally:
-            self._last_size = len(test.processes) or self._last_size
+        with found.harness.redirected(found.item.instance, test.start, test.join, test.check):
+            return (yield)
 
     # Outermost, so that xfail has been applied, by the rules that hold without us.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -107,7 +102,7 @@ class TorchSuites:
         report = yield
         error = call.excinfo.value if call.excinfo else None
         if report.failed and isinstance(error, RanksFailed):
-            reports.fill(report, item, error.verdict, self._coordinator.settings.jitter)
+            reports.fill(report, item, error.verdict, self._services.settings.jitter)
             if item.config.getoption("usepdb", False):
                 call.excinfo = None  # the debugger has opened in the rank
         elif report.failed and isinstance(error, BadInput):

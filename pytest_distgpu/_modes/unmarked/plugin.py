@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import socket
@@ -21,10 +22,9 @@ from ..._core.environment import Layout, RankReads
 from ..._core.errors import BadInput
 from ..._core.policy import Policy
 from ..._core.settings import Settings, world_size
-from ..._launch.devices.choice import Needs
+from ..._launch.devices.choice import Inventory, Needs
 from ..._plugin import options, requirements
-from ..._plugin.coordinator import Coordinator
-from ..._plugin.hookspecs import hookimpl
+from ..._plugin.hookspecs import Services, hookimpl
 from ..._plugin.requirements import Requirements
 from . import fake_groups
 
@@ -56,15 +56,15 @@ def distgpu_before_conftests(config: pytest.Config) -> None:
 
 
 @hookimpl
-def distgpu_configure(coordinator: Coordinator) -> None:
-    config, settings = coordinator.config, coordinator.settings
+def distgpu_configure(services: Services) -> None:
+    config, settings = services.config, services.settings
     try:
         world_size("distgpu_unmarked", settings.modes["unmarked"], settings)
     except BadInput as error:
         raise pytest.UsageError(str(error)) from None
     if _PLUGIN not in config.stash:  # a conftest file loaded us, or set the option
         distgpu_before_conftests(config)
-    config.stash[_PLUGIN].attach(coordinator)
+    config.stash[_PLUGIN].attach(services)
 
 
 class Unmarked:
@@ -73,15 +73,15 @@ class Unmarked:
     def __init__(self, size: int) -> None:
         self.startup = contextlib.ExitStack()
         self._size = size
-        self._coordinator: Coordinator | None = None
+        self._services: Services | None = None
         self._groups = 0
         self._know_their_rank: set[object] = set()  # collectors, or the config for the start
         self._earlier: dict[str, str | None] = {}  # variables, as they were before those set them
         self._hide = False
 
-    def attach(self, coordinator: Coordinator) -> None:
-        self._coordinator = coordinator
-        coordinator.register(self, "distgpu-unmarked")
+    def attach(self, services: Services) -> None:
+        self._services = services
+        services.register(self, "distgpu-unmarked")
         if self._groups:
             self.on_group()
 
@@ -91,11 +91,9 @@ class Unmarked:
         if not isinstance(item, pytest.Function) or (marked and marked.needs.world_size):
             return marked
         wanted = requirements.read(item, settings, default_size=self._size)
-        assert wanted is not None and self._coordinator is not None
-        needs = wanted.needs
-        if not needs.gpus and settings.device != "cpu":
-            needs = _with_every_gpu(needs, len(self._coordinator.inventory().gpus), settings)
-        return dataclasses.replace(wanted, needs=needs, policy=_TORCHRUN)
+        assert wanted is not None
+        fit = functools.partial(_with_every_gpu, settings)
+        return dataclasses.replace(wanted, policy=_TORCHRUN, fit=fit)
 
     @hookimpl(wrapper=True)
     def distgpu_inventory(self) -> Generator[None, object, object]:
@@ -112,9 +110,8 @@ class Unmarked:
         """Rules out a fork, since code opened a group while it was imported."""
         # The group may be closed again by the end of collection, but its rank was seen.
         self._groups += 1
-        if self._coordinator:
-            templates = self._coordinator.runner.launcher.templates
-            templates.rule_out_fork("a process group is opened on import")
+        if self._services:
+            self._services.launcher.rule_out_fork("a process group is opened on import")
 
     @contextlib.contextmanager
     def loading(self, node: object) -> Iterator[None]:
@@ -159,9 +156,9 @@ class Unmarked:
 
     def _runs_anywhere(self, item: pytest.Item) -> bool:
         """Whether it gets ranks on any machine. Else a skip may be what spares it a refusal."""
-        assert self._coordinator is not None
+        assert self._services is not None
         with contextlib.suppress(BadInput):
-            wanted = self._coordinator.requirements(item)
+            wanted = self._services.requirements(item)
             return bool(
                 wanted and wanted.policy is _TORCHRUN and not item.get_closest_marker("gpu")
             )
@@ -185,8 +182,11 @@ def _leave_skips_to_ranks(item: pytest.Item, patch: pytest.MonkeyPatch) -> None:
             patch.setattr(owner, "__unittest_skip__", False)
 
 
-def _with_every_gpu(needs: Needs, gpus: int, settings: Settings) -> Needs:
-    """Asks for all `gpus`: under torchrun every rank sees them, however few, and picks its own."""
+def _with_every_gpu(settings: Settings, needs: Needs, machine: Inventory) -> Needs:
+    """Asks for all GPUs: under torchrun every rank sees them, however few, and picks its own."""
+    if needs.gpus or settings.device == "cpu":
+        return needs
+    gpus = len(machine.gpus)
     too_few = gpus < (needs.world_size or 0)
     if not gpus or (too_few and (settings.device == "cuda" or needs.required_backends)):
         return needs

@@ -64,7 +64,7 @@ class Follower:
 
     def run(self, plan: LaunchPlan, launcher: Launcher, host: Host) -> None:
         """Runs this node's ranks of the assigned test, until the leader ends the job."""
-        launcher.templates.warm_up(plan)
+        launcher.warm_up(plan)
         with contextlib.ExitStack() as stack:
             self.link.send(Ready(stack.enter_context(network.reserved_port())))
             if not isinstance(go := self._next(), Go):

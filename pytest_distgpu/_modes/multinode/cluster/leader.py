@@ -130,7 +130,7 @@ class Leader:
                 stack.callback(peer.link.send, EndJob())
             ports = {0: stack.enter_context(network.reserved_port())}
             if divided[0].node == 0:  # load now, while the others do
-                launcher.templates.warm_up(plan)
+                launcher.warm_up(plan)
             ports |= {peer.node: self._await(peer, Ready, peers).port for peer in peers}
             orders = self._orders(plan, divided, ports[divided[0].node])
             local = None
@@ -154,9 +154,6 @@ class Leader:
             result = Supervisor(
                 _SpreadRanks(local.ranks if local else None, remote), plan, host
             ).watch()
-        for record in result.run.ranks:
-            if record.exited and record.exited.lost:
-                record.stopped = False  # we asked for its end only because it had gone silent
         if len(divided) > 1:
             result.summary_lines.append(f"{{}} spanned {len(divided)} nodes")
         return dataclasses.replace(result, route=local.route if local else None)

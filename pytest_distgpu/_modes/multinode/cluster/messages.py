@@ -17,6 +17,7 @@ FromRank = (
     | ranks.Subtest
     | ranks.Warned
     | ranks.Note
+    | ranks.Notice
     | ranks.FixtureShown
     | ranks.Closing
     | ranks.StrayError

@@ -7,8 +7,8 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from pytest_distgpu._core import settings, torch_private
-from pytest_distgpu._launch.devices import inventory
+from pytest_distgpu._core import torch_private
+from pytest_distgpu._launch.devices import hardware, inventory
 from pytest_distgpu._launch.devices.choice import Gpu
 
 UUIDS = ["aa10", "bb21"]
@@ -43,7 +43,7 @@ def driver(monkeypatch, tmp_path):
         monkeypatch.setattr(torch.version, "hip", hip)
         return lambda: len(list(tmp_path.glob("probe-*")))
 
-    monkeypatch.setattr(settings, "simulated_gpus", 0)
+    monkeypatch.setattr(hardware, "current", hardware.Hardware())
     inventory._ask_driver.cache_clear()
     yield install
     inventory._ask_driver.cache_clear()
