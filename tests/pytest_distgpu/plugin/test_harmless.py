@@ -11,7 +11,7 @@ SUITES = Path(__file__).parent / "suites"
 
 
 def test_a_plain_run_loads_few_of_our_modules(make_suite):
-    make_suite(SUITES / "plain.py").run().assert_all_passed(1)
+    make_suite(SUITES / "plain.py").run(cold=True).assert_all_passed(1)
 
 
 def test_also_where_pytest_reads_each_attribute_of_a_plugin(make_suite):
@@ -23,7 +23,7 @@ def test_also_where_pytest_reads_each_attribute_of_a_plugin(make_suite):
                 inspect.getmembers(plugin)
     """
     suite = make_suite({"test_it.py": SUITES / "plain.py", "conftest.py": conftest})
-    suite.run().assert_all_passed(1)
+    suite.run(cold=True).assert_all_passed(1)
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_also_where_pytest_reads_each_attribute_of_a_plugin(make_suite):
 )
 def test_only_distributed_tests_say_that_we_cannot_work(make_suite, plugin, words):
     files = {"test_it.py": SUITES / "beside_plain_tests.py", "first.py": SUITES / f"{plugin}.py"}
-    run = make_suite(files).run("-p", "first")
+    run = make_suite(files).run("-p", "first", cold=True)
     assert run.statuses == {
         "test_imports": "passed",
         "test_marked": "error in setup",
@@ -51,7 +51,7 @@ def test_a_torch_that_cannot_be_imported_fails_only_the_tests_that_need_it(make_
         "test_it.py": SUITES / "beside_plain_tests.py",
         "torch.py": "raise OSError('libcudnn')",
     }
-    run = make_suite(files).run()
+    run = make_suite(files).run(cold=True)
     assert (run["test_imports"].status, run["test_gate"].status) == ("passed", "passed"), run.output
     assert run["test_marked[ws2]"].status == "error in setup"
     assert "OSError: libcudnn" in run["test_marked[ws2]"].text

@@ -119,7 +119,7 @@ def test_missing_gpus(make_suite, policy, status):
 
 
 def test_a_projects_own_names_are_left_alone(make_suite):
-    run = make_suite(SUITES / "own_names").run("-p", "own_plugin")
+    run = make_suite(SUITES / "own_names").run("-p", "own_plugin", cold=True)
     run.assert_all_passed(4)
     assert "the project's own 'gpu' mark on 1 test was left alone" in run.output
 
