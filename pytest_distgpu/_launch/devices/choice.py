@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ..._core.errors import BadInput
 from ..._core.settings import Keywords, Settings, choice
@@ -63,6 +63,8 @@ class Placement:
     backend: str
     gpus: int  # how many to lease
     shared: bool = False  # there are more ranks than GPUs
+    # We chose gloo for CPU tensors, for a test that is meant for NCCL. The ranks are the same.
+    stands_for_nccl: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True)
