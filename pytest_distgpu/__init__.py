@@ -12,13 +12,16 @@ if TYPE_CHECKING:
     from ._check.kernels import record_collectives
     from ._parity import ParityError, assert_parity, assert_replicated
     from ._rank.group import Comms
+    from ._resume import ResumeError, assert_resumes
 
 __all__ = [
     "Comms",
     "ParityError",
     "RankFailure",
+    "ResumeError",
     "assert_parity",
     "assert_replicated",
+    "assert_resumes",
     "once",
     "per_rank",
     "record_collectives",
@@ -30,8 +33,10 @@ __all__ = [
 _HOMES = {
     "Comms": "._rank.group",
     "ParityError": "._parity",
+    "ResumeError": "._resume",
     "assert_parity": "._parity",
     "assert_replicated": "._parity",
+    "assert_resumes": "._resume",
     "record_collectives": "._check.kernels",
     "run": "._api",
     "run_script": "._api",

@@ -1,0 +1,90 @@
+"""Runs the user's job from a state, always in the same directory."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .._api import run
+from .._rank import seeds
+from .._rank.group import Comms
+from . import results, states, watching
+from .results import Leaves
+from .states import State
+from .watching import Subscription, Watcher
+
+DIRECTORY = "directory"  # the name of the job's own, under the root
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What a run came to."""
+
+    results: list[Leaves]  # by rank
+    graph_nodes: int  # how many autograd built, which measures the training that was done
+
+
+@dataclass(frozen=True)
+class Job:
+    """The user's function, with the temporary folder of one `assert_resumes`."""
+
+    train: Callable[..., object]
+    args: tuple[object, ...]
+    keywords: Mapping[str, Any]  # for run()
+    folder: str
+
+    @property
+    def root(self) -> str:
+        """The parent of the job's directory, since a job may replace that with a sibling."""
+        return os.path.join(self.folder, "distgpu-job")
+
+    def empty_state(self) -> State:
+        states.remove(self.root)
+        os.makedirs(os.path.join(self.root, DIRECTORY))
+        return states.Scanner(self.root).scan()
+
+    def run(
+        self, size: int, watcher: Watcher | None = None, reseed: bool = False, quiet: bool = True
+    ) -> Ending:
+        """Runs the job on what the root holds. Raises what `run()` does."""
+        __tracebackhide__ = True
+        with contextlib.ExitStack() as stack:
+            subscription = stack.enter_context(watcher.watching(self.folder)) if watcher else None
+            if quiet:
+                stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+                stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+            directory = os.path.join(self.root, DIRECTORY)
+            args = self.train, self.args, directory, subscription, reseed
+            ranks = run(_train, world_size=size, args=args, **self.keywords)
+        return Ending([leaves for leaves, _ in ranks], sum(nodes for _, nodes in ranks))
+
+
+def _train(
+    comms: Comms,
+    train: Callable[..., object],
+    args: tuple[object, ...],
+    directory: str,
+    subscription: Subscription | None,
+    reseed: bool,
+) -> tuple[Leaves, int]:
+    __tracebackhide__ = True
+    if reseed:
+        seeds.seed(f"another start of rank {comms.rank}")
+    if subscription:
+        watching.submit(subscription, comms.rank)
+    before = _graph_nodes()
+    result = train(comms, Path(directory), *args)
+    nodes = _graph_nodes() - before
+    return dict(results.flatten(result)), nodes
+
+
+def _graph_nodes() -> int:
+    """Returns the count that autograd numbers this thread's nodes by (ATen/SequenceNumber.h)."""
+    return torch._C._autograd._get_sequence_nr()

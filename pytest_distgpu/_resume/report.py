@@ -1,0 +1,111 @@
+"""The text of a failure: the crash point, what the directory held, and what went wrong."""
+
+from __future__ import annotations
+
+import os
+import stat
+import textwrap
+from collections import Counter
+from collections.abc import Sequence
+
+from .._core import stacks
+from .crash_points import CrashPoint
+from .job import DIRECTORY
+from .recording import Change, Writer
+from .states import Entry, State
+
+_LISTED = 24  # entries of the directory
+_OTHER_PLACES = 5
+
+
+def name_writer(writer: Writer) -> str:
+    if writer.background:
+        return f"a background thread or child process of rank {writer.rank}"
+    return f"rank {writer.rank}"
+
+
+def indented(text: str) -> str:
+    return textwrap.indent(text, "  ")
+
+
+def crash(point: CrashPoint, failure: str) -> str:
+    """Describes a crash point, and the failure of the resume from it."""
+    cause = point.change.cause
+    lines = [f"the job does not resume from a crash {moment(point)}"]
+    if point.following:
+        lines.append(f"  and before {_event(point.following)}")
+    if stack := stacks.format_stack(cause.frames):
+        lines += ["", "The crash point:", stack]
+    lines += ["", "The directory held:", indented(listing(point.state))]
+    lines += ["", "The resumed run:", indented(failure)]
+    return "\n".join(lines)
+
+
+def moment(point: CrashPoint) -> str:
+    cause = point.change.cause
+    if point.torn:
+        what = f"was writing {_shown(cause.written or '')}"
+        return f"while {name_writer(cause.writer)} {what}{stacks.at(cause.frames)}"
+    return f"after {_event(point.change)}"
+
+
+def places(points: Sequence[CrashPoint], tried: int) -> str:
+    """Counts the failing crash points, by the lines that they follow."""
+    counts = Counter(stacks.at(point.change.cause.frames).strip() for point in points)
+    parts = [f"{count} {place or 'elsewhere'}" for place, count in counts.items()]
+    if len(parts) > _OTHER_PLACES:
+        parts[_OTHER_PLACES:] = ["..."]
+    return f"{len(points)} of the {tried} crash states that were tried fail: {', '.join(parts)}."
+
+
+def listing(state: State) -> str:
+    """Lists the files and the empty folders. Of too many, it shows the newest."""
+    parents = {os.path.dirname(entry.path) for entry in state}
+    entries = [entry for entry in state if entry.path not in parents]
+    if [entry.path for entry in entries] in ([], [DIRECTORY]):
+        return "nothing" if entries else "nothing, and did not exist"
+    newest = set(sorted(entries, key=lambda entry: entry.modified)[-_LISTED:])
+    lines = [_line(entry) for entry in entries if entry in newest]
+    if len(entries) > _LISTED:
+        lines.append(f"... and {len(entries) - _LISTED} older ones")
+    return "\n".join(lines)
+
+
+def _line(entry: Entry) -> str:
+    name = os.path.relpath(entry.path, DIRECTORY)
+    if entry.kind == stat.S_IFDIR:
+        return f"{name}/  (empty)"
+    if entry.kind == stat.S_IFLNK:
+        return f"{name} -> {os.fsdecode(entry.content)}"
+    return f"{name}  ({entry.size:,} bytes)"
+
+
+def _shown(path: str) -> str:
+    if path == DIRECTORY:
+        return "its directory"
+    return repr(os.path.relpath(path, DIRECTORY))
+
+
+def _event(change: Change) -> str:
+    return f"{name_writer(change.cause.writer)} {_effect(change)}{stacks.at(change.cause.frames)}"
+
+
+def _effect(change: Change) -> str:
+    """Says what a change did, from its two states."""
+    if change.cause.written:
+        return f"wrote to {_shown(change.cause.written)}"
+    before = {entry.path: entry for entry in change.before}
+    after = {entry.path: entry for entry in change.after}
+    gone = [entry for entry in change.before if entry.path not in after]
+    new = [entry for entry in change.after if before.get(entry.path) != entry]
+    if gone:
+        for entry in change.after:
+            was_there = entry.path in before and before[entry.path].inode == entry.inode
+            if entry.inode == gone[0].inode and not was_there:
+                return f"renamed {_shown(gone[0].path)} to {_shown(entry.path)}"
+        return f"removed {_shown(gone[0].path)}"
+    if new[0].path not in before:
+        return f"created {_shown(new[0].path)}"
+    if not new[0].size:
+        return f"emptied {_shown(new[0].path)}"
+    return f"changed {_shown(new[0].path)}"

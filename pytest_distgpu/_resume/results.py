@@ -1,0 +1,156 @@
+"""What a job returns: taking it apart in the rank, and comparing two of them."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import reprlib
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from .._core.stacks import grouped, name_ranks
+
+_OTHERS_SHOWN = 5
+
+# The leaves of a rank's result, by their paths: {"result['model']['bias']": tensor(...)}
+Leaves = dict[str, object]
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    rtol: float
+    atol: float
+
+
+def flatten(value: object, path: str = "result") -> Iterator[tuple[str, object]]:
+    """Yields the leaves with their paths. Tensors become plain ones on the CPU, and None goes."""
+    numpy = sys.modules.get("numpy")
+    if isinstance(value, torch.Tensor):
+        yield from _flatten_tensor(value, path)
+    elif isinstance(value, Mapping):
+        for key, part in value.items():
+            yield from flatten(part, f"{path}[{key!r}]")
+    elif isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray):
+        for index, part in enumerate(value):
+            yield from flatten(part, f"{path}[{index}]")
+    elif callable(state_dict := getattr(value, "state_dict", None)):
+        yield from flatten(state_dict(), f"{path}.state_dict()")
+    elif dataclasses.is_dataclass(value):
+        for field in dataclasses.fields(value):
+            yield from flatten(getattr(value, field.name), f"{path}.{field.name}")
+    elif isinstance(value, torch.Generator):
+        yield f"{path}.get_state()", value.get_state()
+    elif numpy and isinstance(value, numpy.ndarray | numpy.generic):
+        if value.ndim and value.dtype.kind in "biufc":
+            yield path, torch.from_numpy(value.copy())
+        else:
+            yield from flatten(value.tolist(), path)
+    elif value is not None:
+        yield path, value
+
+
+def _flatten_tensor(tensor: torch.Tensor, path: str) -> Iterator[tuple[str, object]]:
+    if not hasattr(tensor, "__tensor_flatten__"):
+        yield path, tensor.detach().to_dense().cpu().clone().as_subclass(torch.Tensor)
+        return
+    # A wrapper such as DTensor. Its inner tensors are this rank's part, and need no collective.
+    for name in tensor.__tensor_flatten__()[0]:
+        if isinstance(inner := getattr(tensor, name), torch.Tensor):
+            yield from _flatten_tensor(inner, f"{path}.{name}")
+
+
+def why_unfit(results: Sequence[Leaves]) -> str | None:
+    """Says why comparing with these results of all ranks would prove nothing, if that is so."""
+    if not any(results):
+        return (
+            "train returns nothing to compare: return its final state, such as "
+            "{'model': model.state_dict(), 'optimizer': optimizer.state_dict()}"
+        )
+    for rank, leaves in enumerate(results):
+        for path, leaf in leaves.items():
+            if isinstance(leaf, torch.Tensor) and leaf.numel() > 1 and leaf.isnan().all():
+                return (
+                    f"{path} is all NaN on rank {rank} after an unbroken run, which would hide "
+                    "any difference: keep the job from diverging, or leave that tensor out"
+                )
+    return None
+
+
+def first_difference(
+    actual: Sequence[Leaves], expected: Sequence[Leaves], tolerance: Tolerance, labels: str
+) -> str | None:
+    """Describes the first leaf that differs between two runs, or returns None.
+
+    A rank that the expected run did not have is compared with its last one, if it returns
+    anything. `labels` is a format for the two values, such as "resumed: {}; unbroken: {}".
+    """
+    differences: dict[str, dict[int, str]] = {}  # by path, then by rank
+    for rank, got in enumerate(actual):
+        if rank >= len(expected) and not got:
+            continue
+        wanted = expected[min(rank, len(expected) - 1)]
+        for path in wanted | got:
+            if text := _difference(got.get(path), wanted.get(path), tolerance, labels):
+                differences.setdefault(path, {})[rank] = text
+    if not differences:
+        return None
+    first, *others = differences
+    rank, text = next(iter(differences[first].items()))
+    lines = [f"{first} differs on {name_ranks(differences[first])}", f"  on rank {rank}, {text}"]
+    # One value of each top-level key comes first: a lost scheduler shows after a thousand weights.
+    turns = itertools.zip_longest(*grouped(others, lambda path: path.partition("]")[0]))
+    for path in itertools.islice(filter(None, itertools.chain(*turns)), _OTHERS_SHOWN):
+        lines.append(f"so does {path} on {name_ranks(differences[path])}")
+    if len(others) > _OTHERS_SHOWN:
+        lines.append(f"and so do {len(others) - _OTHERS_SHOWN} more values")
+    return "\n".join(lines)
+
+
+def _difference(got: object, wanted: object, tolerance: Tolerance, labels: str) -> str | None:
+    if isinstance(got, float | complex) and isinstance(wanted, float | complex):
+        got, wanted = _as_tensor(got), _as_tensor(wanted)
+    if not isinstance(got, torch.Tensor) or not isinstance(wanted, torch.Tensor):
+        is_tensor = isinstance(got, torch.Tensor) or isinstance(wanted, torch.Tensor)
+        if not is_tensor and got == wanted:
+            return None
+        text = labels.format(_brief(got), _brief(wanted))
+        if type(got) is type(wanted) and type(got).__eq__ is object.__eq__:
+            text += " (its class has no __eq__: return tensors or plain data)"
+        return text
+    if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
+        return labels.format(_brief(got), _brief(wanted))
+    wrong = _wrong_elements(got, wanted, tolerance).nonzero().flatten()
+    if not len(wrong):
+        return None
+    index = wrong[0]
+    text = labels.format(got.flatten()[index].item(), wanted.flatten()[index].item())
+    if not got.shape:
+        return text
+    place = [int(i) for i in torch.unravel_index(index, got.shape)]
+    return f"{len(wrong)} of {got.numel()} elements, the first at {place}: {text}"
+
+
+def _as_tensor(number: float | complex) -> torch.Tensor:
+    dtype = torch.complex128 if isinstance(number, complex) else torch.float64
+    return torch.tensor(number, dtype=dtype, device="cpu")
+
+
+def _wrong_elements(got: torch.Tensor, wanted: torch.Tensor, tolerance: Tolerance) -> torch.Tensor:
+    """Returns a flat mask. Without a tolerance, the bits must be equal."""
+    got, wanted = got.flatten().contiguous(), wanted.flatten().contiguous()
+    is_inexact = got.is_floating_point() or got.is_complex()
+    if is_inexact and (tolerance.rtol or tolerance.atol):
+        wide = torch.complex128 if got.is_complex() else torch.float64
+        rtol, atol = tolerance.rtol, tolerance.atol
+        return ~got.to(wide).isclose(wanted.to(wide), rtol, atol, equal_nan=True)
+    bytes_differ = got.view(torch.uint8) != wanted.view(torch.uint8)
+    return bytes_differ.view(got.numel(), got.element_size()).any(1)
+
+
+def _brief(leaf: object) -> str:
+    if isinstance(leaf, torch.Tensor):
+        return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
+    return "missing" if leaf is None else reprlib.repr(leaf)
