@@ -43,7 +43,8 @@ def sample(points: Sequence[CrashPoint], size: int) -> list[CrashPoint]:
     """Returns at most `size` of the points, in their order, and always the same ones.
 
     The places in the code that make changes take turns, so that the thousand writes of one large
-    file do not crowd out the one rename that matters.
+    file do not crowd out the one rename that matters. The end of a run is always among them, as
+    the state that most surely has a checkpoint.
     """
     generator = random.Random(0)
     places = grouped(points, lambda point: (point.change.cause.frames, point.torn))
@@ -51,5 +52,7 @@ def sample(points: Sequence[CrashPoint], size: int) -> list[CrashPoint]:
     for place in places:
         generator.shuffle(place)
     turns = itertools.chain.from_iterable(itertools.zip_longest(*places))
-    chosen = set(itertools.islice(filter(None, turns), size))
+    ends = [point for point in points if not point.torn and not point.following]
+    in_order = dict.fromkeys([*ends[:1], *filter(None, turns)])
+    chosen = set(itertools.islice(in_order, size))
     return [point for point in points if point in chosen]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
 import os
 import stat
 import time
@@ -50,6 +52,7 @@ class Trial:
         self._tolerance, self._show = tolerance, show
         self._scanner = Scanner(job.root)
         self._timelines: list[list[CrashPoint]] = []
+        self._resumes: dict[State, Resume] = {}
         self._has_read = False
         # What a run from the start does, on `resume_size` ranks.
         self._all_nodes = self._all_writes = 0
@@ -76,7 +79,7 @@ class Trial:
             writers |= self._record(slow)
         if self._resume_size != self._size:
             self._run_on_the_other_size()
-        return [p for p in crash_points.distinct(self._timelines) if p.state != self._empty]
+        return crash_points.distinct(self._timelines)
 
     def _record(self, slow: Writer | None) -> set[Writer]:
         __tracebackhide__ = True
@@ -122,32 +125,58 @@ class Trial:
     def resume_from(self, points: Sequence[CrashPoint], are_all: bool) -> None:
         """Resumes from each point, and raises unless that shows the job to be sound."""
         __tracebackhide__ = True
-        resumes: dict[State, Resume] = {}
-        deadline = float("inf")
-        for point in points:
-            began = time.monotonic()
-            if began > deadline:
-                break
-            self._show(f"crash state {len(resumes) + 1} of {len(points)}")
-            resume = resumes[point.state] = self._resume(point)
-            if resume.failure:
-                deadline = min(deadline, began + _SECONDS_AFTER_A_FAILURE)
-        tried = list(resumes.values())
-        if failed := [resume for resume in tried if resume.failure]:
+        tried = self._try_each(points)
+        if failed := [resume.point for resume in tried if resume.failure]:
             is_complete = len(tried) == len(points)
             pattern, shown = diagnosis.diagnose(tried, are_all and is_complete)
             if not is_complete and pattern is not Pattern.SOME_MOMENTS:
                 pattern = Pattern.CUT_SHORT
-            places = report.places([resume.point for resume in failed], len(tried))
-            self._fail(shown.point, shown.failure or "", f"{places}\n{pattern.value}", replay=True)
+            if pattern is Pattern.SOME_MOMENTS and is_complete:
+                timeline = next(line for line in self._timelines if shown.point in line)
+                shown = self._onset(timeline, shown.point, lambda resume: bool(resume.failure))
+            summary = f"{report.places(failed, len(tried))}\n{pattern.value}"
+            self._fail(shown.point, shown.failure or "", summary, replay=True)
         self._require_progress(tried)
         for timeline in self._timelines:
-            if lost := diagnosis.lost_progress(timeline, resumes):
-                summary = f"{report.places(lost, len(tried))}\n{Pattern.SOME_MOMENTS.value}"
-                self._fail(lost[0], _STARTED_OVER, summary)
+            if lost := diagnosis.lost_progress(timeline, self._resumes):
+                shown = self._onset(timeline, lost[0], lambda resume: not resume.skipped_work)
+                self._fail(shown.point, shown.failure or _STARTED_OVER, Pattern.SOME_MOMENTS.value)
         self._resume_with_other_seeds(tried)
 
+    def _try_each(self, points: Sequence[CrashPoint]) -> list[Resume]:
+        tried: list[Resume] = []
+        deadline = math.inf
+        for point in points:
+            began = time.monotonic()
+            if began > deadline:
+                break
+            self._show(f"crash state {len(tried) + 1} of {len(points)}")
+            tried.append(self._resume(point))
+            if tried[-1].failure:
+                deadline = min(deadline, began + _SECONDS_AFTER_A_FAILURE)
+        return tried
+
+    def _onset(
+        self, timeline: list[CrashPoint], point: CrashPoint, is_bad: Callable[[Resume], bool]
+    ) -> Resume:
+        """Bisects back from a bad point to the change that made it so, which a sample may lack."""
+        bad = timeline.index(point)
+        known = (i for i in reversed(range(bad)) if timeline[i].state in self._resumes)
+        good = next((i for i in known if not is_bad(self._resume(timeline[i]))), -1)
+        while bad - good > 1:
+            middle = (good + bad) // 2
+            if is_bad(self._resume(timeline[middle])):
+                bad = middle
+            else:
+                good = middle
+        return self._resume(timeline[bad])
+
     def _resume(self, point: CrashPoint) -> Resume:
+        if point.state not in self._resumes:
+            self._resumes[point.state] = self._run_from(point)
+        return dataclasses.replace(self._resumes[point.state], point=point)
+
+    def _run_from(self, point: CrashPoint) -> Resume:
         states.restore(point.state, self._job.root)
         # Watching costs time, so it stops once it has nothing more to tell.
         watcher = Watcher(self._job.root)

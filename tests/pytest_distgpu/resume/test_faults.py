@@ -263,7 +263,9 @@ def test_ranks_that_resume_from_different_steps():
             return torch.load(directory / f"{rank}.pt")
 
     report = report_of(train, save, load, max_states=8)
-    assert "deadlock" in report
+    assert "after rank 0 renamed '0.new' to '0.pt'" in headline(report)
+    assert headline(report).endswith(line("own"))
+    assert "deadlock: rank 1 waits in all_reduce for rank 0" in report
 
 
 def test_something_random_that_is_neither_seeded_nor_saved():
