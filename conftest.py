@@ -5,6 +5,7 @@ A line that a report should name carries the comment `# line: NAME`; see `Run.li
 """
 
 import functools
+import gc
 import json
 import os
 import runpy
@@ -33,7 +34,6 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 
 TIMEOUT = 400  # seconds for an inner run
-WITHOUT_TORCH = ("test_harmless.py", "test_a_projects_own_names_are_left_alone")
 
 RECORDER = """
 import atexit, gc, os
@@ -57,6 +57,17 @@ def pytest_runtest_logreport(report):
                 "sections": report.sections, "duration": report.duration,
             }), file=file)
 """
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector off the millions of objects that the tests' imports make."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @dataclass
@@ -197,7 +208,6 @@ class Suite:
         It is a new interpreter with `cold`, for a test about importing or one that needs no torch,
         and with any of `start`'s options or a changed `env`, which torch may read on import.
         """
-        cold = cold or any(name in os.environ["PYTEST_CURRENT_TEST"] for name in WITHOUT_TORCH)
         if cold or options or self.env != self._default_env:
             return self.finish(self.start(*args, **options))
         self._reports.write_text("")
