@@ -1,208 +1,173 @@
-"""The files of a checkpoint, and the rules that keep a save atomic.
+"""The rules that keep a save atomic, and that say what it may delete.
 
-Each save writes a new data directory, then renames its `.metadata` over the old one. That rename
-is the commit: before it the old checkpoint is whole, and after it the new one is.
+A save writes a new data directory, then renames its index over the old one. That rename is the
+commit: before it the old checkpoint is whole, and after it the new one is.
+
+Before it writes anything, a save notes in a journal which data directory it writes and which whole
+checkpoint it replaces. Only those two are ever deleted, by this save or, if it is killed, by the
+next. So data that is damaged, has lost its index or was moved in from elsewhere stays.
 """
 
 from __future__ import annotations
 
 import contextlib
-import io
 import json
+import logging
 import os
-import pickle
 import re
 import secrets
 import sys
-import zlib
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
-import torch
-from torch.distributed.checkpoint.metadata import Metadata
+from . import index
+from .index import INDEX, MANIFEST, METADATA, Checkpoint, Manifest
 
-FORMAT_VERSION = 1
-METADATA = ".metadata"
-MANIFEST = "manifest.json"
+JOURNAL = ".fsdp-lite.journal"
 
-_DATA_DIRECTORY = re.compile(r"fsdp-lite-[0-9a-f]{16}")
-_DATA_FILE = re.compile(r"__\d+_\d+\.distcp|manifest\.json|\.metadata(\.tmp)?")
+_DATA_FILE = re.compile(r"__\d+_\d+\.distcp|manifest\.json|fsdp-lite\.index|\.metadata(\.tmp)?")
 
 
 @dataclass(frozen=True)
-class Manifest:
-    """What DCP does not record."""
+class _Journal:
+    """The names of the data directories that one save deals with."""
 
-    format_version: int
-    optimizer: str | None  # its class's name
-    metadata_crc32: int
-    sizes: dict[str, int]  # in bytes, by file
-    crc32: dict[str, dict[str, int]]  # by file, then by the offset of a stored item
+    new: str
+    old: str | None  # what the index named when the save began
+    old_is_whole: bool
 
 
-class _MetadataUnpickler(pickle.Unpickler):
-    """Builds DCP's records and nothing else, so that reading a checkpoint runs no code of its."""
-
-    _ALLOWED = frozenset(
-        {
-            "torch.Size",
-            "torch.serialization._get_layout",
-            "torch.distributed.checkpoint.filesystem._StorageInfo",
-            *(
-                f"torch.distributed.checkpoint.metadata.{name}"
-                for name in (
-                    "BytesStorageMetadata",
-                    "ChunkStorageMetadata",
-                    "Metadata",
-                    "MetadataIndex",
-                    "StorageMeta",
-                    "TensorProperties",
-                    "TensorStorageMetadata",
-                    "_MEM_FORMAT_ENCODING",
-                )
-            ),
-        }
-    )
-
-    def find_class(self, module: str, name: str) -> Any:
-        if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
-            return getattr(torch, name)
-        if f"{module}.{name}" in self._ALLOWED:
-            return super().find_class(module, name)
-        if module.startswith("pathlib"):  # torch's own writer records where it saved
-            return lambda *parts: None
-        raise pickle.UnpicklingError(f"it refers to {module}.{name}")
-
-
-def _parse(raw: bytes) -> tuple[Metadata, str | None]:
-    """The metadata, and the name of its data directory if `save_checkpoint` wrote it."""
-    metadata = _MetadataUnpickler(io.BytesIO(raw)).load()
-    if not isinstance(metadata, Metadata):
-        raise pickle.UnpicklingError(f"it holds a {type(metadata).__name__}")
-    name = str(getattr(metadata.storage_meta, "save_id", None))
-    return metadata, name if _DATA_DIRECTORY.fullmatch(name) else None
-
-
-def damaged(path: Path, reason: str) -> ValueError:
-    return ValueError(
-        f"The checkpoint in {path} is damaged: {reason}. Nothing was loaded. "
-        "Copy the whole directory again, or use another checkpoint."
-    )
-
-
-def read_index(path: Path) -> tuple[Metadata, Manifest, Path]:
-    """The verified metadata and manifest, and the data directory, whose files are complete."""
-    if not (path / METADATA).is_file():
-        raise FileNotFoundError(f"There is no checkpoint in {path}: {_why_absent(path)}.")
-    raw = (path / METADATA).read_bytes()
-    try:
-        metadata, name = _parse(raw)
-    except Exception as error:
-        raise damaged(path, f"{METADATA} cannot be read ({error})") from error
-    if name is None:
-        raise ValueError(
-            f"The checkpoint in {path} was not written by save_checkpoint. "
-            "Read it with torch.distributed.checkpoint.load."
+def find(path: Path, missing_ok: bool) -> Checkpoint | None:
+    """The verified checkpoint. None, or FileNotFoundError, means that nothing was ever saved."""
+    if not path.is_dir() and os.path.lexists(path):
+        kind = "a file" if path.exists() else "a broken link"
+        raise FileNotFoundError(
+            f"There is no checkpoint in {path}: it is {kind}, and a checkpoint is a directory."
         )
-    try:
-        fields = json.loads((path / name / MANIFEST).read_bytes())
-        version = fields["format_version"]
-        manifest = Manifest(**fields) if version == FORMAT_VERSION else None
-    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-        raise damaged(path, f"{name}/{MANIFEST} is missing or unreadable") from error
-    if manifest is None:
-        raise ValueError(
-            f"The checkpoint in {path} has format version {version}, and this release reads "
-            f"version {FORMAT_VERSION}. Upgrade pytest-distgpu."
-        )
-    if zlib.crc32(raw) != manifest.metadata_crc32:
-        raise damaged(path, f"{METADATA} fails its checksum")
-    for file, size in manifest.sizes.items():
-        if not (path / name / file).is_file():
-            raise damaged(path, f"{name}/{file} is missing")
-        if (found := (path / name / file).stat().st_size) != size:
-            state = "truncated" if found < size else "too long"
-            raise damaged(path, f"{name}/{file} is {state} ({found} bytes, not {size})")
-    return metadata, manifest, path / name
-
-
-def _why_absent(path: Path) -> str:
-    if not path.exists():
-        return "it does not exist"
-    if not path.is_dir():
-        return "it is a file, and a checkpoint is a directory"
-    if _data_directories(path):
-        return f"the first save did not finish, or a copy left out the hidden file {METADATA}"
-    return f"it has no {METADATA}"
-
-
-def _data_directories(path: Path) -> list[Path]:
-    return [
-        child
-        for child in path.iterdir()
-        if _DATA_DIRECTORY.fullmatch(child.name) and child.is_dir() and not child.is_symlink()
-    ]
+    reason = "it does not exist"
+    if path.is_dir():
+        if file := index.index_file(path):
+            return index.verified(file)
+        journal = _read_journal(path)
+        unfinished = journal.new if journal and journal.old is None else None
+        orphans = [name for name in index.data_directories(path) if name != unfinished]
+        if orphans := orphans or sorted(file.name for file in path.glob("*.distcp")):
+            raise index.damaged(path, f"it has {orphans[0]}, but neither {INDEX} nor {METADATA}")
+        reason = "the first save did not finish" if unfinished else f"it has no {INDEX}"
+    if missing_ok:
+        return None
+    raise FileNotFoundError(
+        f"There is no checkpoint in {path}: {reason}. For a first run, pass missing_ok=True."
+    )
 
 
 @contextlib.contextmanager
-def saving(path: Path) -> Iterator[str]:
-    """Yields the name of a new data directory. Afterwards only the committed one remains."""
+def saving(path: Path, ranks: list[int], job_size: int) -> Iterator[str]:
+    """Yields the name of a new data directory, and afterwards removes it or what it replaced."""
     if path.exists() and not path.is_dir():
         raise FileExistsError(f"{path} is a file, and a checkpoint is a directory. Use a new path.")
     path.mkdir(parents=True, exist_ok=True)
     with _locked(path):
-        if _is_foreign(path):
+        if index.is_foreign(path):
             raise FileExistsError(
                 f"{path} has a {METADATA} that save_checkpoint did not write, and will not "
                 "replace. Use a new path, or remove it yourself."
             )
-        _sweep(path)  # what a killed save left may be filling the disk
+        _settle(path)  # what a killed save left may be filling the disk
         name = f"fsdp-lite-{secrets.token_hex(8)}"
-        (path / name).mkdir()
+        old = _whole_checkpoint(path, name)
+        if old is not None:
+            _require_same_group(path, old.manifest, ranks, job_size)
+        journal = _Journal(name, index.committed_name(path), old is not None)
         try:
+            _write(path / JOURNAL, json.dumps(asdict(journal)).encode())
+            _sync(path)
+            (path / name).mkdir()
             yield name
         finally:
-            _sweep(path)
+            _settle(path)
 
 
-def commit(path: Path, name: str, manifest: Manifest) -> None:
-    _parse((path / name / METADATA).read_bytes())  # never replace one with what will not load
-    with open(path / name / MANIFEST, "w", encoding="ascii") as file:
-        json.dump(asdict(manifest), file)
+def commit(data: Path, manifest: Manifest) -> None:
+    """Makes a data directory, in which DCP has written its metadata, the checkpoint."""
+    raw = (data / METADATA).read_bytes()
+    index.parse(raw)  # never replace one with what will not load
+    _write(data / MANIFEST, json.dumps(asdict(manifest)).encode())
+    _write(data / INDEX, raw)
+    _sync(data)
+    _sync(data.parent)
+    os.replace(data / INDEX, data.parent / INDEX)
+    _sync(data.parent)
+
+
+def _whole_checkpoint(path: Path, new_name: str) -> Checkpoint | None:
+    """The checkpoint to replace. Of one that cannot be read, keeps a copy of the index."""
+    try:
+        return find(path, missing_ok=True)
+    except ValueError:
+        kept = index.data_directories(path)
+        if file := index.index_file(path):
+            kept.append(f"before-{new_name}.index")
+            _write(path / kept[-1], file.read_bytes())
+        if kept:
+            logging.getLogger("fsdp_lite").warning(
+                "The checkpoint in %s cannot be read, so this save keeps what is left of it: %s. "
+                "Remove that yourself if you do not need it.",
+                path,
+                ", ".join(kept),
+            )
+        return None
+
+
+def _require_same_group(path: Path, old: Manifest, ranks: list[int], job_size: int) -> None:
+    """Pipeline stages that are each wrapped over their own group would replace each other."""
+    if old.job_size == job_size and set(old.ranks).isdisjoint(ranks):
+        raise FileExistsError(
+            f"The checkpoint in {path} was saved by ranks {old.ranks}, and this model is on ranks "
+            f"{ranks}. Give each process group a path of its own."
+        )
+
+
+def _settle(path: Path) -> None:
+    """Completes the save in the journal if it was committed, and otherwise undoes it."""
+    journal = _read_journal(path)
+    if journal is not None:
+        committed = index.committed_name(path)
+        if committed == journal.new:
+            with contextlib.suppress(FileNotFoundError):  # a killed save got further
+                os.replace(path / journal.new / METADATA, path / METADATA)
+            _sync(path)
+            if journal.old is not None and journal.old_is_whole:
+                _remove(path, journal.old)
+        elif committed == journal.old:
+            _remove(path, journal.new)
+        _sync(path)
+    (path / JOURNAL).unlink(missing_ok=True)
+
+
+def _read_journal(path: Path) -> _Journal | None:
+    """None also if the journal is half written, since its save has then done nothing else."""
+    try:
+        return _Journal(**json.loads((path / JOURNAL).read_bytes()))
+    except (FileNotFoundError, ValueError, TypeError):
+        return None
+
+
+def _remove(path: Path, name: str) -> None:
+    if name in index.data_directories(path):
+        with contextlib.suppress(OSError):  # a stranger's file keeps the directory
+            for file in (path / name).iterdir():
+                if _DATA_FILE.fullmatch(file.name):
+                    file.unlink()
+            (path / name).rmdir()
+
+
+def _write(path: Path, content: bytes) -> None:
+    with open(path, "wb") as file:
+        file.write(content)
         file.flush()
         os.fsync(file.fileno())
-    _sync(path / name)
-    _sync(path)
-    os.replace(path / name / METADATA, path / METADATA)
-    _sync(path)
-
-
-def _is_foreign(path: Path) -> bool:
-    if not (path / METADATA).exists():
-        return False
-    try:
-        return _parse((path / METADATA).read_bytes())[1] is None
-    except Exception:
-        return not _data_directories(path)  # with them, it is a damaged one of ours
-
-
-def _sweep(path: Path) -> None:
-    """Removes what other saves wrote. It asks the disk which one counts, so is safe at any time."""
-    live = None
-    try:
-        if (path / METADATA).exists():
-            live = _parse((path / METADATA).read_bytes())[1]
-    except Exception:
-        return
-    for directory in _data_directories(path):
-        if directory.name != live:
-            with contextlib.suppress(OSError):  # a stranger's file keeps the directory
-                for file in directory.iterdir():
-                    if _DATA_FILE.fullmatch(file.name):
-                        file.unlink()
-                directory.rmdir()
 
 
 def _sync(directory: Path) -> None:
@@ -216,7 +181,7 @@ def _sync(directory: Path) -> None:
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    """Two jobs that saved here at once would sweep away each other's data."""
+    """Two jobs that saved here at once would each undo the other's save."""
     with contextlib.ExitStack() as stack:
         if sys.platform != "win32":
             import fcntl

@@ -9,32 +9,68 @@ from torch.optim import Optimizer
 
 from .._training.optimizers import follow_state
 from .._training.rollback import restored_on_error
-from . import optimizer_state
+from . import directory, generators, optimizer_state
+from .extra import Extra
 from .model_state import ModelState
 from .ranks import Ranks
 from .reader import Reader
 
 
-def load(ranks: Ranks, path: Path, model: nn.Module, optimizer: Optimizer | None) -> None:
-    reader, state = ranks.together(lambda: (Reader(path), ModelState(model)))
-    sources = ranks.gather(lambda: (reader.data.name, str(path), optimizer is None))
-    for rank, (name, other_path, without_optimizer) in enumerate(sources):
-        if name != sources[0][0]:
-            raise ValueError(
-                f"Rank 0 and rank {rank} found different checkpoints, in {sources[0][1]} and "
-                f"{other_path}. Pass the same path on every rank, and do not save to it meanwhile."
-            )
-        if without_optimizer != sources[0][2]:
-            raise ValueError("Only some ranks passed an optimizer. Pass it on all, or on none.")
-    ranks.together(lambda: state.check(reader))
+def load(
+    ranks: Ranks,
+    path: Path,
+    model: nn.Module,
+    optimizer: Optimizer | None,
+    extra: Extra,
+    missing_ok: bool,
+) -> bool:
+    found, state = ranks.together(lambda: (directory.find(path, missing_ok), ModelState(model)))
+    _require_same_call(ranks, path, found.data.name if found else None, optimizer is not None)
+    if found is None:
+        return False
+    reader = Reader(found, ranks)
+    names = {name for of_rank in ranks.gather(lambda: state.all_names) for name in of_rank}
+    ranks.together(lambda: state.check(reader, names))
     packed = ranks.together(
         lambda: optimizer_state.read(reader, state, optimizer) if optimizer else {}
     )
-    staged = ranks.together(lambda: state.read(reader))
-    # The model's own code goes first, since it may still refuse.
-    with restored_on_error(state.with_extra_state):
+    staged, kept, extra_states = ranks.together(
+        lambda: (state.read(reader), state.hooks.read(reader), extra.read(reader))
+    )
+    resumes = optimizer is not None and reader.same_size
+    random_states = ranks.together(lambda: reader.value(generators.KEY) if resumes else {})
+
+    # The user's own code goes first, since it may still refuse.
+    with (
+        generators.restored_on_error(model),
+        restored_on_error([*state.with_extra_state, *state.hooks.modules]),
+        extra.restored_on_error(),
+    ):
         ranks.together(lambda: state.apply_extra_state(staged))
+        ranks.together(lambda: state.apply_with_hooks(staged, kept, reader))
+        ranks.together(lambda: extra.apply(extra_states))
+        ranks.together(lambda: generators.restore(model, random_states) if resumes else None)
         ranks.together(lambda: optimizer.load_state_dict(packed) if optimizer else None)
-    ranks.together(lambda: state.apply_tensors(staged))
+    # Also over what hooks have loaded, which they may have rounded.
+    ranks.together(lambda: state.apply_tensors(staged, state.all_names))
     if optimizer is not None and any(shard.sharded for shard in state.shards.values()):
         follow_state(optimizer)
+    return True
+
+
+def _require_same_call(ranks: Ranks, path: Path, name: str | None, has_optimizer: bool) -> None:
+    """`name` is that of the data directory which this rank found."""
+    calls = ranks.gather(lambda: (name, str(path), has_optimizer))
+    first_name, first_path, first_has_optimizer = calls[0]
+    for rank, (other_name, other_path, other_has_optimizer) in enumerate(calls):
+        if other_name != first_name:
+            outcome = "found different checkpoints"
+            if first_name is None or other_name is None:
+                outcome = "did not both find a checkpoint"
+            raise ValueError(
+                f"Rank 0 and rank {rank} {outcome}, in {first_path} and {other_path}. Pass the "
+                "same path on every rank, on a file system that they share, and do not save to "
+                "it meanwhile."
+            )
+        if other_has_optimizer != first_has_optimizer:
+            raise ValueError("Only some ranks passed an optimizer. Pass it on all, or on none.")

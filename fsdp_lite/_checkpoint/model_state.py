@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Collection
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from .._training import buffers
+from .._training.flat import home_of
 from .._training.guards import plain as unmarked
 from .._training.rollback import has_extra_state
 from .._training.shards import LocalShard, local_shards, plain_buffers, plain_modules
-from .pieces import Key, Piece, Shape
+from .hooks import WRAPPER_PARTS, Hooks
+from .pieces import Key, Piece, Shape, Sharers
 from .reader import Reader
 
-# What torch.compile and torch's checkpoint_wrapper add to names.
-_WRAPPER_PARTS = ("_orig_mod", "_checkpoint_wrapped_module")
 _SHARDED_BY_TORCH = (
     ("torch.distributed.fsdp", "FullyShardedDataParallel"),
     ("torch.distributed.tensor", "DTensor"),
@@ -37,7 +39,7 @@ class ModelState:
             return ".".join(
                 part
                 for count, part in enumerate(parts, 1)
-                if part not in _WRAPPER_PARTS and ".".join(parts[:count]) not in under_torch_ddp
+                if part not in WRAPPER_PARTS and ".".join(parts[:count]) not in under_torch_ddp
             )
 
         _require_own_sharding(model)
@@ -49,6 +51,8 @@ class ModelState:
             for prefix, module in modules.items()
             if has_extra_state(module)
         }
+        self.all_names = [*self.shards, *self._buffers, *self._with_extra_state]
+        self.hooks = Hooks(model, self._with_extra_state)
         self.names: dict[nn.Parameter, str] = {}  # the first name of each
         self.tied: dict[str, str] = {}  # from each later name to the first
         for name, shard in self.shards.items():
@@ -58,9 +62,20 @@ class ModelState:
     def first_name(self, name: str) -> str:
         return self.tied.get(name, name)
 
+    def sharers(self, name: str) -> Sharers:
+        home = home_of(self.shards[name].parameter)
+        group = home[0].groups.shard if home else None
+        return () if group is None else tuple(dist.get_process_group_ranks(group))
+
+    @property
+    def buffer_keys(self) -> set[Key]:
+        return {("model", name) for name in self._buffers}
+
     def contents(self) -> dict[Key, Any]:
         found: dict[str, Any] = {
-            name: Piece(unmarked(shard.parameter), tuple(shard.shape), shard.start)
+            name: Piece(
+                unmarked(shard.parameter), tuple(shard.shape), shard.start, self.sharers(name)
+            )
             for name, shard in self.shards.items()
             if name not in self.tied
         }
@@ -70,16 +85,24 @@ class ModelState:
             found[name] = Piece.if_tensor(module.get_extra_state())
         return {("model", name): content for name, content in found.items()}
 
-    def check(self, reader: Reader) -> None:
-        saved = {str(key[1]): key for key in reader.keys if key[0] == "model"}
-        own = dict.fromkeys([*self.shards, *self._buffers, *self._with_extra_state])
-        problems = [f"{name!r} is only in the model" for name in own if name not in saved]
-        problems += [f"{name!r} is only in the checkpoint" for name in saved if name not in own]
+    def check(self, reader: Reader, on_any_rank: Collection[str]) -> None:
+        """Raises unless the checkpoint fits. `on_any_rank` has the names of all ranks' models."""
+        keys = {name: ("model", name) for name in self.all_names}
+        reader.require_portable("model", keys.values(), "At another size, only buffers may differ.")
+        saved = {name: key for name, key in keys.items() if reader.has(key)}
+        problems = [f"{name!r} is only in the model" for name in keys if name not in saved]
+        for key in reader.all_keys:
+            if key[0] == "model" and key[1] not in keys:
+                was_this_ranks_own = reader.differs(key) and reader.has(key)
+                if was_this_ranks_own or key[1] not in on_any_rank:
+                    problems.append(f"{key[1]!r} is only in the checkpoint")
         for name, key in saved.items():
             if name in self.shards:
                 shape, dtype = self.shards[name].shape, self.shards[name].parameter.dtype
             elif name in self._buffers:
                 shape, dtype = self._buffers[name].shape, self._buffers[name].dtype
+                if self.hooks.cover(name) and (saved_shape := reader.shape(key)) is not None:
+                    shape = torch.Size(saved_shape)  # its module may resize it while loading
             else:
                 continue
             if reader.shape(key) != tuple(shape):
@@ -104,6 +127,7 @@ class ModelState:
             for name in [*self._buffers, *self._with_extra_state]
         }
         for name, shard in self.shards.items():
+            reader.require_one_tensor("model", ("model", name), self.sharers(name))
             part = reader.run(("model", name), shard.start, shard.parameter.numel())
             first = staged.setdefault(self.first_name(name), part)
             if first is not part and not torch.equal(
@@ -124,14 +148,33 @@ class ModelState:
         for name, module in self._with_extra_state.items():
             module.set_extra_state(staged[name])
 
+    def apply_with_hooks(
+        self, staged: dict[str, Any], kept: dict[str, Any], reader: Reader
+    ) -> None:
+        """Loads the modules that have hooks. `kept` is the state that those hooks saved."""
+        names = {name for name in self.all_names if self.hooks.cover(name)}
+        self.apply_tensors(staged, names)
+        loaded = {self._buffers[name]: staged[name] for name in self._buffers if name in names}
+        self.hooks.load(kept, loaded, reader)
+        problems = [
+            f"{name!r} has shape {list(staged[name].shape)} in the checkpoint"
+            for name, (module, key) in self._holders.items()
+            if module.get_buffer(key).shape != staged[name].shape
+        ]
+        if problems:
+            raise reader.mismatch("model", problems, "Build the model as it was saved.")
+
     @torch.no_grad()
-    def apply_tensors(self, staged: dict[str, Any]) -> None:
-        for parameter, name in self.names.items():
+    def apply_tensors(self, staged: dict[str, Any], names: Collection[str]) -> None:
+        for name in dict.fromkeys(self.first_name(name) for name in names if name in self.shards):
+            parameter = self.shards[name].parameter
             parameter.copy_(staged[name].view(parameter.shape))
-        for name, (module, key) in self._holders.items():
+        for name in filter(self._holders.__contains__, names):
+            module, key = self._holders[name]
             buffer, value = module.get_buffer(key), staged[name]
-            buffers.remember(module, key, value)
-            buffer.copy_(value.to_sparse(buffer.sparse_dim()) if buffer.is_sparse else value)
+            if buffer.shape == value.shape:  # else its module's hooks have yet to resize it
+                buffers.remember(module, key, value)
+                buffer.copy_(value.to_sparse(buffer.sparse_dim()) if buffer.is_sparse else value)
 
 
 def _named(dtype: torch.dtype) -> str:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from .._training.guards import plain
 from .._training.stamps import SCALARS, STAMP
 from .model_state import ModelState
-from .pieces import Key, Piece
+from .pieces import Key, Piece, Sharers
 from .reader import Reader
 
 # They suit the machine and the wrapping, not the training, so a load keeps the optimizer's own.
@@ -40,12 +40,14 @@ def _group_names(model: ModelState, optimizer: Optimizer) -> list[list[str]]:
     return groups
 
 
-def contents(model: ModelState, optimizer: Optimizer) -> tuple[dict[Key, Any], dict[Key, str]]:
-    """What this rank holds, and the text of those values that no rank may disagree on."""
+def contents(
+    model: ModelState, optimizer: Optimizer
+) -> tuple[dict[Key, Any], dict[Key, tuple[Sharers, str]]]:
+    """What this rank holds, and the text of each value that a parameter's sharers must agree on."""
     groups = _group_names(model, optimizer)
     packed = optimizer.state_dict()
     found: dict[Key, Any] = {}
-    common: dict[Key, str] = {}
+    common: dict[Key, tuple[Sharers, str]] = {}
     names: dict[int, str] = {}
     for number, (group, members) in enumerate(zip(packed["param_groups"], groups, strict=True)):
         names.update(zip(group["params"], members, strict=True))
@@ -53,19 +55,17 @@ def contents(model: ModelState, optimizer: Optimizer) -> tuple[dict[Key, Any], d
             if option not in ("param_names", STAMP):
                 key: Key = ("optimizer", "param_groups", number, option)
                 found[key] = Piece.if_tensor(value)
-                if option == "params":
-                    common[key] = str(value)
     if extra := [*(packed.keys() - {"state", "param_groups"}), *(packed["state"].keys() - names)]:
         raise TypeError(
             f"Cannot save {type(optimizer).__name__}: its state {extra[0]!r} belongs to no "
             "parameter or group. Save the model alone, and the optimizer by its own means."
         )
     for index, state in packed["state"].items():
-        shard = model.shards[names[index]]
+        shard, sharers = model.shards[names[index]], model.sharers(names[index])
         for field, value in state.items():
             key = ("optimizer", "state", names[index], field)
             if isinstance(value, torch.Tensor) and value.shape == shard.parameter.shape:
-                found[key] = Piece(plain(value), tuple(shard.shape), shard.start)
+                found[key] = Piece(plain(value), tuple(shard.shape), shard.start, sharers)
             elif not shard.sharded:
                 found[key] = Piece.if_tensor(value)
             elif not _is_scalar(value):
@@ -76,7 +76,8 @@ def contents(model: ModelState, optimizer: Optimizer) -> tuple[dict[Key, Any], d
                 )
             elif shard.parameter.numel() or not shard.shape.numel():  # empty shards may lag
                 found[key] = Piece.if_tensor(value)
-                common[key] = repr(value.item() if isinstance(value, torch.Tensor) else value)
+                scalar = value.item() if isinstance(value, torch.Tensor) else value
+                common[key] = sharers, repr(scalar)
     return found, common
 
 
@@ -89,6 +90,8 @@ def _is_scalar(value: Any) -> bool:
 def read(reader: Reader, model: ModelState, optimizer: Optimizer) -> dict[str, Any]:
     """This rank's part of the saved state, as `optimizer.load_state_dict` takes it."""
     groups = _group_names(model, optimizer)
+    own_keys = [key for key in reader.keys if key[0] == "optimizer"]
+    reader.require_portable("optimizer", own_keys, "Or pass none, to load the model alone.")
     saved = _saved_groups(reader, model, optimizer, groups)
     indices = {name: index for index, name in enumerate(name for group in groups for name in group)}
     packed_groups = []
@@ -111,6 +114,7 @@ def read(reader: Reader, model: ModelState, optimizer: Optimizer) -> dict[str, A
     for key in keys:
         name, field, shape = model.first_name(str(key[2])), key[3], reader.shape(key)
         shard = model.shards[name]
+        reader.require_one_tensor("optimizer", key, model.sharers(name))
         if shape == tuple(shard.shape) and (shape or field not in scalars):
             flat = reader.run(key, shard.start, shard.parameter.numel())
             # With the parameter's strides, which fused optimizers take for granted.

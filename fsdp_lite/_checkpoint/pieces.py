@@ -10,6 +10,10 @@ import torch
 
 Key = tuple[str | int, ...]
 Shape = tuple[int, ...]
+# The global ranks whose pieces make up one tensor. Empty for a value that a rank has to itself.
+Sharers = tuple[int, ...]
+
+_BY_RANK = "ranks"
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,7 @@ class Piece:
     data: torch.Tensor
     shape: Shape
     start: int = 0
+    sharers: Sharers = ()
 
     @classmethod
     def whole(cls, tensor: torch.Tensor) -> Piece:
@@ -32,6 +37,18 @@ class Piece:
 def dotted(key: Key) -> str:
     """The flat name under which DCP files a key."""
     return ".".join(map(str, key))
+
+
+def of_rank(key: Key, rank: int) -> Key:
+    """Where one rank's value is stored, if the ranks do not all hold the same one."""
+    return (_BY_RANK, str(rank), *key)  # DCP would take an int for an index into a list
+
+
+def split_rank(stored: Key) -> tuple[Key, int | None]:
+    """The inverse of `of_rank`. The rank is None for any other key."""
+    if stored[0] == _BY_RANK:
+        return stored[2:], int(stored[1])
+    return stored, None
 
 
 def chunks(shape: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Shape]]:

@@ -25,6 +25,8 @@ class Ranks:
         for group in self._groups:
             self.rank += self.size * group.rank()
             self.size *= group.size()
+        self.job_size = dist.get_world_size() if self._groups else 1
+        self.members = self.gather(dist.get_rank) if self._groups else [0]  # their global ranks
 
     def together(self, work: Callable[[], T]) -> T:
         """This rank's result of `work`, once it has succeeded on every rank."""

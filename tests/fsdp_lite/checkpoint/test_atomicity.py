@@ -5,8 +5,10 @@ import itertools
 import multiprocessing
 import os
 import resource
+import shutil
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 from torch import nn
@@ -51,7 +53,7 @@ def test_a_kill_before_any_file_operation_leaves_the_old_or_the_new(tmp_path):
     survivors = []
     for count in itertools.count():
         save_checkpoint(tmp_path, filled(1))
-        assert len(list(tmp_path.iterdir())) == 2  # what the kill left is gone
+        assert len(list(tmp_path.iterdir())) == 3  # what the kill left is gone
         process = multiprocessing.get_context("fork").Process(target=save, args=(count,))
         process.start()
         process.join()
@@ -61,6 +63,77 @@ def test_a_kill_before_any_file_operation_leaves_the_old_or_the_new(tmp_path):
         survivors.append(value_in(tmp_path))
     assert survivors == sorted(survivors)
     assert set(survivors) == {1, 2}
+
+
+@pytest.mark.world_size(1, device="cpu")
+def test_a_killed_first_save_leaves_a_first_run_or_the_checkpoint(tmp_path):
+    def save(count, path):
+        die_at(count, path)
+        save_checkpoint(path, filled(1))
+
+    found = []
+    for count in itertools.count():
+        path = tmp_path / str(count)
+        process = multiprocessing.get_context("fork").Process(target=save, args=(count, path))
+        process.start()
+        process.join()
+        if process.exitcode == 0:
+            break
+        found.append(load_checkpoint(path, filled(0), missing_ok=True))
+        save_checkpoint(path, filled(2))
+        assert len(list(path.iterdir())) == 3
+    assert found == sorted(found)
+    assert set(found) == {False, True}
+
+
+def move_with_a_star(old, new):
+    new.mkdir(exist_ok=True)
+    for child in old.glob("[!.]*"):
+        child.replace(new / child.name)
+
+
+def data_in(path):
+    return {file: file.read_bytes() for file in path.glob("*/*")}
+
+
+def test_a_checkpoint_that_was_moved_without_its_hidden_files_loads(tmp_path):
+    old, new = tmp_path / "old", tmp_path / "new"
+    save_checkpoint(old, filled(1))
+    move_with_a_star(old, new)
+    assert value_in(new) == 1
+    with pytest.raises(ValueError, match=r"damaged.*its data directory .* is not"):
+        load_checkpoint(old, filled(0), missing_ok=True)
+    save_checkpoint(new, filled(2))
+    assert len(list(new.iterdir())) == 3
+
+    displaced = data_in(new)
+    save_checkpoint(old, filled(3))
+    move_with_a_star(old, new)  # beside a .metadata that names another one
+    assert value_in(new) == 3
+    save_checkpoint(new, filled(4))
+    assert displaced.items() < data_in(new).items()
+
+
+def test_version_1_survives_a_move_that_parts_it_from_its_only_index(tmp_path, caplog):
+    old, new = tmp_path / "old", tmp_path / "new"
+    shutil.copytree(Path(__file__).with_name("version_1"), old)
+    index = (old / ".metadata").read_bytes()
+    move_with_a_star(old, new)
+    trained = data_in(new)
+    with pytest.raises(ValueError, match=r"damaged.*neither.*with its hidden files"):
+        load_checkpoint(new, filled(0), missing_ok=True)
+    for path in (new, new, old, old):
+        save_checkpoint(path, filled(1))
+    assert trained.items() < data_in(new).items()
+    assert [file.read_bytes() for file in old.glob("before-*.index")] == [index]
+    assert caplog.text.count("this save keeps what is left") == 2
+
+
+def test_a_save_replaces_version_1(tmp_path):
+    shutil.copytree(Path(__file__).with_name("version_1"), tmp_path, dirs_exist_ok=True)
+    save_checkpoint(tmp_path, filled(1))
+    assert value_in(tmp_path) == 1
+    assert len(list(tmp_path.iterdir())) == 3
 
 
 def test_a_rank_that_is_killed_while_it_writes(kit, tmp_path):

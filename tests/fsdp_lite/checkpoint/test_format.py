@@ -1,8 +1,10 @@
 """The format: torch's own tools read it, and so does every later release."""
 
 import math
+import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -17,9 +19,11 @@ from torch.distributed.fsdp import fully_shard
 from fsdp_lite import FSDP, full_state_dict, load_checkpoint, save_checkpoint
 from fsdp_lite._checkpoint.pieces import chunks
 
-# Saved by `known_job` on 2 ranks under FSDP, after `known_step`. Never write it again: when the
-# format changes, add a directory beside it.
+# Never write these again: when the format changes, add a directory beside them.
+# Saved by `known_job` on 2 ranks under FSDP, after `known_step`.
 VERSION_1 = Path(__file__).with_name("version_1")
+# Saved by `save_version_2` on 2 ranks.
+VERSION_2 = Path(__file__).with_name("version_2")
 
 
 def known_job(wrap):
@@ -37,6 +41,59 @@ def known_step(model, optimizer):
     optimizer.zero_grad()
 
 
+def with_a_note(model, note):
+    """The model keeps `model.note` through a pair of hooks."""
+    model.note = note
+    model._register_state_dict_hook(lambda _, state, *rest: state.update(note=model.note))
+    model._register_load_state_dict_pre_hook(
+        lambda state, *rest: setattr(model, "note", state.pop("note"))
+    )
+    return FSDP(model)
+
+
+def save_version_2(comms, path):
+    model, optimizer = known_job(lambda model: with_a_note(model, "saved"))
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=9)
+    known_step(model, optimizer)
+    scheduler.step()
+    model.seen.add_(comms.rank)
+    torch.manual_seed(comms.rank)
+    random.seed(comms.rank)
+    np.random.seed(comms.rank)
+    save_checkpoint(path, model, optimizer, extra={"scheduler": scheduler})
+
+
+@pytest.mark.world_size(2, 3, device="cpu")
+def test_version_2_still_loads(with_comms):
+    expected = known_job(lambda model: model)
+    known_step(*expected)
+    model, _ = known_job(lambda model: with_a_note(model, "fresh"))
+    optimizer = torch.optim.Adam(model.parameters())
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=1)
+    load_checkpoint(VERSION_2, model, optimizer, extra={"scheduler": scheduler})
+    assert (model.note, scheduler.step_size, scheduler.last_epoch) == ("saved", 9, 1)
+    if with_comms.world_size == 2:
+        seed = with_comms.rank
+        assert model.seen == 7 + with_comms.rank
+        assert torch.rand(()) == torch.rand((), generator=torch.Generator().manual_seed(seed))
+        assert random.random() == random.Random(seed).random()
+        assert np.random.rand() == np.random.RandomState(seed).rand()
+    else:
+        assert model.seen == 7
+    known_step(*expected)
+    known_step(model, optimizer)
+    torch.testing.assert_close(full_state_dict(model)["1.weight"], expected[0][1].weight)
+
+
+@pytest.mark.world_size(2, device="cpu")
+def test_version_1_leaves_alone_what_it_did_not_save(with_comms):
+    model, optimizer = known_job(lambda model: with_a_note(model, "fresh"))
+    generator = torch.get_rng_state()
+    load_checkpoint(VERSION_1, model, optimizer)
+    assert model.note == "fresh"
+    assert torch.equal(torch.get_rng_state(), generator)
+
+
 @pytest.mark.world_size(1, 3, device="cpu")
 def test_version_1_still_loads(with_comms):
     expected = known_job(lambda model: model)
@@ -51,16 +108,14 @@ def test_version_1_still_loads(with_comms):
 
 
 @pytest.mark.world_size(2, device="cpu")
-def test_a_new_checkpoint_is_laid_out_as_version_1_and_holds_no_path(with_comms, tmp_path):
-    job = known_job(FSDP)
-    known_step(*job)
-    save_checkpoint(tmp_path, *job)
+def test_a_new_checkpoint_is_laid_out_as_version_2_and_holds_no_path(with_comms, tmp_path):
+    save_version_2(with_comms, tmp_path)
 
     def layout(path):
         entries = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
         return {k: getattr(v, "size", None) for k, v in entries.items() if "groups" not in k}
 
-    assert layout(tmp_path) == layout(VERSION_1)
+    assert layout(tmp_path) == layout(VERSION_2)
     for file in filter(Path.is_file, tmp_path.rglob("*")):
         assert tmp_path.name.encode() not in file.read_bytes()
 
@@ -73,7 +128,8 @@ def test_torch_converts_it_to_a_plain_state_dict(with_comms, kit, tmp_path):
     file = tmp_path / f"{with_comms.rank}.pt"
     dcp_to_torch_save(tmp_path, file)
     state = torch.load(file, weights_only=True)
-    assert state.keys() == {"model", "optimizer"}
+    assert state.keys() == {"model", "optimizer", "ranks"}
+    assert state["ranks"]["2"].keys() == {"generators"}
     torch.testing.assert_close(state["model"], plain.weights())
     named = plain.model.named_parameters()
     moments = {name: plain.optimizer.state[p] for name, p in named if p in plain.optimizer.state}

@@ -24,10 +24,10 @@ def saved(with_comms, kit, tmp_path):
 
 @pytest.fixture
 def refused(kit):
-    def check(path, job, match, kind=ValueError):
+    def check(path, job, match, kind=ValueError, **options):
         before = job.snapshot()
         with pytest.raises(kind, match=match):
-            load_checkpoint(path, job.model, job.optimizer)
+            load_checkpoint(path, job.model, job.optimizer, **options)
         kit.assert_identical(job.snapshot(), before)
 
     return check
@@ -37,14 +37,14 @@ def halve(file):
     os.truncate(file, file.stat().st_size // 2)
 
 
-def flip_a_bit_of_a_weight(file):
+def flip_a_bit_of_a_tensor(file):
     raw = bytearray(file.read_bytes())
     raw[raw.index(b"/data/0") + 70] ^= 1
     file.write_bytes(raw)
 
 
 def from_the_future(file):
-    file.write_text(json.dumps({"format_version": 2, "something": "new"}))
+    file.write_text(json.dumps({"format_version": 3, "something": "new"}))
 
 
 def rename_a_key(file):
@@ -54,14 +54,14 @@ def rename_a_key(file):
 DAMAGE = [
     ("*/__1_0.distcp", halve, "__1_0.distcp is truncated"),
     ("*/__0_0.distcp", os.remove, "__0_0.distcp is missing"),
-    ("*/__1_0.distcp", flip_a_bit_of_a_weight, r"model.*fails its checksum.*\(on rank 1\)"),
+    ("*/__1_0.distcp", flip_a_bit_of_a_tensor, r"fails its checksum.*\(on rank 1\)"),
     ("*/manifest.json", halve, "manifest.json is missing or unreadable"),
     ("*/manifest.json", os.remove, "manifest.json is missing or unreadable"),
-    ("*/manifest.json", from_the_future, "format version 2.*Upgrade"),
-    (".metadata", halve, ".metadata cannot be read"),
-    (".metadata", lambda file: file.write_bytes(b""), ".metadata cannot be read"),
-    (".metadata", rename_a_key, ".metadata fails its checksum"),
-    (".metadata", lambda file: file.write_bytes(pickle.dumps(print)), "refers to builtins.print"),
+    ("*/manifest.json", from_the_future, "format version 3.*Upgrade"),
+    ("*.index", halve, "index cannot be read"),
+    ("*.index", lambda file: file.write_bytes(b""), "index cannot be read"),
+    ("*.index", rename_a_key, "index fails its checksum"),
+    ("*.index", lambda file: file.write_bytes(pickle.dumps(print)), "refers to builtins.print"),
 ]
 
 
@@ -72,21 +72,27 @@ def test_damage(with_comms, kit, saved, refused, tmp_path):
         if with_comms.rank == 0:
             damage(next(shutil.copytree(saved, copy).glob(pattern)))
         dist.barrier()
-        refused(copy, job, message)
-        save_checkpoint(copy, job.model)  # a damaged one can be saved over
-        assert len(list(copy.iterdir())) == 2
+        refused(copy, job, message, missing_ok=True)
+        if damage is not flip_a_bit_of_a_tensor:  # which a save would have to read all data to see
+            files = set(copy.glob("*/*"))
+            for _ in range(2):
+                save_checkpoint(copy, job.model)
+            assert files < set(copy.glob("*/*"))
+            assert sum(child.is_dir() for child in copy.iterdir()) == 2
 
 
 def test_no_checkpoint(with_comms, kit, saved, refused, tmp_path):
-    if with_comms.rank == 0:
-        shutil.copytree(saved, tmp_path / "copy", ignore=shutil.ignore_patterns(".*"))
-    dist.barrier()
     job = kit.Job()
-    refused(tmp_path / "absent", job, "does not exist", FileNotFoundError)
-    refused(tmp_path, job, "has no .metadata", FileNotFoundError)
-    refused(saved / ".metadata", job, "it is a file", FileNotFoundError)
-    refused(tmp_path / "copy", job, "left out the hidden file", FileNotFoundError)
-    refused(tmp_path if with_comms.rank else saved, job, "on rank 1", FileNotFoundError)
+    refused(tmp_path / "absent", job, "does not exist.*missing_ok=True", FileNotFoundError)
+    refused(tmp_path, job, "has no fsdp-lite.index", FileNotFoundError)
+    refused(saved / ".metadata", job, "it is a file", FileNotFoundError, missing_ok=True)
+    refused(next(saved.glob("fsdp-lite-*")), job, "it has __0_0.distcp, but", missing_ok=True)
+    partly = tmp_path if with_comms.rank else saved
+    refused(partly, job, "on rank 1", FileNotFoundError)
+    refused(partly, job, "did not both find a checkpoint", missing_ok=True)
+    assert load_checkpoint(tmp_path / "absent", job.model, missing_ok=True) is False
+    assert load_checkpoint(tmp_path, job.model, missing_ok=True) is False
+    assert load_checkpoint(saved, job.model, missing_ok=True) is True
 
 
 def test_another_model(with_comms, kit, saved, refused):
@@ -141,8 +147,6 @@ def test_ranks_that_disagree(with_comms, kit, saved, refused, tmp_path):
         save_checkpoint(tmp_path / str(rank), job.model)
     with pytest.raises(ValueError, match="AdamW on rank 0 and absent on rank 1"):
         save_checkpoint(saved, job.model, None if rank else job.optimizer)
-    with pytest.raises(ValueError, match=r"'weight' is \[1, 1\] on rank 0 and \[2, 1\] on rank 1"):
-        save_checkpoint(saved, nn.Linear(1, 1 + rank))
     with pytest.raises(ValueError, match="Only some ranks passed an optimizer"):
         load_checkpoint(saved, job.model, None if rank else job.optimizer)
     save_checkpoint(tmp_path / "other", job.model, job.optimizer)
@@ -194,6 +198,10 @@ def test_bad_arguments(tmp_path, function):
     ]:
         with pytest.raises(kind, match=message):
             function(*arguments)
+    with pytest.raises(TypeError, match="must map names to objects"):
+        function(tmp_path, model, extra=[model])
+    with pytest.raises(TypeError, match=r"extra\['step'\] must have state_dict.*int has not"):
+        function(tmp_path, model, extra={"step": 3})
 
 
 def test_a_value_that_would_not_load_is_not_saved(tmp_path):

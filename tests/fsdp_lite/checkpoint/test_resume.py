@@ -1,11 +1,13 @@
 """Training goes on from a checkpoint as if it had never stopped."""
 
 import functools
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
@@ -75,7 +77,9 @@ def test_hybrid_shards_are_written_once(with_comms, kit, tmp_path):
 
     job = kit.Job(hybrid).train(range(2))
     save_checkpoint(tmp_path, job.model, job.optimizer)
-    assert {file.name for file in tmp_path.glob("*/*.distcp")} == {"__0_0.distcp", "__1_0.distcp"}
+    places = dcp.FileSystemReader(tmp_path).read_metadata().storage_data
+    files = {place.relative_path for at, place in places.items() if "generators" not in at.fqn}
+    assert {Path(file).name for file in files} == {"__0_0.distcp", "__1_0.distcp"}
     for wrapping in (hybrid, "nested"):
         resumed = kit.Job(wrapping, seed=1)
         load_checkpoint(tmp_path, resumed.model, resumed.optimizer)
