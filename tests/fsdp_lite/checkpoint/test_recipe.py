@@ -31,4 +31,4 @@ def train(comms, directory):
 
 
 def test_the_manuals_recipe_equals_an_unbroken_run():
-    assert_resumes(train, world_size=2, device="cpu")
+    assert_resumes(train, world_size=2, device="cpu", max_states=8)
