@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import dataclasses
 import os
@@ -13,29 +12,24 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ._core import notices, pickling, procfs, system
+from ._core import notices, pickling, system
 from ._core import settings as _settings
 from ._core.errors import BadInput, RankFailure
 from ._core.large_values import Destination, ValueFile
 from ._core.messages import Step, Stream
-from ._core.settings import Keywords, Settings
+from ._core.settings import Keywords
 from ._launch.devices.choice import Needs, Unavailable, choose
 from ._rank.function_jobs import FunctionJob, ScriptJob
 from ._verdict.output import KEPT, encodable
 
 # The rest is imported once a launch is known to be possible on this system.
 if TYPE_CHECKING:
-    from ._launch.launcher import Launcher
     from ._launch.plan import Result
-    from ._launch.template.libraries import Libraries
     from ._rank.context import Job
+    from ._rank.steps import ImportLibrary
 
 T = TypeVar("T")
 _SCRIPT_OUTPUT = 16 * 1024 * 1024  # bytes kept at each end: here the output is the result
-
-# A launcher runs one job at a time, so each calling thread takes its own.
-_idle: list[tuple[Settings, Launcher]] = []
-procfs.in_forks(_idle.clear)
 
 
 @dataclass(frozen=True)
@@ -119,7 +113,7 @@ def run(
             imports=imports,
         )
         job = FunctionJob(call, init, tuple(value_file(mapped=False) for _ in range(world_size)))
-        wanted = libraries.of_function(fn, imports)
+        wanted = libraries.of_pickle(imports)
         result = launch(name, job, needs, keywords, libraries=wanted, wants_group=init)
         replay(result)
         results: list[Any] = [
@@ -197,15 +191,15 @@ def launch(
     keywords: Keywords,
     *,
     steps: tuple[Step, ...] = (),
-    libraries: Libraries | None = None,
+    libraries: tuple[ImportLibrary, ...] = (),
     wants_group: bool = False,
     output_limit: int = KEPT,
 ) -> Result:
     """Runs a job, and returns if it passed. A skip is `unittest.SkipTest`, which pytest knows."""
     __tracebackhide__ = True
     system.require_posix()
+    from ._launch import launchers
     from ._launch.devices import inventory
-    from ._launch.launcher import Launcher
     from ._launch.plan import Host, LaunchPlan
     from ._verdict import stray_errors
     from ._verdict.judge import judge
@@ -219,19 +213,13 @@ def launch(
     plan = dataclasses.replace(
         plan,
         steps=steps,
-        libraries=libraries or plan.libraries,
+        libraries=libraries,
         wants_group=wants_group,
         next_world_size=size,
         output_limit=output_limit,
     )
-    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT") or 1)
-    launcher = _take_launcher(settings) or Launcher(settings, workers)
-    try:
+    with launchers.borrow() as launcher:
         result = launcher.run(plan, Host())
-    except BaseException:
-        launcher.close()
-        raise
-    _idle.append((settings, launcher))
     if _settings.summary_lines is not None:
         _settings.summary_lines += result.summary_lines
     if len(_settings.active) == 1:  # with no pytest run there will be no summary
@@ -256,23 +244,3 @@ def replay(result: Result) -> None:
         for stream, file in streams.items():
             for line in result.output.text(record.rank, stream).splitlines():
                 print(f"[rank {record.rank}] {encodable(line, file)}", file=file)
-
-
-def _take_launcher(settings: Settings) -> Launcher | None:
-    while True:
-        try:
-            made_for, launcher = _idle.pop()
-        except IndexError:
-            return None
-        if made_for == settings:
-            return launcher
-        launcher.close()
-
-
-def _close_launchers() -> None:
-    while _idle:
-        _idle.pop()[1].close()
-
-
-atexit.register(_close_launchers)
-_settings.at_end_of_run.append(_close_launchers)

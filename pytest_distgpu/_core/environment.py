@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import sys
@@ -94,7 +95,22 @@ def torchrun_variables(local_rank: int, world_size: int, layout: Layout) -> dict
 
 def is_library(file: str) -> bool:
     """Installed code, the standard library or this package, as opposed to the user's own."""
-    return file.startswith((*_LIBRARIES, _PACKAGE, "<frozen")) or bool(PACKAGES.search(file))
+    if file.startswith((*_LIBRARIES, _PACKAGE, "<frozen")) or PACKAGES.search(file):
+        return True
+    return file.startswith(_installed_with_torch(file_of("torch")))
+
+
+@functools.cache
+def _installed_with_torch(torch_file: str) -> tuple[str, ...]:
+    """The folders of torch and its dependencies, which need not lie in any site-packages."""
+    if not torch_file:
+        return ()
+    package = os.path.dirname(torch_file)
+    parent = os.path.dirname(package)
+    with contextlib.suppress(OSError):
+        if any(re.fullmatch(r"torch-.*\.dist-info", name) for name in os.listdir(parent)):
+            return (parent + os.sep,)  # as after `pip install --target`
+    return (package + os.sep,)  # as in a checkout of torch
 
 
 RANK_VARIABLES = frozenset(torchrun_variables(0, 1, Layout(0, 1)))

@@ -74,7 +74,6 @@ class Prepare:
     rank_readers: dict[str, Read]  # modules that are known to read the rank
     gpus: int  # the answer for code that counts them, since asking the driver would spoil it
     timeout: float
-    optional: bool = False  # an import that a job would make by itself, in the midst of its code
     seeded: bool = False  # other templates run it too, and must draw the same numbers
 
 
@@ -109,8 +108,6 @@ class Prepared:
     hazard: Hazard | None = None
     spoiled: bool = False  # the template itself met the hazard, and must go
     imported: tuple[str, ...] = ()
-    installed: tuple[str, ...] = ()  # those of `imported` that are no code of the user's
-    own_files: tuple[str, ...] = ()  # of the others
     read: frozenset[str] = frozenset()  # environment variables
     rank_readers: dict[str, Read] = field(default_factory=dict)
 
@@ -233,9 +230,10 @@ class Connected:
 
 @dataclass(frozen=True)
 class Imported:
-    """Installed modules that the rank's template lacked."""
+    """What a rank imported because its template lacked it."""
 
-    modules: tuple[str, ...]
+    torch_modules: tuple[str, ...]
+    slow: tuple[str, ...]  # installed modules that took long
 
 
 @dataclass(frozen=True)

@@ -124,13 +124,6 @@ def instead_of_opening_groups(refuse: Callable[[], object]) -> Iterator[None]:
         yield
 
 
-def on_asking_for_the_group(asked: Callable[[], object]) -> contextlib.AbstractContextManager[None]:
-    """Calls `asked` when code looks for the default group, as `is_initialized()` does."""
-    world = _c10d()._World
-    plain = world.default_pg
-    return _replaced(world, "default_pg", plain.getter(lambda self: asked() or plain.fget(self)))
-
-
 def using_gloo_backend(backend: object) -> contextlib.AbstractContextManager[None]:
     """The next group that torch opens gets this backend, in place of a new one."""
     plain = _c10d().ProcessGroupGloo

@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from .._core import coverage, environment, limits, procfs
@@ -50,6 +50,12 @@ class Launcher:
         self._last_ready: ReadyTemplates | None = None
         self._claims = claims.Claims(shares_cores=workers > 1)
         self._jobs = itertools.count()
+        self._busy = False
+
+    @property
+    def is_free(self) -> bool:
+        """Whether a job can start now, without ending ranks whose state a later test needs."""
+        return not self._busy and not (self._owner and self._pools.kept)
 
     def run(self, plan: LaunchPlan, host: Host) -> Result:
         """Runs a job with all of its ranks on this machine."""
@@ -66,12 +72,15 @@ class Launcher:
     @contextlib.contextmanager
     def start(self, plan: LaunchPlan, layout: Layout, host: Host) -> Iterator[StartedRanks]:
         """Starts this machine's ranks of a job, and ends them on leaving."""
+        self._busy = True
         try:
             yield from self._start(plan, layout, host)
         except OSError as error:
             if refusal := limits.refusal(error):
                 raise refusal from None
             raise
+        finally:
+            self._busy = False
 
     def _start(self, plan: LaunchPlan, layout: Layout, host: Host) -> Iterator[StartedRanks]:
         owner = plan.policy.keep_ranks_for
@@ -89,16 +98,22 @@ class Launcher:
             pool = self._pools.take(ready.sources, kind, plan.reuse, wants_group)
             with contextlib.ExitStack() as stack:
                 stack.callback(self._pools.give_back, pool)
-                directory = f"{pool.directory}/{next(self._jobs)}"
+                number = next(self._jobs)
+                directory = f"{pool.directory}/{number}"
                 os.mkdir(directory, 0o700)
                 stack.callback(shutil.rmtree, directory, ignore_errors=True)
+                # Short, since programs put sockets in TMPDIR, and their paths hold 107 bytes.
+                short = ready.sources[0].template.short_directory
+                disks = [f"{short}/{number}.{node}" for node in range(len(plan.nodes))]
+                for disk in disks:
+                    stack.callback(shutil.rmtree, disk, ignore_errors=True)
                 ranks = LocalRanks(pool.processes, layout.first_rank, directory)
                 stack.callback(ranks.close)
-                self._send_starts(pool, plan, layout, directory, variables)
+                self._send_starts(pool, plan, layout, directory, disks, variables)
                 if not plan.reuse:
                     self._stock(ready, plan, layout)
                 yield StartedRanks(ranks, pool, route)
-        self.templates.learn(plan, ranks.imported)
+        self.templates.learn(ranks.imported)
 
     def warm_up(self, plan: LaunchPlan) -> None:
         """Has a template load what the plan's ranks share, ahead of `start`."""
@@ -156,6 +171,7 @@ class Launcher:
         plan: LaunchPlan,
         layout: Layout,
         directory: str,
+        disks: Sequence[str],
         variables: dict[str, str],
     ) -> None:
         if layout.master_port is None:
@@ -171,7 +187,8 @@ class Launcher:
             if plan.policy.torchrun_variables:
                 own |= seat.torchrun_variables(plan.world_size)
             if plan.nodes:
-                own |= seats.equip_node(seat.layout, plan.world_size, directory, variables)
+                disk = disks[seat.layout.node]
+                own |= seats.equip_node(seat.layout, plan.world_size, disk, variables)
             start = Start(
                 rank=seat.rank,
                 local_rank=seat.local_rank,

@@ -35,7 +35,7 @@ class LocalRanks:
     """Reads the sockets, pipes and logs of one job's ranks, and passes messages to them."""
 
     def __init__(self, processes: Sequence[Process], first_rank: int, directory: str) -> None:
-        self.imported: dict[str, None] = {}  # installed modules that their templates lacked
+        self.imported: list[Imported] = []
         self._templates = {process.template for process in processes}
         self._live = {
             rank: _Reader(process, f"{directory}/calls-{rank}")
@@ -72,7 +72,7 @@ class LocalRanks:
             ended = code is not None or template.channel.ended
             for message in reader.read(None if ended else ready):
                 if isinstance(message, Imported):
-                    self.imported.update(dict.fromkeys(message.modules))
+                    self.imported.append(message)
                 else:
                     events.append((rank, message))
             if ended:

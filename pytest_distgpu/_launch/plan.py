@@ -14,11 +14,11 @@ from .._core.messages import Event, FixtureValue, Note, Step, Stream, WantFixtur
 from .._core.policy import Policy
 from .._core.settings import Keywords, Settings
 from .._rank.context import Job
+from .._rank.steps import ImportLibrary
 from .._verdict.output import KEPT, Captured
 from .._verdict.records import RankRecord, Run
 from .devices import hardware
 from .devices.choice import Placement
-from .template.libraries import Libraries
 from .template.route import Route
 
 
@@ -35,7 +35,7 @@ class LaunchPlan:
     strict: bool = False
     policy: Policy = field(default_factory=Policy)
     steps: tuple[Step, ...] = ()  # each needs those before it
-    libraries: Libraries = field(default_factory=Libraries)
+    libraries: tuple[ImportLibrary, ...] = ()  # a template may import these ahead of the job
     before_job: Callable[[], None] | None = None  # each rank calls it; see `Hardware`
     reuse: bool = False
     wants_group: bool = False  # it may be given ranks whose group is open

@@ -39,13 +39,12 @@ def assign(machine: Layout, nodes: Sequence[int]) -> list[Seat]:
 
 
 def equip_node(
-    node: Layout, world_size: int, directory: str, leased: Mapping[str, str]
+    node: Layout, world_size: int, disk: str, leased: Mapping[str, str]
 ) -> dict[str, str]:
     """Gives a node that is only played a disk and GPUs of its own, as environment variables.
 
-    `leased` are the variables that show all of the job's GPUs.
+    `disk` is the directory to make. `leased` are the variables that show all of the job's GPUs.
     """
-    disk = f"{directory}/node-{node.node}"
     os.makedirs(disk, 0o700, exist_ok=True)
     variables = {"TMPDIR": disk}
     for name in inventory.showing_only([]).keys() & leased.keys():

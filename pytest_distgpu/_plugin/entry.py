@@ -60,6 +60,10 @@ def pytest_configure(config: pytest.Config) -> None:
         debug_log, stop = debug.start()
         config.add_cleanup(stop)
     config.pluginmanager.register(Summary(debug_log), "distgpu-summary")
+    if settings.once or settings.per_rank:
+        from .fixture_names import FixtureNames
+
+        config.pluginmanager.register(FixtureNames(settings), "distgpu-fixture-names")
     coordinator = Coordinator(config, settings, _load_modes(config), config.stash[_IMPORTS])
     coordinator.register(coordinator, "distgpu-coordinator")
     coordinator.hook.distgpu_configure(services=coordinator)

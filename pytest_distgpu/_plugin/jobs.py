@@ -13,8 +13,6 @@ from .._core.settings import Settings
 from .._item import item_job, locator, pytest_private
 from .._item.item_job import ItemJob
 from .._item.rank_session import Boot, Collect, name_of
-from .._launch.template import libraries
-from .._launch.template.libraries import Libraries
 from .fixture_values import FixtureValues
 
 _numbers = itertools.count()
@@ -81,9 +79,3 @@ def serve(item: pytest.Function, fixtures: FixtureValues, wanted: WantFixture) -
         return FixtureValue(None, str(skip), skip=True)
     except (Exception, pytest.fail.Exception) as error:
         return FixtureValue(None, f"fixture {key[0]!r} raised in the pytest process: {error!r}")
-
-
-def libraries_of(item: pytest.Function) -> Libraries:
-    """What the code of a test and of its fixtures says about the imports that they will make."""
-    definitions = (d for name in item.fixturenames for d in pytest_private.definitions(item, name))
-    return libraries.of_test(str(item.path), [item.function, *(d.func for d in definitions)])

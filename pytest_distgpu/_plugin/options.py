@@ -32,6 +32,17 @@ def _count(what: str, value: object) -> int:
     return _settings.count(what, _typed(int, value))
 
 
+def _or_off(read: Reader) -> Reader:
+    """`read`, but 0, off, false and no give None, so that the command line can overrule a file."""
+
+    def read_or_off(what: str, value: object) -> object:
+        if str(value).strip().lower() in _FALSE:
+            return None
+        return read(what, value)
+
+    return read_or_off
+
+
 def _gpu_count(what: str, value: Any) -> int:
     number = _typed(int, value)
     if type(number) is not int or not 1 <= number <= _settings.MOST_SIMULATED_GPUS:
@@ -104,13 +115,19 @@ _OPTIONS = (
     _choice("start", ("auto", "fresh", "spawn"), "how ranks start"),
     _Option("no_check", _flag, "do not check collectives for mismatches and deadlocks"),
     _Option("strict", _flag, "fail what would race, hang or raise on NCCL, on any backend"),
-    _Option("jitter", _seed, "delay ranks by small seeded amounts, to bring out races", "SEED"),
+    _Option("jitter", _or_off(_seed), "delay ranks by seeded amounts, to bring out races", "SEED"),
     _Option("reuse", _flag, "keep ranks and their group between passing tests of one size"),
     _Option("debug", _flag, "log what the harness does to a file, which the summary names"),
-    _Option("simulate_gpus", _gpu_count, "seem to have N GPUs and NCCL", "N", mode=True),
+    _Option("simulate_gpus", _or_off(_gpu_count), "seem to have N GPUs and NCCL", "N", mode=True),
     _Option("gpu_memory", _settings.byte_size, "of each simulated GPU (default: 80GiB)", "SIZE"),
     _Option("torch_suites", _flag, "run torch's MultiProcessTestCase on our ranks", mode=True),
-    _Option("unmarked", _count, "run unmarked tests on N ranks, as torchrun would", "N", mode=True),
+    _Option(
+        "unmarked",
+        _or_off(_count),
+        "run unmarked tests on N ranks, as torchrun would",
+        "N",
+        mode=True,
+    ),
     _Option("multinode", _flag, "span the machines on which torchrun started pytest", mode=True),
     _Option("world_size", _count, "ranks of a test that gives no size (default: 2)", ini_only=True),
     _Option("max_world_size", _count, "most ranks of one test (default: 64)", ini_only=True),

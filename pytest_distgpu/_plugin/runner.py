@@ -44,12 +44,9 @@ class Runner:
 
     @functools.cached_property
     def launcher(self) -> Launcher:
-        from .._launch.launcher import Launcher  # filelock is slow to import
+        from .._launch import launchers  # filelock is slow to import
 
-        workers = getattr(self._config, "workerinput", {}).get("workercount", 1)
-        launcher = Launcher(self._settings, workers)
-        self._config.add_cleanup(launcher.close)
-        return launcher
+        return launchers.main()
 
     def fork_template(self, session: pytest.Session, imports: Imports) -> None:
         """Forks this process, if that is safe, before any test or fixture has run in it."""
@@ -109,7 +106,6 @@ class Runner:
             timeout=self._take_over_timeout(item, wanted),
             policy=policy,
             steps=jobs.steps(item, self._boot),
-            libraries=jobs.libraries_of(item),
             reuse=bool(policy.keep_ranks_for) or (settings.reuse and policy.may_reuse_ranks),
             wants_group=fixtures.uses_with_comms(item) or hasattr(item.function, DISTRIBUTED),
             failure_expected=pytest_private.xfail_covering(item, RankFailure("")) is not None,

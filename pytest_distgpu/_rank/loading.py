@@ -7,6 +7,7 @@ exit handlers that undo it. Ranks that are forks of pytest never meet any of thi
 from __future__ import annotations
 
 import contextlib
+import multiprocessing
 import os
 import shutil
 import tempfile
@@ -14,35 +15,54 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-_mark = ""  # ends the name of each temporary file that loading makes
+_directory = ""  # of the root template, which is removed however the run ends
 
 
 def belongs_to(directory: str) -> None:
-    """Names the template, by its directory, whose end is that of what this process loads."""
-    global _mark
-    _mark = _mark or _mark_of(directory)
+    """Names the root template, by its directory. Later calls, in its forks, change nothing."""
+    global _directory
+    _directory = _directory or directory
+
+
+def use_for_multiprocessing() -> None:
+    """Has multiprocessing keep its sockets in the template's directory.
+
+    Else it makes a `pymp-*` directory (`multiprocessing.util.get_temp_dir`), which a killed rank
+    leaves behind. The template's has a name of the same length, since a socket's path is limited.
+    """
+    process: Any = multiprocessing.current_process()
+    process._config["tempdir"] = _directory
 
 
 @contextlib.contextmanager
 def contained() -> Iterator[None]:
     """No rank will wait for the block's threads, and its temporary files will be removed."""
-    start = threading.Thread.start
-
-    def start_as_daemon(thread: threading.Thread) -> None:
-        if loading and thread.ident is None:
-            thread.daemon = True
-        start(thread)
-
     # A mark in each name, unlike a list of the names, still works if this process is killed.
     module: Any = tempfile
     names = module._name_sequence
-    module._name_sequence = map(f"{{}}{_mark}".format, module._RandomNameSequence())
+    module._name_sequence = map(f"{{}}{_mark_of(_directory)}".format, module._RandomNameSequence())
+    try:
+        with daemon_threads():
+            yield
+    finally:
+        module._name_sequence = names
+
+
+@contextlib.contextmanager
+def daemon_threads() -> Iterator[None]:
+    """Makes daemons of the threads that are started during the block."""
+    start, active = threading.Thread.start, True
+
+    def start_as_daemon(thread: threading.Thread) -> None:
+        if active and thread.ident is None:
+            thread.daemon = True
+        start(thread)
+
     threading.Thread.start = start_as_daemon  # type: ignore[method-assign, assignment]
-    loading = True
     try:
         yield
     finally:
-        loading, module._name_sequence = False, names
+        active = False
         if threading.Thread.start is start_as_daemon:  # else a library has wrapped it in turn
             threading.Thread.start = start  # type: ignore[method-assign]
 

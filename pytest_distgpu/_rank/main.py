@@ -19,7 +19,6 @@ from .._core.messages import (
     Connected,
     Covered,
     Finished,
-    Imported,
     Release,
     Start,
     Started,
@@ -32,6 +31,7 @@ from . import (
     exits,
     function_jobs,  # noqa: F401  (else each rank of a fresh template would import it)
     group,
+    imports,
     loading,
     steps,
     stray_errors,
@@ -42,7 +42,6 @@ from .context import Job, Rank
 from .seeds import seed
 
 _measuring: Any = None
-_modules_at_start = 0  # of the current job, if the rank came from a template
 
 
 def serve(fds: list[int], stack_file: str, parent: int) -> NoReturn:
@@ -72,6 +71,7 @@ def _serve(fds: list[int], stack_file: str) -> int:
     streams.connect(fds[2], fds[3])
     exits.leave_a_stack(stack_file)
     loading.belongs_to(os.path.dirname(stack_file))
+    loading.use_for_multiprocessing()
     debugger.install()
     watcher.start(Channel(fds[1]), _last_words)
     message = control.receive()
@@ -101,13 +101,13 @@ def _serve(fds: list[int], stack_file: str) -> int:
 
 
 def _run(rank: Rank) -> Finished:
-    global _measuring, _modules_at_start
+    global _measuring
     start = rank.start
     steps.apply_environment(start.process_env)
     notices.forward_to(rank.send_notice)
     call_log.begin(start)
     stray_errors.stop()
-    _modules_at_start = len(sys.modules) if "torch" in sys.modules else 0
+    imports.start_logging()
     jobs: list[Job] = []
     loaded = errors.attempt("setup", lambda: jobs.append(_load(rank)))
     # Only now, so that a test has the same time whether or not a template did its imports.
@@ -176,12 +176,8 @@ def _last_words() -> Covered | None:
 
 
 def _tell_imports(rank: Rank) -> None:
-    """Sends the installed modules that the job has imported, for the template to learn."""
-    if _modules_at_start and len(sys.modules) > _modules_at_start:
-        new = [n for n in list(sys.modules)[_modules_at_start:] if environment.is_installed(n)]
-        # A package that it is stuck in would hang the template too.
-        unfinished = {name.partition(".")[0] for name in environment.being_imported(new)}
-        rank.send(Imported(tuple(n for n in new if n.partition(".")[0] not in unfinished)))
+    if imported := imports.log.take():
+        rank.send(imported)
 
 
 def _tidy() -> None:

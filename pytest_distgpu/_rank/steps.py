@@ -9,7 +9,7 @@ import importlib.util
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from .._check import kernels
@@ -21,8 +21,7 @@ from . import exits, loading
 from .seeds import seed
 
 _done: set[str] = set()
-# Each with its new value, and the values that it may replace, if not all.
-_variables: dict[str, tuple[str | None, list[str | None] | None]] = {}
+_variables: dict[str, str | None] = {}  # as loading left them; None for one that it removed
 
 
 def run_once(step: Step, seeded: bool = False) -> None:
@@ -38,24 +37,18 @@ def run_once(step: Step, seeded: bool = False) -> None:
         _done.add(step.key)
 
 
-def keep_variables(names: Iterable[str], before: Mapping[str, str] | None) -> None:
-    """Has ranks keep the values that loading gave these environment variables.
-
-    With `before`, a job that has changed one since then keeps its own value.
-    """
-    for name in names:
-        always = before is None or name in environment.RANK_VARIABLES
-        _variables[name] = os.environ.get(name), None if always else [(before or {}).get(name)]
+def keep_variables(names: Iterable[str]) -> None:
+    """Has ranks keep the values that loading gave these environment variables."""
+    _variables.update({name: os.environ.get(name) for name in names})
 
 
 def apply_environment(process_env: ProcessEnv) -> None:
     """Gives this process that environment, with what its steps would have set there."""
-    env = dict(process_env.env)
-    for name, (value, only_over) in _variables.items():
-        if only_over is None or env.get(name) in only_over:
-            env.pop(name, None)
-            env.update({} if value is None else {name: value})
-    environment.apply(dataclasses.replace(process_env, env=env))
+    if _variables:
+        merged = {**process_env.env, **_variables}
+        env = {name: value for name, value in merged.items() if value is not None}
+        process_env = dataclasses.replace(process_env, env=env)
+    environment.apply(process_env)
 
 
 def is_done(step: Step) -> bool:
@@ -117,18 +110,21 @@ class PreloadModules:
 
 @dataclass(frozen=True)
 class ImportLibrary:
-    """Runs an import statement that a job is about to."""
+    """Imports a module of an installed package, which a job is about to import."""
 
     module: str
+    file: str  # of the top-level package, which tells two installations of it apart
     names: tuple[str, ...] = ()  # those after `from module import`
-    directory: str = ""  # a script's, which comes first on its path
 
     @property
     def key(self) -> str:
-        return " ".join(("import", self.module, *self.names, self.directory)).rstrip()
+        return " ".join(("import", self.module, *self.names))
+
+    @property
+    def is_torch(self) -> bool:
+        return self.module.partition(".")[0] == "torch"
 
     def run(self) -> None:
-        sys.path[:0] = filter(None, [self.directory])
         importlib.invalidate_caches()
         __import__(self.module, fromlist=self.names or ("__name__",))
 

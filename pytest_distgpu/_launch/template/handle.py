@@ -60,7 +60,10 @@ class Template:
 
     def __init__(self, start: Starter, within: str | None = None) -> None:
         with contextlib.ExitStack() as undo:
-            self.directory = tempfile.mkdtemp(prefix="distgpu-", dir=within)
+            self.directory = tempfile.mkdtemp(prefix="dgpu-", dir=within)
+            self.short_directory = (
+                self.directory
+            )  # that of its root, for paths that may hold sockets
             undo.callback(shutil.rmtree, self.directory, ignore_errors=True)
             # With no name, since the template removes its directory when it ends.
             self._errors = undo.enter_context(
@@ -75,6 +78,7 @@ class Template:
             undo.pop_all()
         log.debug("template %s started", self._pid)
         self.loaded: set[str] = set()  # the keys of steps that it has run
+        self.read: dict[str, str | None] = {}  # variables, with the values that those steps saw
         self._tokens = itertools.count()
         self._processes: dict[int, Process] = {}
         self.modules: set[str] = set()  # those that it is known to have imported
@@ -130,6 +134,7 @@ class Template:
 
         copy = Template(start, within=self.directory)
         copy.loaded, copy.modules = set(self.loaded), set(self.modules)
+        copy.read, copy.short_directory = dict(self.read), self.short_directory
         return copy
 
     @property

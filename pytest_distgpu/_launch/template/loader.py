@@ -1,10 +1,9 @@
-"""Asks templates to load steps, and remembers what came of each step."""
+"""Asks templates to load steps, and remembers which steps they could not load."""
 
 from __future__ import annotations
 
 import dataclasses
-import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ..._core import environment
 from ..._core.debug import log
@@ -12,7 +11,7 @@ from ..._core.environment import RANK_VARIABLES
 from ..._core.messages import Hazard, Prepare, Prepared, RankReadRule, Step
 from ..._rank.steps import ImportTorch
 from ..devices import inventory
-from .branches import Branch, Wish
+from .branches import Wish
 from .handle import Template
 
 _LOAD_LIMIT = 120.0  # seconds
@@ -24,8 +23,6 @@ class Loader:
 
     def __init__(self) -> None:
         self._refusals: dict[tuple[RankReadRule, str], Hazard] = {}
-        # For optional steps: the variables that each read when it first ran, but for torchrun's.
-        self._read: dict[str, dict[str, str | None]] = {}
         self._spoiled_a_branch = False
 
     def refusal(self, step: Step, rule: RankReadRule) -> Hazard | None:
@@ -35,81 +32,60 @@ class Loader:
             return strict
         return self._refusals.get((rule, step.key))
 
-    def fitting(
-        self, certain: Sequence[Step], learned: Sequence[Step], wish: Wish, rule: RankReadRule
-    ) -> list[Step]:
-        """The optional steps to load for a job: its `certain` imports, and `learned` ones."""
-
-        def read_by(steps: Sequence[Step]) -> list[tuple[str, str | None]]:
-            return [pair for step in steps for pair in self._read.get(step.key, {}).items()]
-
-        steps = [*certain, *learned]
-        # All or none, since a package that is left out would come in with another.
-        if any(name in wish.unread for name, _ in read_by(steps)):
-            return []
-        # The job may not need these at all, so they are not worth loading again.
-        if any(wish.env.get(name) != value for name, value in read_by(learned)):
-            steps = list(certain)
-        # An import that is left to the ranks may prepare the ground for those after it.
-        if any(self.refusal(step, rule) for step in certain):
-            return list(itertools.takewhile(lambda step: not self.refusal(step, rule), certain))
-        return [step for step in steps if not self.refusal(step, rule)]
-
     def load_root(
-        self, root: Template, step: Step, rule: RankReadRule, trial: bool
+        self, root: Template, step: Step, rule: RankReadRule, trial: bool, has_tests: bool
     ) -> Prepared | None:
         """Has a root template run a step, if it has not. It is closed if that spoils it."""
         if step.key in root.loaded or not root.alive:
             return None
-        request = _request(step, rule, trial)
+        request = _request(step, rule, trial, environment.current().env)
         root.channel.send(request)
-        return self._answer(root, request)
+        return self._answer(root, request, has_tests)
 
     def load_branches(
-        self, ranks: Sequence[tuple[Branch, Wish]], step: Step, rule: RankReadRule, optional: bool
+        self, ranks: Sequence[tuple[Template, Wish]], step: Step, rule: RankReadRule
     ) -> bool:
         """Has branches run a step side by side, each as the first of its ranks.
 
         Returns True if the ranks must be given their branches anew.
         """
+        lacking = {b: wish for b, wish in reversed(ranks) if step.key not in b.loaded}
+        if not lacking:
+            return False
         # A trial doubles the time, and a branch is soon replaced. But that must not happen often.
         trial = self._spoiled_a_branch and not isinstance(step, ImportTorch)
-        request = _request(step, rule, trial)
-        request = dataclasses.replace(request, optional=optional, seeded=not optional)
-        lacking = {b: wish for b, wish in reversed(ranks) if step.key not in b.template.loaded}
-        for branch, wish in lacking.items():
-            process_env = dataclasses.replace(request.process_env, env=dict(wish.env))
-            branch.template.channel.send(dataclasses.replace(request, process_env=process_env))
-        refused = False
-        for branch, wish in lacking.items():
-            prepared = self._answer(branch.template, request)
-            self._spoiled_a_branch |= prepared.spoiled
-            refused |= prepared.hazard is not None
-            if prepared.hazard is None:
-                self._note(branch, wish, request, prepared)
-        return refused or (bool(lacking) and not all(b.suits(wish) for b, wish in ranks))
+        has_tests = ranks[0][1].kind.has_tests
+        requests = {b: _request(step, rule, trial, w.env, has_tests) for b, w in lacking.items()}
+        for branch, request in requests.items():
+            branch.channel.send(request)
+        answers = [self._answer(b, request, has_tests) for b, request in requests.items()]
+        self._spoiled_a_branch |= any(answer.spoiled for answer in answers)
+        refused = any(answer.hazard for answer in answers)
+        return refused or any(wish.conflicts(branch) for branch, wish in ranks)
 
-    def _note(self, branch: Branch, wish: Wish, request: Prepare, prepared: Prepared) -> None:
-        names = prepared.read & RANK_VARIABLES if request.rank_reads == "keep" else frozenset()
-        if request.optional:  # a test file is imported once, but this would be in each rank
-            others = prepared.read - names - {_CHANGES_WITH_EACH_TEST}
-            seen = self._read.setdefault(request.step.key, {})
-            seen.update({name: wish.env.get(name) for name in others - seen.keys()})
-            names |= others
-            branch.note_files(prepared.own_files)
-        branch.read.update({name: wish.env.get(name) for name in names})
-
-    def _answer(self, template: Template, request: Prepare) -> Prepared:
+    def _answer(self, template: Template, request: Prepare, has_tests: bool) -> Prepared:
         prepared = template.await_step(request)
         log.debug("loading %s: %s", request.step.key, prepared.hazard or "done")
         environment.rank_readers.update(prepared.rank_readers)
-        if prepared.hazard:
-            self._refusals[request.rank_reads, request.step.key] = prepared.hazard
         if prepared.spoiled:
             template.close()
+        if prepared.hazard:
+            self._refusals[request.rank_reads, request.step.key] = prepared.hazard
+            return prepared
+        # As in plain pytest, a test file and what it imports are imported once, whatever later
+        # tests do to the environment. Only torchrun's variables tell those templates apart.
+        names: frozenset[str] = frozenset()
+        if not has_tests:
+            names = prepared.read - {_CHANGES_WITH_EACH_TEST}
+        elif request.rank_reads == "keep":
+            names = prepared.read & RANK_VARIABLES
+        template.read.update({name: request.process_env.env.get(name) for name in names})
         return prepared
 
 
-def _request(step: Step, rule: RankReadRule, trial: bool) -> Prepare:
+def _request(
+    step: Step, rule: RankReadRule, trial: bool, env: Mapping[str, str], seeded: bool = False
+) -> Prepare:
+    process_env = dataclasses.replace(environment.current(), env=dict(env))
     readers, gpus = environment.rank_readers, len(inventory.take().gpus)
-    return Prepare(step, environment.current(), trial, rule, readers, gpus, _LOAD_LIMIT)
+    return Prepare(step, process_env, trial, rule, readers, gpus, _LOAD_LIMIT, seeded)

@@ -33,23 +33,23 @@ def prepare(request: Prepare, cancelled: int) -> Prepared:
 
 
 def _attempt(request: Prepare) -> Prepared:
-    watch, before, raised = ImportWatch(request), dict(os.environ), None
+    watch, before, raised = ImportWatch(request.rank_reads), set(sys.modules), None
     try:
         with torch_private.gpus_counted_as(request.gpus), watch.watching():
             steps.run_once(request.step, seeded=request.seeded)
     except BaseException as error:
         log.debug("loading %s raised", request.step.key, exc_info=True)
         raised = f"loading raised {type(error).__name__}"
-    hazard = watch.hazard or (Hazard(why) if (why := raised or hazards.find()) else None)
+    hazard = watch.hazard
+    if not hazard and (why := raised or hazards.find()):
+        hazard = Hazard(why)
     # The pytest process has the variables that other steps set, and passes them on.
-    if watch.variables.first or request.optional:
-        steps.keep_variables(watch.variables.written, before if request.optional else None)
+    if watch.variables.first or isinstance(request.step, steps.ImportLibrary):
+        steps.keep_variables(watch.variables.written)
     return Prepared(
         hazard,
         spoiled=hazard is not None,
-        imported=watch.imported,
-        installed=watch.installed,
-        own_files=watch.own_files,
+        imported=tuple(sys.modules.keys() - before),
         read=frozenset(watch.variables.read),
         rank_readers=environment.rank_readers,
     )

@@ -11,21 +11,21 @@ from dataclasses import dataclass
 
 from ..._core import environment
 from ..._core.debug import log
-from ..._core.environment import RANK_VARIABLES
-from ..._core.messages import RankReadRule, Step
+from ..._core.messages import Imported, RankReadRule, Step
 from ..._core.policy import Policy
 from ..._core.settings import Settings
 from ..._rank.steps import ImportTorch, Preload
 from ..devices import hardware
 from ..plan import LaunchPlan
 from . import hazards
-from .branches import MOST_BRANCHES, Branch, Branches, Kind, Wish
+from .branches import MOST_BRANCHES, Kind, TemplateCache, Wish
 from .handle import Template
 from .learning import Learned
 from .loader import Loader
 from .route import Route, StartMethod
 
 _HASH_SEEDS = range(1, 2**32)
+_MOST_ROOTS = 3  # that hold no tests, and differ in a variable which torch reads
 
 
 @dataclass(frozen=True)
@@ -57,19 +57,23 @@ class Templates:
         self._spawn = settings.start == "spawn" or (
             settings.start == "auto" and sys.platform != "linux"
         )
-        self._why = f"--distgpu-start={settings.start}" if settings.start != "auto" else ""
-        self._why = self._why or ("fork is not safe on this system" if self._spawn else "")
-        if settings.jitter is not None:
-            self._why = self._why or "--distgpu-jitter gives each rank its own hash seed"
+        self._why = ""  # the reason why ranks are no forks of this process
+        if settings.start != "auto":
+            self._why = f"--distgpu-start={settings.start}"
+        elif self._spawn:
+            self._why = "fork is not safe on this system"
+        elif settings.jitter is not None:
+            self._why = "--distgpu-jitter gives each rank its own hash seed"
         given = os.environ.get("PYTHONHASHSEED", "")
         # One for the run: ranks must agree on the order of sets, as forks of one process do.
         self._hash_seed = int(given) if given.isdigit() else random.Random().choice(_HASH_SEEDS)
         self._preloads = tuple(map(Preload, settings.preload))
         self._forked: Template | None = None
         self._forked_read: str | None = None
-        # By whether its ranks get torchrun's variables, and whether they import the tests.
-        self._fresh: dict[tuple[bool, bool], Template] = {}
-        self._branches = Branches(self._start_branch)
+        # New interpreters, by whether they import tests. Jobs that have none must meet none: a
+        # script's `import utils` would find the module of that name that a test has imported.
+        self._roots = {True: TemplateCache(2), False: TemplateCache(_MOST_ROOTS)}
+        self._branches = {True: TemplateCache(MOST_BRANCHES), False: TemplateCache(MOST_BRANCHES)}
         self._loader = Loader()
         self._learned = Learned()
 
@@ -101,47 +105,48 @@ class Templates:
         unfit = policy.ranks_import_tests or (policy.torchrun_variables and self._forked_read)
         return self._forked is not None and not unfit
 
-    def learn(self, plan: LaunchPlan, modules: Collection[str]) -> None:
-        """Has templates import, from now on, these modules that the plan's ranks imported."""
-        self._learned.add(modules, plan.libraries.origin)
+    def learn(self, imported: Sequence[Imported]) -> None:
+        """Takes note of what the ranks of one job had to import."""
+        self._learned.add(dict.fromkeys(name for one in imported for name in one.torch_modules))
+        self._learned.add_slow({name for one in imported for name in one.slow})
 
     def warm_up(self, plan: LaunchPlan) -> Template | None:
         """Loads what all of a job's ranks share. Returns their root template, if they have one."""
-        self._learned.add_torch(step.module for step in plan.libraries.steps)
+        self._learned.add(step.module for step in plan.libraries)
         if self._settings.jitter is not None and not self._spawn:
             return None
         while True:
-            root = self._choose_root(plan.policy)
+            root = self._choose_root(plan)
             if self._spawn or self._load_root(root, plan):
                 return root
 
     def ready_for(self, plan: LaunchPlan, ranks: Mapping[int, Mapping[str, str]]) -> ReadyTemplates:
-        """`ranks` are those of this machine, each with its torchrun variables."""
+        """Gives each rank its template. `ranks` are this machine's, with torchrun's variables."""
         root = self.warm_up(plan)
         forked = root is not None and root is self._forked
         chain = self._chain(root, plan)
-        needed = (*self._preloads, *(() if forked else plan.steps))
+        needed = self._preloads if forked else (*self._preloads, *plan.steps)
         seeds = [self._hash_seed_of(rank) for rank in ranks]
         if root and self._spawn:
             spawned = tuple(Source(root, seed) for seed in seeds)
             return ReadyTemplates(spawned, needed, Route(StartMethod.SPAWN, self._why))
         rule, varying = self._rule_for_branches(root, plan, chain)
-        env = environment.current().env
-        # A job that is not given torchrun's variables may well set them before it imports.
-        variables = plan.libraries.variables
-        unread = variables - RANK_VARIABLES if rule == "keep" else variables | RANK_VARIABLES
-        wishes = [
-            Wish(
-                Kind(root, rule != "ignore", plan.libraries.own, None if root else seed),
-                env if rule == "ignore" else {**env, **given},
-                unread,
-            )
-            for seed, given in zip(seeds, ranks.values(), strict=True)
-        ]
-        branches = self._ready_branches(plan, chain, wishes, rule, varying)
-        last_resort = root or next(filter(None, branches)).template
+        present = root.modules if root else set()
+        libraries = [s for s in plan.libraries if s.module not in present and not s.is_torch]
+        branches: list[Template | None] = [None] * len(ranks)
+        if not root or any(s.key not in root.loaded for s in self._steps(chain, libraries, rule)):
+            packages, env = frozenset(step.file for step in libraries), environment.current().env
+            wishes = [
+                Wish(
+                    Kind(root, 0 if root else seed, rule != "ignore", _has_tests(plan), packages),
+                    env if rule == "ignore" else {**env, **given},
+                )
+                for seed, given in zip(seeds, ranks.values(), strict=True)
+            ]
+            branches = self._ready_branches(wishes, chain, libraries, rule, varying)
+        last_resort = root or next(filter(None, branches))
         sources = tuple(
-            Source(branch.template) if branch else Source(last_resort, None if root else seed)
+            Source(branch) if branch else Source(last_resort, None if root else seed)
             for branch, seed in zip(branches, seeds, strict=True)
         )
         route = self._route(forked, sources, (*self._preloads, *chain), rule)
@@ -150,28 +155,24 @@ class Templates:
         return ReadyTemplates(sources, needed, route)
 
     def close(self) -> None:
-        self._branches.close()
-        for template in filter(None, (self._forked, *self._fresh.values())):
-            template.close()
+        for cache in (*self._branches.values(), *self._roots.values()):
+            cache.close()
         if self._forked:
-            self._why = "the first template was lost"
-        self._forked = None
-        self._fresh.clear()
+            self.rule_out_fork("the first template was lost")
 
     def _hash_seed_of(self, rank: int) -> int:
         if self._settings.jitter is None:
             return self._hash_seed
         return _HASH_SEEDS[random.Random(str(self._settings.jitter)).randrange(2**31) + rank]
 
-    def _choose_root(self, policy: Policy) -> Template:
-        if self.will_fork(policy) and self._forked:
+    def _choose_root(self, plan: LaunchPlan) -> Template:
+        has_tests = _has_tests(plan)
+        if has_tests and self.will_fork(plan.policy) and self._forked:
             return self._forked
-        kind = policy.torchrun_variables, bool(policy.ranks_import_tests)
-        if kind in self._fresh and not self._fresh[kind].alive:
-            self._fresh.pop(kind).close()
-        if kind not in self._fresh:
-            self._fresh[kind] = Template.fresh(self._hash_seed)
-        return self._fresh[kind]
+        kind = Kind(None, self._hash_seed, plan.policy.torchrun_variables, has_tests)
+        (root,) = self._roots[has_tests].assign([Wish(kind, os.environ)])
+        assert root is not None
+        return root
 
     def _chain(self, root: Template | None, plan: LaunchPlan) -> Sequence[Step]:
         """The plan's steps that a template is to run."""
@@ -183,29 +184,27 @@ class Templates:
         return "refuse" if policy.torchrun_variables or shared else "ignore"
 
     def _load_root(self, root: Template, plan: LaunchPlan) -> bool:
-        """Returns False if a step spoiled it, or there is more to load."""
-        rule, common = self._root_rule(root, plan.policy), len(self._learned.common)
-        chain = self._chain(root, plan)
-        for step in self._steps(chain, rule):
+        """Returns False if a step met a hazard, after which the root must be chosen again."""
+        rule, chain = self._root_rule(root, plan.policy), self._chain(root, plan)
+        for step in self._steps(chain, (), rule):
             # torch's own modules are nearly always safe, and too slow to import twice.
             trial = step in self._preloads or step in chain
-            prepared = self._loader.load_root(root, step, rule, trial)
+            prepared = self._loader.load_root(root, step, rule, trial, _has_tests(plan))
             if prepared and prepared.hazard:
-                if prepared.hazard.variable:  # what came before that read is the same for all
-                    self._learned.add_common(prepared.installed)
                 if prepared.spoiled and root is self._forked:
                     self._forked, self._why = None, prepared.hazard.text
                 elif prepared.spoiled and isinstance(step, ImportTorch):
                     self._spawn, self._why = True, f"on importing torch, {prepared.hazard.text}"
                 return False
-        return root.alive and common == len(self._learned.common)
+        return root.alive
 
-    def _steps(self, chain: Sequence[Step], rule: RankReadRule) -> list[Step]:
+    def _steps(
+        self, chain: Sequence[Step], libraries: Sequence[Step], rule: RankReadRule
+    ) -> list[Step]:
         """What a template is to load for a job, less what it has proved unable to."""
-        torch = hardware.current.import_step()
-        first: list[Step] = [torch, *self._preloads, *self._learned.common]
+        first: list[Step] = [hardware.current.import_step(), *self._preloads, *self._learned.steps]
         steps = [step for step in first if not self._loader.refusal(step, rule)]
-        for step in chain:
+        for step in (*chain, *libraries):
             if self._loader.refusal(step, rule):
                 break  # each needs those before it
             steps.append(step)
@@ -221,38 +220,29 @@ class Templates:
         refusals = [self._loader.refusal(step, rule) for step in (*self._preloads, *chain)]
         varying = {hazard.variable for hazard in refusals if hazard and hazard.variable}
         # Ranks that can share one import of their test file, with its random port, must do so.
-        return "refuse" if root and chain and not any(refusals) else "keep", varying
+        if root and chain and not any(refusals):
+            return "refuse", varying
+        return "keep", varying
 
     def _ready_branches(
         self,
-        plan: LaunchPlan,
-        chain: Sequence[Step],
         wishes: Sequence[Wish],
+        chain: Sequence[Step],
+        libraries: Sequence[Step],
         rule: RankReadRule,
         varying: Collection[str],
-    ) -> list[Branch | None]:
+    ) -> list[Template | None]:
         """Each rank's branch, with all loaded, or None for a rank that gets none."""
-        root = wishes[0].kind.root
+        kind = wishes[0].kind
         while True:
-            present = root.modules if root else set()
-            learned = self._learned.libraries(plan.libraries.origin, present)
-            optional = self._loader.fitting(
-                [step for step in plan.libraries.steps if step.module not in present],
-                learned if plan.libraries.complete else (),
-                wishes[0],
-                rule,
-            )
-            steps = [*self._steps(chain, rule), *optional]
+            steps = self._steps(chain, libraries, rule)
             keys = {step.key for step in steps}
-            if root and keys <= root.loaded:
+            if kind.root and keys <= kind.root.loaded:
                 return [None] * len(wishes)
-            branches = self._branches.assign(wishes, keys, varying)
+            branches = self._branches[kind.has_tests].assign(wishes, keys, varying)
             pairs = [(b, wish) for b, wish in zip(branches, wishes, strict=True) if b]
-            if not any(self._loader.load_branches(pairs, s, rule, s in optional) for s in steps):
+            if not any(self._loader.load_branches(pairs, step, rule) for step in steps):
                 return branches
-
-    def _start_branch(self, kind: Kind) -> Template:
-        return kind.root.copy() if kind.root else Template.fresh(kind.hash_seed or 0)
 
     def _route(
         self, forked: bool, sources: Sequence[Source], needed: Sequence[Step], rule: RankReadRule
@@ -277,3 +267,8 @@ class Templates:
         )
         reason = "" if forked else hazard.text
         return Route(route.method, reason, import_hazard="see below", advice=(advice,))
+
+
+def _has_tests(plan: LaunchPlan) -> bool:
+    """Whether the job's template is one that imports test files."""
+    return bool(plan.steps) and not plan.policy.ranks_import_tests

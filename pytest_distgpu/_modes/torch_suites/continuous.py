@@ -17,7 +17,7 @@ from ..._core.clock import clock
 from ..._core.environment import ProcessEnv
 from ..._core.messages import PhaseDone
 from ..._item.item_job import ItemJob
-from ..._rank import errors, group
+from ..._rank import errors, group, stray_errors
 from ..._rank.context import Rank
 from ..._verdict.judge import judge
 from . import job, torch_harness
@@ -67,7 +67,7 @@ class ContinuousClasses:
             size, self._process_env, lambda item: ContinuousJob(item, test_id), keep_ranks_for=owner
         )
         verdict, _ = judge(result.run)
-        test.raise_if_failed(verdict)
+        test.raise_if_failed(verdict, result)
         if verdict.outcome == "skipped":
             reasons = {done.reason for r in result.run.ranks for done in r.phases.values()}
             lack_of_gpus = {test.harness.skips[code] for code in test.harness.gpu_skips}
@@ -130,6 +130,7 @@ class ContinuousJob:
         except BaseException as error:
             rank.report(errors.outcome_of("setup", error))
             return 0
+        stray_errors.start()
         rank.report(PhaseDone("setup", "passed"))
         began, opened, done = clock(), bool(_state.process_env), PhaseDone("call", "passed")
         skip = _state.skip

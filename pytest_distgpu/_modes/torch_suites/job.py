@@ -19,7 +19,7 @@ from ..._core.clock import clock
 from ..._core.messages import PhaseDone
 from ..._item import protocol
 from ..._item.item_job import ItemJob
-from ..._rank import errors, exits, streams
+from ..._rank import errors, exits, stray_errors, streams
 from ..._rank.context import Rank
 from . import torch_harness
 
@@ -41,6 +41,7 @@ class SuiteJob:
         try:
             item = self.item.prepare(rank)
             resemble_a_spawned_process(rank, self.start_method)
+            stray_errors.start()
             attempt = _Attempt(self, item, rank)
         except BaseException as error:
             rank.report(errors.outcome_of("setup", error))

@@ -22,6 +22,7 @@ from ..._plugin import relays
 from ..._plugin.hookspecs import Services
 from ..._plugin.requirements import Requirements
 from ..._rank.context import Job
+from ..._verdict import stray_errors
 from ..._verdict.judge import Verdict
 from .torch_harness import Harness
 
@@ -96,13 +97,15 @@ class SuiteTest:
             pytest.exit("Quitting debugger")
         return result
 
-    def raise_if_failed(self, verdict: Verdict) -> None:
+    def raise_if_failed(self, verdict: Verdict, result: Result) -> None:
+        """Raises for a failed verdict. Else it warns of exceptions in the ranks' threads."""
         __tracebackhide__ = True
         if verdict.outcome == "failed":
             expected = [cause.done.xfail if cause.done else None for cause in verdict.causes]
             if None not in expected:
                 pytest.xfail(expected[0] or "")
             raise RanksFailed(verdict)
+        stray_errors.warn(result.extras)
 
     def skip(self, verdict: Verdict, for_lack_of_gpus: bool) -> None:
         __tracebackhide__ = True

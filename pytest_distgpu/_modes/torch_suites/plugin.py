@@ -15,7 +15,7 @@ from ..._launch.devices.choice import Needs
 from ..._plugin import reports, requirements
 from ..._plugin.hookspecs import Services, hookimpl
 from ..._plugin.requirements import Requirements
-from . import torch_harness
+from . import threaded, torch_harness
 from .continuous import ContinuousClasses
 from .launching import RanksFailed, SuiteTest
 from .process_each import ProcessEachTest
@@ -88,6 +88,9 @@ class TorchSuites:
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
         __tracebackhide__ = True
         found = _test_of(self._services, item)
+        if found is None and (seconds := self._services.settings.timeout):
+            with threaded.limited(getattr(item, "cls", None), seconds):
+                return (yield)
         if found is None or found.harness.continues(found.item.cls):
             return (yield)
         test = ProcessEachTest(found)

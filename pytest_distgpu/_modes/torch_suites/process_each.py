@@ -112,7 +112,7 @@ class ProcessEachTest:
         run = self._run().run
         policy = dataclasses.replace(run.policy, exit_is_no_fault=self._listed)
         verdict, _ = judge(dataclasses.replace(run, policy=policy))
-        self._test.raise_if_failed(verdict)
+        self._test.raise_if_failed(verdict, self._run())
         if verdict.outcome == "skipped" and not self._is_unchecked(fn):
             codes = {process.exitcode for process in self.processes}
             self._test.skip(verdict, for_lack_of_gpus=not codes.isdisjoint(self._harness.gpu_skips))

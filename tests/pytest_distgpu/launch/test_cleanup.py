@@ -51,13 +51,13 @@ def test_a_signal_to_pytest(make_suite, tmp_path, number, args):
     )
     pids = (suite.path / "pids").read_text().split()
     assert survivors((suite.path / "ended").read_text().split()) == []
-    (directory,) = tmp_path.glob("distgpu-*")
+    (directory,) = tmp_path.glob("dgpu-*")
     assert directory.stat().st_mode & 0o777 == 0o700
     process.send_signal(number)
     run = suite.finish(process)
     assert run.code == (pytest.ExitCode.INTERRUPTED if number == signal.SIGINT else -number)
     assert survivors(pids) == []
-    assert list(tmp_path.glob("distgpu-*")) == []
+    assert list(tmp_path.glob("dgpu-*")) == []
 
 
 def test_a_killed_worker_takes_its_ranks_with_it(make_suite):

@@ -75,6 +75,17 @@ def test_functions_and_scripts(functions, name):
     assert_passed(functions, name)
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        "distgpu: heavy is slow to import, and each rank imported it for itself; name it in",
+        "distgpu: CONFIGURED_MODE is read on import, so each of its values cost a new template",
+    ],
+)
+def test_the_summary_names_what_made_jobs_slow(functions, words):
+    assert functions.output.count(words) == 1, functions.output
+
+
 @pytest.fixture(scope="module")
 def large(make_suite):
     return make_suite(SUITES / "large").run()

@@ -1,5 +1,6 @@
 """`nodes=`: one machine plays several."""
 
+import multiprocessing.util
 import os
 import tempfile
 from pathlib import Path
@@ -45,6 +46,16 @@ def test_hybrid_shard_shards_within_nodes_and_replicates_between_them(with_comms
     within = (2 * with_comms.node, 2 * with_comms.node + 1)
     between = (with_comms.local_rank, with_comms.local_rank + 2)
     assert {call.ranks for call in calls} == {within, between}
+
+
+def test_a_node_leaves_room_for_sockets():
+    def lengths(comms):
+        return len(multiprocessing.util.get_temp_dir()), len(tempfile.gettempdir())
+
+    plain = len(tempfile.gettempdir())
+    for sockets, disk in run(lengths, world_size=2, nodes=2, device="cpu"):
+        assert sockets <= plain + len("/pymp-12345678")
+        assert disk <= plain + 21
 
 
 def test_run_and_run_script_take_it_and_remove_the_disks(tmp_path):

@@ -21,7 +21,7 @@ def test_run():
     def imported(comms):
         import sys
 
-        start = sys.modules["pytest_distgpu._rank.main"]._modules_at_start
-        return [name for name in list(sys.modules)[start:] if "distgpu" in name]
+        names = sys.modules["pytest_distgpu._rank.imports"].log.names
+        return [name for name in names if "distgpu" in name]
 
     assert run(imported, world_size=1, device="cpu") == [[]]

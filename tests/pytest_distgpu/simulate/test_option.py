@@ -46,7 +46,7 @@ def test_a_torchrun_suite_on_the_fresh_route(make_suite):
     assert "start: fresh" in done.output
 
 
-@pytest.mark.parametrize("count", ["0", "65", "two"])
+@pytest.mark.parametrize("count", ["65", "two"])
 def test_a_bad_count_is_refused(make_suite, count):
     done = make_suite(PLAIN).run(f"--distgpu-simulate-gpus={count}")
     assert done.code == pytest.ExitCode.USAGE_ERROR

@@ -26,6 +26,7 @@ STATUSES = {
     "TooFewGpus::test_second": "skipped",
     "LearnsALibrary::test_it": "passed",
     "ImportsItAgain::test_it": "passed",
+    "Threads::test_raises": "failed",
     "DTensors::test_it": "passed",
     "OwnLoop::test_it": "passed",
 }

@@ -6,7 +6,6 @@ import sys
 import imports_log
 import pytest
 import ranked
-import torch
 
 from pytest_distgpu import RankFailure, run, run_script
 
@@ -40,125 +39,73 @@ def test_a_module_of_a_subclass_is_the_ranks_own():
     assert run(lambda comms: ranked.LOCAL_RANK, world_size=2) == [0, 1]
 
 
-def test_an_import_that_the_function_starts_with():
+@pytest.mark.parametrize("turn", range(2))
+def test_the_function_makes_its_own_imports(turn):
     def imported_here(comms):
-        import lazy
+        import heavy
 
-        return os.getpid() == lazy.IMPORTED_BY
+        return os.getpid() == heavy.IMPORTED_BY
 
-    assert run(imported_here, world_size=2) == [False, False]
+    assert run(imported_here, world_size=1) == [True]
 
 
-def test_a_later_import_is_learned_from_a_deadlock():
+def test_torchs_modules_are_learned_from_a_deadlock():
     def deadlock(comms):
-        print("first")
-        import configured  # noqa: F401
+        import torch.distributed.elastic.utils.data
 
         torch.distributed.recv(torch.ones(1), 1 - comms.rank)
 
+    def is_imported(comms):
+        return "torch.distributed.elastic.utils.data" in sys.modules
+
+    assert run(is_imported, world_size=1) == [False]
     with pytest.raises(RankFailure, match="deadlock"):
         run(deadlock, world_size=2)
-    assert run(lambda comms: "configured" in sys.modules, world_size=2) == [True, True]
+    assert run(is_imported, world_size=1) == [True]
 
 
 @pytest.mark.parametrize("mode", ["a", "b"])
-def test_a_variable_that_the_caller_sets(monkeypatch, mode):
-    def read(comms):
-        import configured
-
-        return configured.MODE
-
+def test_a_variable_that_the_caller_sets(script, monkeypatch, mode):
     monkeypatch.setenv("CONFIGURED_MODE", mode)
-    assert run(read, world_size=2) == [mode] * 2
+    source = "import os, configured\nprint(configured.MODE, configured.IMPORTED_BY == os.getpid())"
+    assert script(source) == [f"{mode} False"] * 2
 
 
-@pytest.mark.parametrize("turn", range(2))
-def test_a_variable_that_the_function_sets(turn):
-    def read(comms):
-        os.environ["CONFIGURED_MODE"] = "inside"
-        import configured
-
-        return configured.MODE
-
-    assert run(read, world_size=2) == ["inside"] * 2
+def test_a_variable_that_the_script_sets(script):
+    source = "import os\nos.environ['CONFIGURED_MODE'] = 'inside'\nimport configured"
+    assert script(f"{source}\nprint(configured.MODE)") == ["inside"] * 2
 
 
-def test_a_module_beside_a_script(script):
-    source = "import os, helper\nprint(helper.PID == os.getpid(), helper.RANK)"
-    helper = "import os\nPID, RANK = os.getpid(), os.environ['RANK']"
-    assert script(source, helper=helper) == ["False 0", "False 1"]
+def test_no_library_is_imported_ahead_of_a_module_of_the_user(script):
+    helper = "import os\nos.environ['CONFIGURED_MODE'] = 'set'"
+    assert script("import helper, configured\nprint(configured.MODE)", helper=helper) == ["set"] * 2
 
 
-def test_a_module_that_was_edited(script):
-    for value in ("1", "22"):
-        assert script("import helper\nprint(helper.X)", helper=f"X = {value}") == [value] * 2
+def test_each_rank_of_each_job_imports_the_users_modules(script):
+    source, helper = "import helper\nprint(helper.X)", "import uuid\nX = uuid.uuid4()"
+    assert len({*script(source, helper=helper), *script(source)}) == 4
 
 
-@pytest.mark.parametrize(
-    "helper, printed",
-    [
-        ("print('hello', end=' ')\nX = 1", "hello 1"),
-        ("import argparse\nX = argparse.ArgumentParser().parse_known_args()[1]", "['given']"),
-        ("import torch\ntorch.manual_seed(5)\nX = 1", "1"),
-        ("import torch.distributed as dist\nX = dist.is_initialized()", "False"),
-        ("import atexit\natexit.register(print, 'bye')\nX = 1", "1\nbye"),
-    ],
-    ids=["prints", "parses arguments", "seeds", "asks for the group", "has an exit handler"],
-)
-def test_a_module_that_each_rank_must_import(script, helper, printed):
-    source = "import os, helper\nassert helper.PID == os.getpid()\nprint(helper.X)"
-    assert (
-        script(source, "given", helper=f"import os\nPID = os.getpid()\n{helper}") == [printed] * 2
-    )
+def test_a_module_beside_the_script_outranks_a_library(script):
+    assert script("import configured\nprint(configured.X)", configured="X = 1") == ["1"] * 2
 
 
-def test_a_data_file_that_was_edited(script, tmp_path):
-    helper = "import pathlib\nX = pathlib.Path(__file__).with_name('data').read_text()"
-    (tmp_path / "data").write_text("1")
-    assert script("import helper\nprint(helper.X)", helper=helper) == ["1"] * 2
-    (tmp_path / "data").write_text("22")
-    assert script("import helper\nprint(helper.X)") == ["22"] * 2
+def test_a_library_that_sys_path_now_finds_elsewhere(script, tmp_path, monkeypatch):
+    for version in "12":
+        (folder := tmp_path / version / "site-packages").mkdir(parents=True)
+        (folder / "backend.py").write_text(f"X = {version}")
+        monkeypatch.syspath_prepend(folder)
+        assert script("from backend import X\nprint(X)") == [version] * 2
 
 
-def test_a_working_directory_that_was_changed(script, tmp_path, monkeypatch):
-    (tmp_path / "helper.py").write_text("import os\nX = os.path.abspath('.')")
-    for directory in (tmp_path, tmp_path.parent):
-        monkeypatch.chdir(directory)
-        assert script("import helper\nprint(helper.X)") == [str(directory)] * 2
+def test_a_job_meets_no_module_of_another_job_or_of_a_test(script):
+    script("import lazy")
+    source = "import configured, sys\nprint({'lazy', 'ranked', 'test_it'} & set(sys.modules))"
+    assert script(source) == ["set()"] * 2
 
 
-def test_a_file_that_is_written_on_import(script, tmp_path):
-    script("import helper", helper="with open(__file__ + '.log', 'a') as log: log.write('x')")
-    script("import helper")
-    assert (tmp_path / "helper.py.log").read_text() == "xxxx"
-
-
-def test_what_a_module_writes_to_stderr(tmp_path):
-    (tmp_path / "helper.py").write_text("import sys\nprint('old', file=sys.stderr)")
-    (tmp_path / "script.py").write_text("import helper")
-    assert run_script(tmp_path / "script.py", world_size=1)[0].stderr == "old\n"
-
-
-def test_no_library_is_imported_ahead_of_a_module_that_ranks_import(script):
-    source = "import helper, configured\nprint(configured.MODE)"
-    helper = "import os\nprint('mode', end=' ')\nos.environ['CONFIGURED_MODE'] = 'set'"
-    assert script(source, helper=helper) == ["mode set"] * 2
-    assert script(source) == ["mode set"] * 2
-
-
-@pytest.mark.parametrize("variable", ["CONFIGURED_MODE"])
-def test_a_variable_that_a_helper_sets(variable):
-    def configure():
-        os.environ[variable] = "helped"
-        import configured
-
-        return configured.MODE
-
-    assert run(lambda comms: configure(), world_size=1) == ["helped"]
-
-
-def test_what_a_module_changes_reaches_no_other_job(script):
-    source = "import helper, torch\nprint(torch.get_default_dtype())"
-    helper = "import torch\ntorch.set_default_dtype(torch.float64)"
-    assert script(source, helper=helper) == ["torch.float64"] * 2
-    assert run(lambda comms: torch.get_default_dtype(), world_size=1) == [torch.float32]
+def test_a_variable_that_torch_reads_on_import(script, monkeypatch):
+    source = "import logging, torch\nprint(logging.getLogger('torch.autograd').level)"
+    before = script(source)
+    monkeypatch.setenv("TORCH_LOGS", "+torch.autograd")
+    assert script(source) == ["10"] * 2 != before

@@ -16,4 +16,4 @@ def test_one_import_for_all_ranks(with_comms, turn):
     tokens = [None, None]
     dist.all_gather_object(tokens, TOKEN)
     assert tokens == [TOKEN] * 2
-    assert (os.getpid() == lazy.IMPORTED_BY) == (turn == 0)
+    assert os.getpid() == lazy.IMPORTED_BY

@@ -127,6 +127,14 @@ class ImportsItAgain(LearnsALibrary):
     pass
 
 
+class Threads(Base):
+    @pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+    def test_raises(self):
+        thread = threading.Thread(target=lambda: 1 / 0)
+        thread.start()
+        thread.join()
+
+
 class DTensors(common_dtensor.DTensorContinuousTestBase):
     world_size = 2
 
