@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from ._check.kernels import record_collectives
     from ._parity import ParityError, assert_parity, assert_replicated
     from ._rank.group import Comms
-    from ._resume import ResumeError, assert_resumes
+    from ._resume.api import assert_resumes
+    from ._resume.errors import ResumeError
 
 __all__ = [
     "Comms",
@@ -33,10 +34,10 @@ __all__ = [
 _HOMES = {
     "Comms": "._rank.group",
     "ParityError": "._parity",
-    "ResumeError": "._resume",
+    "ResumeError": "._resume.errors",
     "assert_parity": "._parity",
     "assert_replicated": "._parity",
-    "assert_resumes": "._resume",
+    "assert_resumes": "._resume.api",
     "record_collectives": "._check.kernels",
     "run": "._api",
     "run_script": "._api",

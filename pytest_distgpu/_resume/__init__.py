@@ -11,8 +11,3 @@ The words used in this package:
 - A *resume* is a run that starts from the state of a crash point.
 - A run's *work* says how much of the job it did. A resume with all of the work has *started over*.
 """
-
-from .api import assert_resumes
-from .errors import ResumeError
-
-__all__ = ["ResumeError", "assert_resumes"]

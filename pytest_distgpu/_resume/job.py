@@ -7,18 +7,13 @@ import io
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import torch
-
 from .._api import run
-from .._rank import seeds
-from .._rank.group import Comms
-from . import results, states, watching
-from .results import Leaves
+from . import states
+from .in_rank import Leaves, call_job
 from .states import State
-from .watching import Subscription, Watcher
+from .watching import Watcher
 
 DIRECTORY = "directory"  # the name of the job's own, under the root
 
@@ -62,29 +57,5 @@ class Job:
                 stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
             directory = os.path.join(self.root, DIRECTORY)
             args = self.train, self.args, directory, subscription, reseed
-            ranks = run(_train, world_size=size, args=args, **self.keywords)
+            ranks = run(call_job, world_size=size, args=args, **self.keywords)
         return Ending([leaves for leaves, _ in ranks], sum(nodes for _, nodes in ranks))
-
-
-def _train(
-    comms: Comms,
-    train: Callable[..., object],
-    args: tuple[object, ...],
-    directory: str,
-    subscription: Subscription | None,
-    reseed: bool,
-) -> tuple[Leaves, int]:
-    __tracebackhide__ = True
-    if reseed:
-        seeds.seed(f"another start of rank {comms.rank}")
-    if subscription:
-        watching.submit(subscription, comms.rank)
-    before = _graph_nodes()
-    result = train(comms, Path(directory), *args)
-    nodes = _graph_nodes() - before
-    return dict(results.flatten(result)), nodes
-
-
-def _graph_nodes() -> int:
-    """Returns the count that autograd numbers this thread's nodes by (ATen/SequenceNumber.h)."""
-    return torch._C._autograd._get_sequence_nr()

@@ -27,7 +27,8 @@ from .._core.messages import Frame
 from . import seccomp
 from .seccomp import Effect, StoppedCall
 from .states import Scanner, State
-from .watching import Watcher, stack_signal
+from .subscribing import stack_signal
+from .watching import Watcher
 
 # Seconds that a call is held for threads that keep running. A thread that waits by spinning, as
 # one does for a GPU, never sleeps, so the time is halved whenever it runs out.
@@ -58,7 +59,7 @@ class Change:
 class Recorder(Watcher):
     """Records one run of `size` ranks in `changes`. Writers go on in the order of their ranks."""
 
-    effects = (Effect.WRITE, Effect.OTHER)
+    effects = frozenset({Effect.WRITE, Effect.OTHER})
 
     def __init__(self, root: str, scanner: Scanner, size: int, slow: Writer | None) -> None:
         super().__init__(root)

@@ -1,65 +1,24 @@
-"""What a job returns: taking it apart in the rank, and comparing two of them."""
+"""Compares what two runs of a job returned."""
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import reprlib
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 from .._core.stacks import grouped, name_ranks
+from .in_rank import Leaves
 
 _OTHERS_SHOWN = 5
-
-# The leaves of a rank's result, by their paths: {"result['model']['bias']": tensor(...)}
-Leaves = dict[str, object]
 
 
 @dataclass(frozen=True)
 class Tolerance:
     rtol: float
     atol: float
-
-
-def flatten(value: object, path: str = "result") -> Iterator[tuple[str, object]]:
-    """Yields the leaves with their paths. Tensors become plain ones on the CPU, and None goes."""
-    numpy = sys.modules.get("numpy")
-    if isinstance(value, torch.Tensor):
-        yield from _flatten_tensor(value, path)
-    elif isinstance(value, Mapping):
-        for key, part in value.items():
-            yield from flatten(part, f"{path}[{key!r}]")
-    elif isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray):
-        for index, part in enumerate(value):
-            yield from flatten(part, f"{path}[{index}]")
-    elif callable(state_dict := getattr(value, "state_dict", None)):
-        yield from flatten(state_dict(), f"{path}.state_dict()")
-    elif dataclasses.is_dataclass(value):
-        for field in dataclasses.fields(value):
-            yield from flatten(getattr(value, field.name), f"{path}.{field.name}")
-    elif isinstance(value, torch.Generator):
-        yield f"{path}.get_state()", value.get_state()
-    elif numpy and isinstance(value, numpy.ndarray | numpy.generic):
-        if value.ndim and value.dtype.kind in "biufc":
-            yield path, torch.from_numpy(value.copy())
-        else:
-            yield from flatten(value.tolist(), path)
-    elif value is not None:
-        yield path, value
-
-
-def _flatten_tensor(tensor: torch.Tensor, path: str) -> Iterator[tuple[str, object]]:
-    if not hasattr(tensor, "__tensor_flatten__"):
-        yield path, tensor.detach().to_dense().cpu().clone().as_subclass(torch.Tensor)
-        return
-    # A wrapper such as DTensor. Its inner tensors are this rank's part, and need no collective.
-    for name in tensor.__tensor_flatten__()[0]:
-        if isinstance(inner := getattr(tensor, name), torch.Tensor):
-            yield from _flatten_tensor(inner, f"{path}.{name}")
 
 
 def why_unfit(results: Sequence[Leaves]) -> str | None:

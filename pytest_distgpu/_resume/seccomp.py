@@ -18,7 +18,6 @@ import os
 import struct
 import sys
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from .._core.errors import BadInput
@@ -108,8 +107,7 @@ _NEEDS = "assert_resumes needs Linux 5.7 or later on x86-64 or ARM64, to see a j
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-@dataclass(frozen=True)
-class StoppedCall:
+class StoppedCall(NamedTuple):
     """A system call that has not begun, and whose thread waits for `proceed`."""
 
     listener: int

@@ -1,40 +1,22 @@
 """Watches the file system calls of one run's ranks, from a thread of the calling process.
 
-Each rank calls `submit`, which sends its seccomp listener to the `Watcher`. The ranks cannot watch
-themselves, since native code may hold the GIL while it writes.
+Each rank calls `subscribe`, which sends its seccomp listener to the `Watcher`. The ranks cannot
+watch themselves, since native code may hold the GIL while it writes.
 """
 
 from __future__ import annotations
 
 import contextlib
-import faulthandler
-import fcntl
 import os
 import select
-import signal
 import socket
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from . import seccomp
 from .seccomp import Effect, StoppedCall
-
-# Far above the descriptors of a child program, which inherits the exemption of this number.
-_STACK_DESCRIPTOR = 700
-
-
-def stack_signal() -> int:
-    """Returns the signal at which a thread writes its stack. No library is known to use it."""
-    return signal.SIGRTMAX - 3
-
-
-@dataclass(frozen=True)
-class Subscription:
-    """What a rank needs to be watched."""
-
-    folder: str  # holds the watcher's socket
-    effects: frozenset[Effect]
+from .subscribing import Subscription, socket_address
 
 
 @dataclass(frozen=True)
@@ -42,33 +24,6 @@ class WatchedRank:
     rank: int
     pid: int
     stacks: int  # the descriptor of the file that its threads write their stacks to
-
-
-@contextlib.contextmanager
-def _address(folder: str) -> Iterator[str]:
-    """Yields a short name for the socket in `folder`: an address holds only 107 bytes."""
-    descriptor = os.open(folder, os.O_PATH)
-    try:
-        yield f"/proc/self/fd/{descriptor}/socket"
-    finally:
-        os.close(descriptor)
-
-
-def submit(subscription: Subscription, rank: int) -> None:
-    """Has the watcher see the calls of this process, its threads and its children from now on."""
-    memory = os.memfd_create("distgpu-stacks")
-    stacks = fcntl.fcntl(memory, fcntl.F_DUPFD_CLOEXEC, _STACK_DESCRIPTOR)
-    os.close(memory)
-    faulthandler.register(stack_signal(), stacks, all_threads=False)
-    with (
-        socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line,
-        _address(subscription.folder) as address,
-    ):
-        line.connect(address)
-        socket.send_fds(line, [b"ready"], [])  # what this imports could not be read later
-        listener = seccomp.stop_at(subscription.effects, exempt=stacks)
-        socket.send_fds(line, [f"{rank} {os.getpid()}".encode()], [listener, stacks])
-        os.close(listener)
 
 
 class Watcher:
@@ -79,7 +34,7 @@ class Watcher:
         writes: The number of calls that wrote to a file there.
     """
 
-    effects: Collection[Effect] = (Effect.READ, Effect.WRITE)
+    effects = frozenset({Effect.READ, Effect.WRITE})
 
     def __init__(self, root: str) -> None:
         self.read: set[str] = set()
@@ -95,14 +50,14 @@ class Watcher:
         """Serves the ranks that are run inside the `with` block."""
         with (
             socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as self._socket,
-            _address(folder) as address,
+            socket_address(folder) as address,
         ):
             self._socket.bind(address)
             self._poll.register(self._socket, select.POLLIN)
             thread = threading.Thread(target=self._main, name="distgpu-resume", daemon=True)
             thread.start()
             try:
-                yield Subscription(folder, frozenset(self.effects))
+                yield Subscription(folder, self.effects)
             finally:
                 self._ended = True
                 self._socket.shutdown(socket.SHUT_RD)  # wakes the thread
@@ -143,11 +98,10 @@ class Watcher:
 
     def _add_rank(self) -> None:
         message, descriptors, _, _ = socket.recv_fds(self._socket, 64, 2)
-        if descriptors:
-            listener, stacks = descriptors
-            rank, pid = map(int, message.split())
-            self._ranks[listener] = WatchedRank(rank, pid, stacks)
-            self._poll.register(listener, select.POLLIN)
+        listener, stacks = descriptors
+        rank, pid = map(int, message.split())
+        self._ranks[listener] = WatchedRank(rank, pid, stacks)
+        self._poll.register(listener, select.POLLIN)
 
     def _file_of(self, call: StoppedCall) -> str | None:
         """Returns the path under the root of the file that the call names by a descriptor."""

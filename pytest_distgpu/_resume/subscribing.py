@@ -1,0 +1,59 @@
+"""The rank's side of being watched: it sends its seccomp listener to the `Watcher`."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import fcntl
+import os
+import signal
+import socket
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from . import seccomp
+from .seccomp import Effect
+
+# Far above the descriptors of a child program, which inherits the exemption of this number.
+_STACK_DESCRIPTOR = 700
+
+
+def stack_signal() -> int:
+    """Returns the signal at which a thread writes its stack. No library is known to use it."""
+    return signal.SIGRTMAX - 3
+
+
+class Subscription(NamedTuple):
+    """What a rank needs to be watched."""
+
+    folder: str  # holds the watcher's socket
+    effects: frozenset[Effect]
+
+
+@contextlib.contextmanager
+def socket_address(folder: str) -> Iterator[str]:
+    """Yields a short name for the socket in `folder`: an address holds only 107 bytes."""
+    descriptor = os.open(folder, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{descriptor}/socket"
+    finally:
+        os.close(descriptor)
+
+
+def subscribe(subscription: Subscription, rank: int) -> None:
+    """Has the watcher see the calls of this process, its threads and its children from now on."""
+    memory = os.memfd_create("distgpu-stacks")
+    stacks = fcntl.fcntl(memory, fcntl.F_DUPFD_CLOEXEC, _STACK_DESCRIPTOR)
+    os.close(memory)
+    faulthandler.register(stack_signal(), stacks, all_threads=False)
+    with (
+        socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line,
+        socket_address(subscription.folder) as address,
+    ):
+        line.connect(address)
+        listener = seccomp.stop_at(subscription.effects, exempt=stacks)
+        # Until this is sent, a read would wait for ever, and socket.send_fds() imports a module.
+        rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("ii", listener, stacks)
+        line.sendmsg([f"{rank} {os.getpid()}".encode()], [rights])
+        os.close(listener)
