@@ -9,6 +9,7 @@ import pickle
 import sys
 import unittest
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -30,6 +31,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _SCRIPT_OUTPUT = 16 * 1024 * 1024  # bytes kept at each end: here the output is the result
+
+# Whether run() prints what the ranks printed. assert_resumes runs one job hundreds of times.
+echo_output = ContextVar("echo_output", default=True)
 
 
 @dataclass(frozen=True)
@@ -115,7 +119,8 @@ def run(
         job = FunctionJob(call, init, tuple(value_file(mapped=False) for _ in range(world_size)))
         wanted = libraries.of_pickle(imports)
         result = launch(name, job, needs, keywords, libraries=wanted, wants_group=init)
-        replay(result)
+        if echo_output.get():
+            replay(result)
         results: list[Any] = [
             None if result.run.died_as_expected(r) else pickle.loads(r.phases["call"].value or b"")
             for r in result.run.ranks

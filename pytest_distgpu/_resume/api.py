@@ -68,8 +68,9 @@ def assert_resumes(
     if "expect_crash" in keywords:
         raise BadInput("assert_resumes() kills no rank, so none will crash: drop expect_crash")
     size = settings.world_size("world_size", world_size, settings.active[-1])
-    if resume_size is not None:
-        resume_size = settings.world_size("resume_size", resume_size, settings.active[-1])
+    if resume_size is None:
+        resume_size = size
+    resume_size = settings.world_size("resume_size", resume_size, settings.active[-1])
     if max_states is not None:
         max_states = settings.count("max_states", max_states)
     rtol, atol = _tolerance("rtol", rtol), _tolerance("atol", atol)
@@ -78,41 +79,43 @@ def assert_resumes(
     from .job import Job
     from .progress import progress_line
     from .results import Tolerance
-    from .trial import KEPT, Trial
+    from .resumes import Resumes
+    from .trial import Trial
+    from .unbroken import Unbroken
 
     seccomp.require_support()
-    if replay is None:
-        folder = os.path.realpath(tempfile.mkdtemp(prefix="distgpu-resume-"))
-    else:
-        folder = os.path.realpath(replay)
-        if not os.path.isdir(os.path.join(folder, KEPT)):
-            raise BadInput(
-                f"replay is {os.fspath(replay)!r}, where no crash state is kept: give the folder "
-                "that a failure names, or drop replay to try every state"
-            )
-    job = Job(train, tuple(args), keywords, folder)
+    folder = tempfile.mkdtemp(prefix="distgpu-resume-") if replay is None else os.fspath(replay)
+    job = Job(train, tuple(args), keywords, os.path.realpath(folder))
     keep = replay is not None
+    if keep and not os.path.isdir(job.kept):
+        raise BadInput(
+            f"replay is {folder!r}, where no crash state is kept: give the folder that a failure "
+            "names, or drop replay to try every state"
+        )
     try:
         with progress_line() as show:
-            trial = Trial(job, size, resume_size or size, Tolerance(rtol, atol), show)
+            show("running the job unbroken")
+            unbroken = Unbroken(job, size, Tolerance(rtol, atol))
+            trial = Trial(job, resume_size, unbroken)
             if replay is not None:
-                trial.replay()
                 _say("assert_resumes tried only the state given by replay=")
+                trial.replay()
                 return StateCounts(1, 1)
-            points = trial.record()
-            chosen = crash_points.sample(points, max_states or len(points))
-            if len(chosen) < len(points):
+            resumes = Resumes(job, resume_size, unbroken, unbroken.record(resume_size, show))
+            found = len(resumes.points)
+            chosen = crash_points.sample(resumes.points, max_states or found)
+            trial.judge(resumes, chosen, show)
+            if len(chosen) < found:
                 _say(
-                    f"assert_resumes tried a sample of {len(chosen)} of {len(points)} crash "
-                    "states (max_states=None tries all)"
+                    f"assert_resumes tried a sample of {len(chosen)} of {found} crash states "
+                    "(max_states=None tries all)"
                 )
-            trial.resume_from(chosen, are_all=len(chosen) == len(points))
-            return StateCounts(len(points), len(chosen))
+            return StateCounts(found, len(chosen))
     except ResumeError:
         keep = True
         raise
     finally:
-        states.remove(job.root if keep else folder)
+        states.remove(job.root if keep else job.folder)
 
 
 def _tolerance(name: str, value: object) -> float:

@@ -43,10 +43,10 @@ class Pattern(enum.Enum):
         "Only resumes from the last checkpoint pass. Either the save is not atomic, or the job "
         "cannot train after a load: a job that saves more often would show which."
     )
-    CUT_SHORT = "Failing resumes took so long that the other states were not tried."
+    CUT_SHORT = "The resumes took too long to find out whether all of them fail, or only some."
 
 
-def diagnose(resumes: Sequence[Resume], tried_all: bool) -> tuple[Pattern, Resume]:
+def diagnose(resumes: Sequence[Resume]) -> tuple[Pattern, Resume]:
     """Returns the pattern of the failures, of which there is at least one, and the best to show.
 
     Resumes that did the same work used the same checkpoint. If one of them passes, that checkpoint
@@ -59,7 +59,7 @@ def diagnose(resumes: Sequence[Resume], tried_all: bool) -> tuple[Pattern, Resum
     good_midway = [group for group in checkpoints[:-1] if group not in bad]
     if bad and not good_midway:
         return Pattern.EVERY, bad[0][0]
-    if bad and tried_all:
+    if bad:
         return Pattern.SOME_CHECKPOINTS, bad[0][0]
     if not checkpoints:
         return Pattern.EVERY, failed[-1]  # the later, the likelier that a save had ended

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .._api import run
+from .._api import echo_output, run
 from . import states
 from .in_rank import Leaves, call_job
 from .states import State
@@ -40,6 +39,11 @@ class Job:
         """The parent of the job's directory, since a job may replace that with a sibling."""
         return os.path.join(self.folder, "distgpu-job")
 
+    @property
+    def kept(self) -> str:
+        """Where the state of a failure is kept, as a copy of the root."""
+        return os.path.join(self.folder, "crash-state")
+
     def empty_state(self) -> State:
         states.remove(self.root)
         os.makedirs(os.path.join(self.root, DIRECTORY))
@@ -52,9 +56,7 @@ class Job:
         __tracebackhide__ = True
         with contextlib.ExitStack() as stack:
             subscription = stack.enter_context(watcher.watching(self.folder)) if watcher else None
-            if quiet:
-                stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
-                stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+            stack.callback(echo_output.reset, echo_output.set(not quiet))
             directory = os.path.join(self.root, DIRECTORY)
             args = self.train, self.args, directory, subscription, reseed
             ranks = run(call_job, world_size=size, args=args, **self.keywords)

@@ -65,6 +65,8 @@ class Recorder(Watcher):
         super().__init__(root)
         self.changes: list[Change] = []
         self._scanner, self._size, self._slow = scanner, size, slow
+        if slow and slow.background:
+            self._slow_threads = slow.rank
         self._state = scanner.scan()
         self._held: dict[int, tuple[StoppedCall, str | None]] = {}  # by thread, oldest first
         self._processes: dict[int, int] = {}  # of each thread that has made a call

@@ -5,8 +5,6 @@ from __future__ import annotations
 import os
 import stat
 import textwrap
-from collections import Counter
-from collections.abc import Sequence
 
 from .._core import stacks
 from .crash_points import CrashPoint
@@ -15,7 +13,6 @@ from .recording import Change, Writer
 from .states import Entry, State
 
 _LISTED = 24  # entries of the directory
-_OTHER_PLACES = 5
 
 
 def name_writer(writer: Writer) -> str:
@@ -24,38 +21,28 @@ def name_writer(writer: Writer) -> str:
     return f"rank {writer.rank}"
 
 
-def indented(text: str) -> str:
-    return textwrap.indent(text, "  ")
-
-
-def crash(point: CrashPoint, failure: str) -> str:
-    """Describes a crash point, and the failure of the resume from it."""
-    cause = point.change.cause
-    lines = [f"the job does not resume from a crash {moment(point)}"]
+def crash(point: CrashPoint) -> str:
+    """Describes a crash point from which the job does not resume."""
+    lines = [f"the job does not resume from a crash {_moment(point)}"]
     if point.following:
         lines.append(f"  and before {_event(point.following)}")
-    if stack := stacks.format_stack(cause.frames):
+    if stack := stacks.format_stack(point.change.cause.frames):
         lines += ["", "The crash point:", stack]
-    lines += ["", "The directory held:", indented(listing(point.state))]
-    lines += ["", "The resumed run:", indented(failure)]
     return "\n".join(lines)
 
 
-def moment(point: CrashPoint) -> str:
+def outcome(state: State, failure: str) -> str:
+    """Describes a state, and the failure of the resume from it."""
+    held, failure = textwrap.indent(listing(state), "  "), textwrap.indent(failure, "  ")
+    return f"The directory held:\n{held}\n\nThe resumed run:\n{failure}"
+
+
+def _moment(point: CrashPoint) -> str:
     cause = point.change.cause
     if point.torn:
         what = f"was writing {_shown(cause.written or '')}"
         return f"while {name_writer(cause.writer)} {what}{stacks.at(cause.frames)}"
     return f"after {_event(point.change)}"
-
-
-def places(points: Sequence[CrashPoint], tried: int) -> str:
-    """Counts the failing crash points, by the lines that they follow."""
-    counts = Counter(stacks.at(point.change.cause.frames).strip() for point in points)
-    parts = [f"{count} {place or 'elsewhere'}" for place, count in counts.items()]
-    if len(parts) > _OTHER_PLACES:
-        parts[_OTHER_PLACES:] = ["..."]
-    return f"{len(points)} of the {tried} crash states that were tried fail: {', '.join(parts)}."
 
 
 def listing(state: State) -> str:

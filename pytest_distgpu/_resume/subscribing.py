@@ -6,9 +6,11 @@ import contextlib
 import faulthandler
 import fcntl
 import os
+import resource
 import signal
 import socket
 import struct
+import threading
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -29,6 +31,7 @@ class Subscription(NamedTuple):
 
     folder: str  # holds the watcher's socket
     effects: frozenset[Effect]
+    slow_threads: int | None  # the rank whose background threads are to go last
 
 
 @contextlib.contextmanager
@@ -57,3 +60,24 @@ def subscribe(subscription: Subscription, rank: int) -> None:
         rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("ii", listener, stacks)
         line.sendmsg([f"{rank} {os.getpid()}".encode()], [rights])
         os.close(listener)
+    if subscription.slow_threads == rank:
+        threading.setprofile(_give_way)
+
+
+_switches = threading.local()
+
+
+def _give_way(*_: object) -> None:
+    """A profile function that lets all other writers go first whenever its thread has woken up.
+
+    To hold the thread at its next change can be too late: `torch.save` keeps the GIL meanwhile, so
+    the main thread could not get ahead.
+    """
+    if _sleeps() != getattr(_switches, "count", None):
+        with contextlib.suppress(OSError):
+            os.mkdir("")  # is held like any change, but without the GIL, and then does nothing
+        _switches.count = _sleeps()
+
+
+def _sleeps() -> int:
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw

@@ -42,8 +42,13 @@ class Watcher:
         self._prefix = root + os.sep
         self._ranks: dict[int, WatchedRank] = {}  # by listener
         self._poll = select.poll()
+        self._slow_threads: int | None = None
         self._ended = False
         self._error: BaseException | None = None
+
+    @property
+    def has_ranks(self) -> bool:
+        return bool(self._ranks)
 
     @contextlib.contextmanager
     def watching(self, folder: str) -> Iterator[Subscription]:
@@ -57,7 +62,7 @@ class Watcher:
             thread = threading.Thread(target=self._main, name="distgpu-resume", daemon=True)
             thread.start()
             try:
-                yield Subscription(folder, self.effects)
+                yield Subscription(folder, self.effects, self._slow_threads)
             finally:
                 self._ended = True
                 self._socket.shutdown(socket.SHUT_RD)  # wakes the thread

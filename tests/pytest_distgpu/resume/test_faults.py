@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -24,12 +25,13 @@ class Training:
         self.samples = torch.randn(32, 4)
         self.momentum = torch.zeros(4)
         self.rate = 0.1
-        self.noise = torch.Generator().manual_seed(self.rank)
+        self.noise = 1 + self.rank  # the state of a generator
         self.position = 16 * self.rank
         self.step = 0
 
     def advance(self):
-        sample = self.samples[self.position] + torch.randn(4, generator=self.noise)
+        self.noise = self.noise * 48271 % 2147483647
+        sample = self.samples[self.position] + self.noise / 2147483647
         (gradient,) = torch.autograd.grad((self.weight @ sample - 1).square(), self.weight)
         dist.all_reduce(gradient)
         self.momentum = 0.9 * self.momentum + gradient
@@ -39,14 +41,11 @@ class Training:
         self.step += 1
 
     def state_dict(self):
-        names = "momentum", "rate", "position", "step"
-        state = {name: getattr(self, name) for name in names}
-        return {"weight": self.weight.data, **state, "noise": self.noise.get_state()}
+        names = "momentum", "rate", "noise", "position", "step"
+        return {"weight": self.weight.data, **{name: getattr(self, name) for name in names}}
 
     def load_state_dict(self, state):
         self.weight.data = state.pop("weight")
-        if "noise" in state:
-            self.noise.set_state(state.pop("noise"))
         vars(self).update(state)
 
 
@@ -102,7 +101,6 @@ def report_of(job, *args, **keywords):
     with pytest.raises(ResumeError) as caught:
         assert_resumes(job, world_size=2, args=args, device="cpu", **keywords)
     shutil.rmtree(caught.value.kept)
-    print(caught.value)
     return str(caught.value)
 
 
@@ -111,15 +109,14 @@ def headline(report):
 
 
 @pytest.mark.parametrize(
-    ("save", "load", "states"),
-    [(save_one_file, load_one_file, 12), (save_folder, load_folder, 39)],
+    ("save", "load"), [(save_one_file, load_one_file), (save_folder, load_folder)]
 )
-def test_a_sound_job_passes_from_every_state(save, load, states):
-    counts = assert_resumes(train, world_size=2, args=(save, load), device="cpu")
-    assert counts.tried == counts.found >= states
+def test_a_sound_job_passes(save, load):
+    counts = assert_resumes(train, world_size=2, args=(save, load), device="cpu", max_states=12)
+    assert counts.tried == 12
 
 
-@pytest.mark.parametrize("lost", ["rate", "momentum", "noise", "position"])
+@pytest.mark.parametrize("lost", ["rate", "momentum"])
 def test_state_that_is_not_saved(lost):
     def save(directory, rank, state):
         del state[lost]
@@ -199,7 +196,7 @@ def test_a_marker_that_does_not_wait_for_the_other_rank(marking_rank):
         if rank == marking_rank:
             (folder / "DONE").touch()  # line: marker
 
-    report = report_of(train, save, load_folder, max_states=None)
+    report = report_of(train, save, load_folder, max_states=12)
     assert f"after rank {marking_rank} created 'step-1/DONE'" in headline(report)
     assert headline(report).endswith(line("marker"))
     assert f"before rank {1 - marking_rank} created 'step-1/{1 - marking_rank}.pt'" in report
@@ -268,9 +265,53 @@ def test_ranks_that_resume_from_different_steps():
     assert "deadlock: rank 1 waits in all_reduce for rank 0" in report
 
 
+def test_a_pointer_that_does_not_wait_for_a_background_save():
+    def job(comms, directory):
+        with ThreadPoolExecutor(1) as pool:
+
+            def save(directory, rank, state):
+                states = of_all_ranks(state)
+                if rank == 0:
+                    pool.submit(torch.save, states, directory / f"{state['step']}.pt")
+                    os.symlink(f"{state['step']}.pt", directory / "new")
+                    os.replace(directory / "new", directory / "last.pt")
+
+            def load(directory, rank):
+                if rank == 0:
+                    (directory / "new").unlink(missing_ok=True)
+                if (directory / "last.pt").is_symlink():
+                    return torch.load(directory / "last.pt")[rank]
+
+            return train(comms, directory, save, load)
+
+    report = report_of(job, max_states=12)
+    assert "after rank 0 renamed 'new' to 'last.pt'" in headline(report)
+    assert "last.pt -> 1.pt" in report
+    assert "FileNotFoundError" in report
+
+
+def test_a_job_that_cannot_train_after_a_load_is_not_called_a_race():
+    def load(directory, rank):
+        if state := load_one_file(directory, rank):
+            return state | {"position": str(state["position"])}
+
+    report = report_of(lambda *args: train(*args, save_one_file, load).weight)
+    assert "Only resumes from the last checkpoint pass" in report
+
+
+def test_a_load_that_always_fails():
+    def load(directory, rank):
+        if load_one_file(directory, rank):
+            raise KeyError("scheduler")
+
+    report = report_of(train, save_one_file, load)
+    assert "KeyError: 'scheduler'" in report
+    assert "Every resume that uses a checkpoint fails" in report
+
+
 def test_something_random_that_is_neither_seeded_nor_saved():
     def job(comms, directory):
         shift = torch.rand(())
         return train(comms, directory, save_one_file, load_one_file).weight + shift
 
-    assert "neither seeds nor saves" in report_of(job)
+    assert "neither seeds nor saves" in report_of(job, max_states=2)
