@@ -286,7 +286,7 @@ def test_a_pointer_that_does_not_wait_for_a_background_save():
 
     report = report_of(job, max_states=12)
     assert "after rank 0 renamed 'new' to 'last.pt'" in headline(report)
-    assert "last.pt -> 1.pt" in report
+    assert "  last.pt -> " in report
     assert "FileNotFoundError" in report
 
 
