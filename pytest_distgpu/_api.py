@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from ._core import notices, pickling, system
 from ._core import settings as _settings
 from ._core.errors import BadInput, RankFailure
-from ._core.large_values import Destination, ValueFile
+from ._core.large_values import ValueFile
 from ._core.messages import Step, Stream
 from ._core.settings import Keywords
 from ._launch.devices.choice import Needs, Unavailable, choose
@@ -104,8 +104,8 @@ def run(
 
     with contextlib.ExitStack() as files:
 
-        def value_file(mapped: bool) -> Destination:
-            return files.enter_context(contextlib.closing(ValueFile(mapped))).destination
+        def value_file() -> str:
+            return files.enter_context(contextlib.closing(ValueFile())).path
 
         imports: list[str] = []
         call = pickling.dumps(
@@ -113,10 +113,10 @@ def run(
             "the function with its args",
             way_out,
             with_source=True,
-            large=value_file(mapped=True),
+            large=value_file(),
             imports=imports,
         )
-        job = FunctionJob(call, init, tuple(value_file(mapped=False) for _ in range(world_size)))
+        job = FunctionJob(call, init, tuple(value_file() for _ in range(world_size)))
         wanted = libraries.of_pickle(imports)
         result = launch(name, job, needs, keywords, libraries=wanted, wants_group=init)
         if echo_output.get():

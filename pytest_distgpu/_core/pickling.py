@@ -1,4 +1,8 @@
-"""cloudpickle, with rules for test files and errors that name the object at fault."""
+"""cloudpickle, with rules for test files and tensors, and errors that name the object at fault.
+
+A `Sender` packs values into parcels, and a `Receiver` unpacks those in the same order. What the
+values share, in one parcel or across several, they share on arrival too.
+"""
 
 from __future__ import annotations
 
@@ -6,18 +10,23 @@ import contextlib
 import functools
 import importlib.machinery
 import io
+import pickle
+import pkgutil
 import reprlib
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
 
-from . import large_values
+from . import large_values, tensor_pickling, torch_private
 from .environment import is_installed, is_library
 from .errors import BadInput
+from .large_values import Stored
 
+Check = Callable[[object], None]
 # Filled in a rank. Several conftest.py files can share a module name, so they go by path.
 modules_by_path: dict[str, types.ModuleType] = {}
 
@@ -29,55 +38,109 @@ def dumps(
     *,
     with_source: bool = False,
     by_path: Iterable[types.ModuleType] = (),
-    large: large_values.Destination | None = None,
+    large: str | None = None,
     imports: list[str] | None = None,
 ) -> bytes:
-    """Pickles `value`, or raises BadInput with `what` it is and the `way_out`.
+    """Pickles `value` for `pickle.loads`, or raises BadInput with `what` it is and the `way_out`.
 
     `with_source` sends along the code of modules that a rank cannot or must not import, and
     `imports` is then given the names of the others. Large parts go to the value file `large`.
     """
-
-    def attempt(item: object, writer: large_values.Writer | None = None) -> bytes:
-        file = io.BytesIO()
-        pickler = _Pickler(file, with_source, by_path, writer)
-        try:
-            pickler.dump(item)
-        finally:
-            for module in pickler.registered:
-                cloudpickle.unregister_pickle_by_value(module)
-        if imports is not None:
-            imports[:] = pickler.imports
-        return writer.finish(file.getbuffer()) if writer else file.getvalue()
-
-    try:
-        return attempt(value, large_values.Writer(large) if large else None)
-    except Exception as error:
-        path, culprit = _culprit(value, attempt)
-        inside = f" (at {' -> '.join(path)})" if path else ""
-        raise BadInput(
-            f"{what} cannot be pickled, because of the {type(culprit).__name__} "
-            f"{reprlib.repr(culprit)}{inside}: {error}. {way_out}"
-        ) from None
+    sender = Sender(with_source, by_path)
+    sender.add(value, what, way_out)
+    if imports is not None:
+        imports[:] = sender.imports
+    return pickle.dumps(_Alone(sender.pack(large)))
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(
-        self,
-        file: io.BytesIO,
-        with_source: bool,
-        by_path: Iterable[types.ModuleType],
-        writer: large_values.Writer | None,
-    ) -> None:
-        super().__init__(file, buffer_callback=writer.in_band if writer else None)
-        self._writer = writer
+@dataclass(frozen=True)
+class Parcel:
+    """Some pickled values, and the memory of their tensors and arrays."""
+
+    count: int
+    stream: bytes | Stored
+    blocks: list[bytes | Stored]
+    positions: list[tensor_pickling.Position]
+
+
+@dataclass(frozen=True)
+class _Alone:
+    """A parcel of one value, which unpickles as that value."""
+
+    parcel: Parcel
+
+    def __reduce__(self) -> tensor_pickling.Reduced:
+        return _unpack_alone, (self.parcel,)
+
+
+def _unpack_alone(parcel: Parcel) -> object:
+    return Receiver().unpack(parcel)[0]
+
+
+def _accept(value: object) -> None:
+    pass
+
+
+class Sender(cloudpickle.Pickler):  # type: ignore[misc]
+    """Packs parcels. It cannot be used again once it has raised."""
+
+    def __init__(self, with_source: bool = False, by_path: Iterable[types.ModuleType] = ()) -> None:
+        self._stream = io.BytesIO()
+        super().__init__(self._stream)
         self.imports: list[str] = []
         self._with_source = with_source
         self._by_path = by_path
         self._seen = set(cloudpickle.list_registry_pickle_by_value())
-        self.registered: list[types.ModuleType] = []
+        self._registered: list[types.ModuleType] = []
+        self._tensors = tensor_pickling.TensorReducer()
+        self._count = 0
+        self._check: Check = _accept
+
+    def add(self, value: object, what: str, way_out: str, check: Check = _accept) -> None:
+        """Adds a value to the next parcel, or raises BadInput with `what` it is and the `way_out`.
+
+        `check` sees each object that is not of a builtin type, and may raise to refuse it.
+        """
+
+        def attempt(part: object) -> None:
+            Sender(self._with_source, self._by_path)._add(part, check)
+
+        try:
+            self._add(value, check)
+        except Exception as error:
+            path, culprit = _culprit(value, attempt, check)
+            inside = f" (at {' -> '.join(path)})" if path else ""
+            raise BadInput(
+                f"{what} cannot be pickled, because of the {type(culprit).__name__} "
+                f"{reprlib.repr(culprit)}{inside}: {error}. {way_out}"
+            ) from None
+
+    def pack(self, large: str | None) -> Parcel:
+        """Ends a parcel. Its large parts go to the value file `large`."""
+        self.dump(self._tensors.take_cut_off())
+        blocks, positions = self._tensors.take_memory()
+        with self._stream.getbuffer() as written:
+            *stored, stream = large_values.store([*blocks, written], large)
+        self._stream.seek(0)
+        self._stream.truncate()
+        count, self._count = self._count, 0
+        return Parcel(count, stream, stored, positions)
+
+    def _add(self, value: object, check: Check) -> None:
+        self._check = check
+        self._count += 1
+        try:
+            self.dump(value)
+            while dropped := self._tensors.dropped:
+                self._tensors.dropped = []
+                self.dump(dropped)
+            self.dump(None)
+        finally:
+            while self._registered:
+                cloudpickle.unregister_pickle_by_value(self._registered.pop())
 
     def reducer_override(self, obj: Any) -> Any:
+        self._check(obj)
         if isinstance(obj, types.CodeType):
             # cloudpickle 3.1.3 blanks the file's name, which tracebacks and coverage need.
             build, parts = self.dispatch_table[types.CodeType](obj)
@@ -88,13 +151,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 if obj.__module__ == module.__name__ and vars(module).get(name) is obj:
                     return _look_up, (module.__file__, module.__name__, name)
             self._consider(obj.__module__)
+        elif operator := torch_private.operator_name(obj):
+            return pkgutil.resolve_name, (operator,)
         elif isinstance(obj, types.ModuleType):
             self._consider(name := obj.__name__)
             # cloudpickle would copy a module of a subclass, such as transformers' lazy one.
             special = type(obj) is not types.ModuleType and sys.modules.get(name) is obj
-            if special and is_installed(name):
+            if special and (is_installed(name) or name.startswith("torch.")):
                 return importlib.import_module, (name,)
-        elif self._writer and (reduced := self._writer.reduce_storage(obj)):
+        elif reduced := self._tensors.reduce(obj):
             return reduced
         return super().reducer_override(obj)
 
@@ -103,14 +168,50 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._seen.add(name)
             if _needs_source(sys.modules[name]):
                 cloudpickle.register_pickle_by_value(sys.modules[name])
-                self.registered.append(sys.modules[name])
+                self._registered.append(sys.modules[name])
             else:
                 self.imports.append(name)
 
 
+class Receiver(pickle.Unpickler):
+    """Unpacks the parcels of one `Sender`."""
+
+    def __init__(self) -> None:
+        self._stream = io.BytesIO()
+        super().__init__(self._stream)
+        self._blocks = tensor_pickling.Blocks()
+
+    def unpack(self, parcel: Parcel) -> list[Any]:
+        self._blocks.add(parcel.blocks, parcel.positions)
+        stream = bytearray(len(parcel.stream))
+        large_values.read(parcel.stream, memoryview(stream))
+        self._stream.write(stream)
+        del stream
+        self._stream.seek(0)
+        values = []
+        for _ in range(parcel.count):
+            values.append(self.load())
+            while dropped := self.load():
+                for owner, name, value in dropped:
+                    setattr(owner, name, value)
+        for tensor in self.load():
+            tensor.register_hook(tensor_pickling.refuse_backward)
+        self._stream.seek(0)
+        self._stream.truncate()
+        return values
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self._blocks if found is tensor_pickling.Blocks else found
+
+
+def module_at(path: str, name: str) -> types.ModuleType:
+    """A module of the user's, in a rank."""
+    return modules_by_path.get(path) or importlib.import_module(name)
+
+
 def _look_up(path: str, module: str, name: str) -> object:
-    # A pickle that is kept for later tests can outlast the file that it was made for.
-    return getattr(modules_by_path.get(path) or importlib.import_module(module), name)
+    return getattr(module_at(path, module), name)
 
 
 def _needs_source(module: types.ModuleType) -> bool:
@@ -144,23 +245,29 @@ def _shipped_with_plugins() -> set[str]:
     return {name.removesuffix("/__init__").replace("/", ".") for name in names}
 
 
-def _culprit(value: object, attempt: Callable[[object], bytes]) -> tuple[list[str], object]:
+def _culprit(value: object, attempt: Check, check: Check) -> tuple[list[str], object]:
     """Follows the parts of `value` that fail, down to the innermost one."""
     path: list[str] = []
     seen = {id(value)}
-    while len(path) < 20:
+    while len(path) < 20 and not _raises(check, value):
         for label, part in _parts(value):
             if id(part) not in seen:
                 seen.add(id(part))
-                try:
-                    attempt(part)
-                except Exception:
+                if _raises(attempt, part):
                     path.append(label)
                     value = part
                     break
         else:
             break
     return path, value
+
+
+def _raises(check: Check, value: object) -> bool:
+    try:
+        check(value)
+    except Exception:
+        return True
+    return False
 
 
 def _parts(value: object) -> Iterator[tuple[str, object]]:

@@ -135,15 +135,26 @@ def using_gloo_backend(backend: object) -> contextlib.AbstractContextManager[Non
     return _replaced(_c10d(), "ProcessGroupGloo", once)
 
 
-def untyped_storage(value: object) -> tuple[Any, Any]:
-    """The memory and the dtype of a storage. For any other value, None twice."""
-    torch = sys.modules.get("torch")
-    if torch and type(value) is torch.UntypedStorage:
-        return value, torch.uint8
-    if torch and type(value) is torch.TypedStorage:
-        typed: Any = value
-        return typed._untyped_storage, typed.dtype
-    return None, None
+def operator_name(value: Any) -> str | None:
+    """What `pkgutil.resolve_name` calls an operator, or a namespace of them, under `torch.ops`."""
+    ops = sys.modules.get("torch._ops")
+    if ops and issubclass(type(value), ops.OpOverload | ops.OpOverloadPacket):
+        return f"torch:ops.{value}"
+    if ops and type(value) is ops._OpNamespace:
+        return f"torch:ops.{value.name}"
+    return None
+
+
+def tensor_hooks(tensor: Any) -> list[object]:
+    """A tensor's hooks, less those that torch.utils.hooks.unserializable_hook lets pickle drop."""
+    tables = tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}
+    hooks = [hook for table in tables for hook in table.values()]
+    return [hook for hook in hooks if not hasattr(hook, "__torch_unserializable__")]
+
+
+def untyped_storage(storage: Any) -> Any:
+    """The memory of a storage of either kind. `untyped()` would warn of deprecation."""
+    return getattr(storage, "_untyped_storage", storage)
 
 
 def typed_storage(storage: Any, dtype: Any) -> object:
@@ -151,7 +162,7 @@ def typed_storage(storage: Any, dtype: Any) -> object:
     import torch
 
     kind: Any = torch.TypedStorage
-    return kind(wrap_storage=storage, dtype=dtype, _internal=True)
+    return kind(wrap_storage=untyped_storage(storage), dtype=dtype, _internal=True)
 
 
 def group_timeout(group: Any) -> float | None:

@@ -22,7 +22,7 @@ Key = tuple[str, int]
 
 _PLACE = "_distgpu_place"
 # Their fixtures hold this process's own machinery: patchers, event loops, tracers.
-_PROCESS_BOUND = ("_pytest", "pytest_mock", "pytest_asyncio", "pytest_cov", "anyio", "pyfakefs")
+PROCESS_BOUND = ("_pytest", "pytest_mock", "pytest_asyncio", "pytest_cov", "anyio", "pyfakefs")
 _RANK_WORDS = frozenset(
     {"RANK", "LOCAL_RANK", "WORLD_SIZE", "get_rank", "get_world_size"}
     | {"init_process_group", "init_device_mesh", "new_group"}
@@ -49,6 +49,10 @@ def _placed(function: F, place: str) -> F:
         raise BadInput(f"{function.__name__} has both @once and @per_rank: keep one")
     setattr(function, _PLACE, place)
     return function
+
+
+def package_of(definition: Definition) -> str:
+    return (definition.func.__module__ or "").partition(".")[0]
 
 
 class FixtureRules:
@@ -89,19 +93,19 @@ class FixtureRules:
                     "only in a rank: drop `once`, or split the fixture in two"
                 )
             return True
-        package = (definition.func.__module__ or "").partition(".")[0]
+        package = package_of(definition)
         if package == "_pytest" and key[0] == "tmp_path":
             return not bound_to
         return not (
             bound_to
             or self._policy.all_fixtures_per_rank
             or definition.scope == "function"
-            or package in _PROCESS_BOUND
+            or package in PROCESS_BOUND
             or key[0] in self._for_effects
         )
 
     def asks_for_its_rank(self, key: Key) -> str | None:
-        """A telling word in the code of a fixture whose place the user has not chosen."""
+        """A name such as RANK in the code of an unmarked fixture, for advice in the summary."""
         definition = self._definition(key)
         if definition is None or self._chosen(definition):
             return None
@@ -110,7 +114,11 @@ class FixtureRules:
         return next((word for word in words if isinstance(word, str) and word in _RANK_WORDS), None)
 
     def split(self, names: Iterable[str], asked: Iterable[str]) -> tuple[set[str], dict[Key, bool]]:
-        """The names that ranks set up, and the fixtures that run once: is their value wanted?"""
+        """Splits the fixtures `names`, and all that they need, by where they run.
+
+        Returns the names that ranks set up, and for each fixture that runs once, whether ranks
+        need its value. `asked` are the arguments of the test.
+        """
         in_ranks: set[Key] = set()
         shared: dict[Key, bool] = {}
         wanted = set(asked)
@@ -124,6 +132,19 @@ class FixtureRules:
                 pending += [(need, True) for need in self._needs(key)]
         return {name for name, _ in in_ranks} | {k[0] for k, v in shared.items() if v}, shared
 
+    def unmarked(self, keys: Iterable[Key]) -> dict[Key, Definition]:
+        """Those of `keys`, and of all that they need, which run once without being told to."""
+        found: dict[Key, Definition] = {}
+        seen, pending = set(), list(keys)
+        while pending:
+            key = pending.pop()
+            if key not in seen and (definition := self._definition(key)):
+                seen.add(key)
+                pending += self._needs(key)
+                if self.runs_once(key) and not self._chosen(definition):
+                    found[key] = definition
+        return found
+
     def _definition(self, key: Key) -> Definition | None:
         definitions = self._look_up(key[0])
         return definitions[-1 - key[1]] if key[1] < len(definitions) else None
@@ -135,7 +156,9 @@ class FixtureRules:
 
     def _chosen(self, definition: Definition) -> str | None:
         own_tmp_path = self._policy.all_fixtures_per_rank or self._settings.tmp_path == "per_rank"
-        if definition.argname in (*self._settings.per_rank, *["tmp_path"] * own_tmp_path):
+        if definition.argname == "tmp_path" and own_tmp_path:
+            return "per_rank"
+        if definition.argname in self._settings.per_rank:
             return "per_rank"
         if definition.argname in self._settings.once:
             return "once"

@@ -5,23 +5,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import pytest
 
 from .._core import pickling
-from .._core.errors import BadInput
-from .._core.messages import FixtureValue, WantFixture
 from .._core.policy import Policy
 from .._core.settings import Settings
 from .._rank import errors
 from .._rank.context import Rank
 from . import LABEL, pytest_private
-from .fixture_rules import FixtureRules, Key
+from .fixture_rules import FixtureRules
 from .locator import Locator, own_modules
 from .protocol import RankProtocol
+from .received_fixtures import Delivery, ReceivedFixtures
 
 
 def fixture_rules(item: pytest.Function, settings: Settings, policy: Policy) -> FixtureRules:
@@ -40,23 +38,30 @@ class ItemJob:
     settings: Settings
     policy: Policy
     fixtures: frozenset[str]  # those that the rank sets up
-    values: dict[Key, bytes]  # of fixtures that ran in the pytest process
+    delivery: Delivery | None  # of fixtures that ran in the pytest process
     base_temp: str | None
     logs: dict[str, int | None]  # the level of live logs and of the log file, if in use
 
     def run(self, rank: Rank) -> int:
-        try:
-            item = self.prepare(rank)
-        except BaseException as error:
-            rank.report(errors.outcome_of("setup", error))
-            return 0
+        with contextlib.closing(ReceivedFixtures(rank)) as received:
+            try:
+                item = self.prepare(rank)
+                if self.delivery:
+                    received.take(self.delivery)
+            except BaseException as error:
+                rank.report(errors.outcome_of("setup", error))
+            else:
+                self._run(item, rank, received)
+        return 0
+
+    def _run(self, item: pytest.Function, rank: Rank, received: ReceivedFixtures) -> None:
         rules = fixture_rules(item, self.settings, self.policy)
 
         def replacement(definition: pytest_private.Definition) -> Callable[[], object] | None:
             key = rules.key_of(definition)
             if key is None or not rules.runs_once(key):
                 return None
-            return functools.partial(self._value, rank, key)
+            return functools.partial(received.value, item, key)
 
         # The pytest process has judged the skip marks. A rank would count only its own GPUs.
         judged: contextlib.AbstractContextManager[None] = pytest_private.skip_marks_ignored()
@@ -64,7 +69,6 @@ class ItemJob:
             judged = contextlib.nullcontext()
         with pytest_private.fixtures_replaced(replacement), judged:
             RankProtocol(item, rank, self.logs, self.policy).run()
-        return 0
 
     def prepare(self, rank: Rank) -> pytest.Function:
         """Finds the test, and leaves it only the fixtures that this rank sets up."""
@@ -80,19 +84,3 @@ class ItemJob:
             os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
             pytest_private.move_base_temp(item.config, path)
         return item
-
-    def _value(self, rank: Rank, key: Key) -> object:
-        __tracebackhide__ = True
-        pickled = self.values.get(key)
-        if pickled is None:  # asked for with request.getfixturevalue()
-            answer = rank.ask(WantFixture(*key), FixtureValue)
-            if answer.value is None:
-                (pytest.skip if answer.skip else pytest.fail)(answer.error)
-            pickled = answer.value
-        try:
-            return pickle.loads(pickled)
-        except Exception as error:
-            raise BadInput(
-                f"the value of fixture {key[0]!r} cannot be unpickled in a rank ({error!r}): "
-                "put @pytest_distgpu.per_rank under its @pytest.fixture"
-            ) from None

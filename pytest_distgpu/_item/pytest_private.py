@@ -156,6 +156,15 @@ def autouse_fixtures(item: pytest.Function) -> Iterable[str]:
     return item.session._fixturemanager._getautousenames(item)
 
 
+def count_finalizers(definition: Definition) -> int:
+    return len(definition._finalizers)
+
+
+def patched_by(patcher: pytest.MonkeyPatch) -> tuple[list[str], list[object]]:
+    """The names of the attributes that it has changed, and the mappings."""
+    return [name for _, name, _ in patcher._setattr], [entry[0] for entry in patcher._setitem]
+
+
 def renew_request(item: pytest.Function) -> None:
     item._initrequest()
 

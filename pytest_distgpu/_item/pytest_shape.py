@@ -37,7 +37,7 @@ _IN_MODULES = {
 # Attributes of objects that do not exist yet, by the module whose source must speak of them.
 _IN_SOURCES = {
     "_pytest.capture": ["_global_capturing", "_method", "targetfd_save", "tmpfile"],
-    "_pytest.fixtures": ["_arg2fixturedefs", "_fixture_defs", "cached_result"],
+    "_pytest.fixtures": ["_arg2fixturedefs", "_finalizers", "_fixture_defs", "cached_result"],
     "_pytest._io.terminalwriter": ["_file"],
     "_pytest.logging": [
         "_LiveLoggingStreamHandler",
@@ -47,6 +47,7 @@ _IN_SOURCES = {
         "log_file_level",
         "report_handler",
     ],
+    "_pytest.monkeypatch": ["_setattr", "_setitem"],
     "_pytest.python": ["_calls", "_idlist", "_request"],
     "_pytest.tmpdir": ["_basetemp", "_given_basetemp", "_tmp_path_factory"],
 }

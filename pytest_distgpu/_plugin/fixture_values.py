@@ -1,66 +1,129 @@
-"""Pickles the values of fixtures that run in the pytest process, and large ones only once."""
+"""Sends the values and the effects of fixtures that run in the pytest process to a test's ranks."""
 
 from __future__ import annotations
+
+import hashlib
+import pickle
+import unittest
+from collections.abc import Collection
 
 import pytest
 
 from .._core import pickling
+from .._core.errors import BadInput
 from .._core.large_values import ValueFile
-from .._item import locator, pytest_private
-from .._item.fixture_rules import Key
-from .._item.pytest_private import Definition
+from .._core.messages import FixtureValue, WantFixture
+from .._item import locator, program_state, pytest_private
+from .._item.fixture_rules import FixtureRules, Key
+from .._item.received_fixtures import Delivery, ways_out
+from .fixture_effects import EffectWatcher, refuse_fakes
+
+_PER_RANK = (
+    "Put @pytest_distgpu.per_rank under its @pytest.fixture, or name it in the ini option "
+    "distgpu_per_rank, to build it in each rank instead."
+)
 
 
 class FixtureValues:
-    """A plugin that keeps a large value's pickle until a fixture runs here, which may change it."""
+    """Makes the current test's deliveries. All values are pickled anew for each test."""
 
-    def __init__(self) -> None:
-        self._pickles: dict[Definition, bytes] = {}
-        self._files: dict[Definition, ValueFile] = {}
+    def __init__(self, config: pytest.Config) -> None:
+        self._watcher = EffectWatcher()
+        config.pluginmanager.register(self._watcher, "distgpu-fixture-effects")
+        # One for each of a test's deliveries. The next test of the same file uses them again.
+        self._files: list[ValueFile] = []
 
-    def forget(self) -> None:
-        """Has every value pickled anew when it is next wanted."""
-        self._pickles.clear()
-
-    def pickled(self, item: pytest.Function, key: Key, value: object) -> bytes:
-        """A pickle that ranks can read until the fixture is torn down or pickled again."""
+    def begin(
+        self, item: pytest.Function, rules: FixtureRules, ran: dict[Key, object], sent: list[Key]
+    ) -> Delivery | None:
+        """Starts on a test. `ran` has the values of its fixtures, of which ranks need `sent`."""
         __tracebackhide__ = True
-        definition = _definition(item, key)
-        if definition in self._pickles:
-            return self._pickles[definition]
-        self._close(definition)
-        file = self._files[definition] = ValueFile(mapped=True)
-        data = pickling.dumps(
-            value,
-            f"fixture {key[0]!r} runs in the pytest process, and its value",
-            "Put @pytest_distgpu.per_rank under its @pytest.fixture, or name it in the ini option "
-            "distgpu_per_rank, to build it in each rank instead.",
-            by_path=locator.own_modules(item),
-            large=file.destination,
-        )
-        if file.is_used:
-            self._pickles[definition] = data
-        else:
-            self._close(definition)
-        return data
+        self._item, self._rules = item, rules
+        self._sender = pickling.Sender(by_path=locator.own_modules(item))
+        self._sent: dict[Key, object] = {}
+        item.addfinalizer(self._release)
+        self._applied: set[Key] = set()  # the fixtures whose effects have been sent
+        self._deliveries: list[Delivery] = []
+        self._refusal: str | None = None
+        return self._deliver(ran, {key: ran[key] for key in sent}) if ran else None
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_fixture_setup(self, fixturedef: Definition) -> None:
-        self._on_change(fixturedef)
+    def serve(self, wanted: WantFixture) -> FixtureValue:
+        """Runs a fixture that a rank asks for with `request.getfixturevalue()`."""
+        key = wanted.name, wanted.depth
+        if key not in self._sent and not self._refusal:
+            try:
+                self._deliver_late(key)
+            except (pytest.skip.Exception, unittest.SkipTest) as skip:
+                return FixtureValue(None, str(skip), skip=True)
+            except (BadInput, pickle.PicklingError) as error:
+                self._refusal = f"fixture {key[0]!r} was asked for during the test: {error}"
+            except (Exception, pytest.fail.Exception) as error:
+                raised = f"fixture {key[0]!r} raised in the pytest process: {error!r}"
+                return FixtureValue(None, raised)
+        if key not in self._sent:
+            return FixtureValue(None, self._refusal or "")
+        return FixtureValue(pickle.dumps(self._deliveries))
 
-    def pytest_fixture_post_finalizer(self, fixturedef: Definition) -> None:
-        self._close(fixturedef)
-        self._on_change(fixturedef)
+    def _release(self) -> None:
+        """Lets go of the values, which may be large, or may clean up when they are collected."""
+        self._sent.clear()
+        self._sender.clear_memo()
+        del self._sender
 
-    def _on_change(self, definition: Definition) -> None:
-        if self._pickles and not definition.func.__module__.startswith("_pytest."):
-            self.forget()
+    def _deliver_late(self, key: Key) -> None:
+        before = {sent: self._digest(sent) for sent in self._sent}
+        value = pytest_private.fixture_value(self._item, *key)
+        for sent, digest in before.items():
+            if self._digest(sent) != digest:
+                raise BadInput(
+                    f"it changed the value of {sent[0]!r}, of which the ranks already have a "
+                    "copy. Make it an argument of the test."
+                )
+        self._deliver([key], {key: value})
 
-    def _close(self, definition: Definition) -> None:
-        self._pickles.pop(definition, None)
-        if file := self._files.pop(definition, None):
-            file.close()
+    def _digest(self, key: Key) -> bytes:
+        modules = locator.own_modules(self._item)
+        pickled = pickling.dumps(self._sent[key], repr(key[0]), _PER_RANK, by_path=modules)
+        return hashlib.sha256(pickled).digest()
 
+    def _deliver(self, ran: Collection[Key], values: dict[Key, object]) -> Delivery:
+        __tracebackhide__ = True
+        watched = self._watcher.effects
+        unmarked = {k: watched[d] for k, d in self._rules.unmarked(ran).items() if d in watched}
+        for (name, _), effects in unmarked.items():
+            if effects.lost:
+                raise BadInput(
+                    f"fixture {name!r} {effects.lost}, but it runs in the pytest process, and "
+                    f"that does not reach the ranks. {ways_out(name)}"
+                )
+        for key, value in values.items():
+            what = f"fixture {key[0]!r} runs in the pytest process, and its value"
+            if key in unmarked:
+                self._sender.add(value, what, ways_out(key[0]), refuse_fakes)
+            else:
+                self._sender.add(value, what, _PER_RANK)
+        places = []
+        for key in sorted(unmarked.keys() - self._applied):
+            for module, (file, *path) in unmarked[key].changed:
+                place = module.__name__, *path
+                what = (
+                    f"fixture {key[0]!r} runs in the pytest process, and sets "
+                    f"{program_state.describe(place)}, which"
+                )
+                value = program_state.read(module, place)
+                self._sender.add(value, what, ways_out(key[0]), refuse_fakes)
+                places.append((str(file), place))
+        number = len(self._deliveries)
+        with_teardown = {key for key, effects in unmarked.items() if effects.has_teardown}
+        parcel = self._sender.pack(self._file(number).path)
+        self._deliveries.append(Delivery(number, parcel, list(values), places, with_teardown))
+        self._sent |= values
+        self._applied |= unmarked.keys()
+        return self._deliveries[-1]
 
-def _definition(item: pytest.Function, key: Key) -> Definition:
-    return pytest_private.definitions(item, key[0])[-1 - key[1]]
+    def _file(self, number: int) -> ValueFile:
+        if number == len(self._files):
+            self._files.append(ValueFile())
+            module = self._item.getparent(pytest.Module) or self._item
+            module.addfinalizer(lambda: self._files.pop().close())
+        return self._files[number]

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import itertools
-import unittest
 
 import pytest
 
-from .._core.messages import FixtureValue, Step, WantFixture
+from .._core.messages import Step
 from .._core.policy import Policy
 from .._core.settings import Settings
 from .._item import item_job, locator, pytest_private
@@ -49,7 +48,7 @@ def make(
                 "@pytest_distgpu.per_rank runs it in each rank, and @pytest_distgpu.once keeps it"
             )
         values[key] = pytest_private.fixture_value(item, *key)
-    pickles = {key: fixtures.pickled(item, key, values[key]) for key in values if shared[key]}
+    delivery = fixtures.begin(item, rules, values, [key for key in values if shared[key]])
     base = pytest_private.base_temp(item.config)
     handlers = pytest_private.log_handlers(item.config)
     job = ItemJob(
@@ -57,7 +56,7 @@ def make(
         settings,
         policy,
         frozenset(in_ranks),
-        pickles,
+        delivery,
         base and f"{base}/distgpu/{next(_numbers)}",
         {destination: level for destination, (_, level) in handlers.items()},
     )
@@ -68,14 +67,3 @@ def _added(item: pytest.Function) -> set[str]:
     """Fixtures that a hook put on the test, as opposed to those that another one needs."""
     definitions = (d for name in item.fixturenames for d in pytest_private.definitions(item, name))
     return set(item.fixturenames).difference(*(d.argnames for d in definitions))
-
-
-def serve(item: pytest.Function, fixtures: FixtureValues, wanted: WantFixture) -> FixtureValue:
-    """Runs a fixture that a rank asked for with `request.getfixturevalue()`."""
-    key = wanted.name, wanted.depth
-    try:
-        return FixtureValue(fixtures.pickled(item, key, pytest_private.fixture_value(item, *key)))
-    except (pytest.skip.Exception, unittest.SkipTest) as skip:
-        return FixtureValue(None, str(skip), skip=True)
-    except (Exception, pytest.fail.Exception) as error:
-        return FixtureValue(None, f"fixture {key[0]!r} raised in the pytest process: {error!r}")

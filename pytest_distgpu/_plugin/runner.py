@@ -38,9 +38,7 @@ class Runner:
         self._config, self._settings = coordinator.config, coordinator.settings
         self._indexes: dict[pytest.Item, int] = {}  # in the session, when the template was forked
         self._boot: rank_session.Boot | None = None
-        self._values = FixtureValues()
-        self._config.pluginmanager.register(self._values, "distgpu-fixture-values")
-        self._follower: pytest.Item | None = None  # of the last test that did not run here
+        self._values = FixtureValues(self._config)
 
     @functools.cached_property
     def launcher(self) -> Launcher:
@@ -71,9 +69,6 @@ class Runner:
                 launch = self._decide(item, nextitem, stack)
             except Exception as error:  # it fails this test, and not the run
                 launch = _raising(error)
-            if item is not self._follower:
-                self._values.forget()  # a test that ran here may have changed them
-            self._follower = nextitem if launch else None
             if launch is None:
                 yield None
             else:
@@ -111,9 +106,7 @@ class Runner:
             failure_expected=pytest_private.xfail_covering(item, RankFailure("")) is not None,
             next_world_size=next_world_size,
         )
-        # One answer for all ranks: pickling anew closes the file that another may be reading.
-        serve = functools.cache(functools.partial(jobs.serve, item, self._values))
-        item_host = host.ItemHost(self._config, serve)
+        item_host = host.ItemHost(self._config, self._values.serve)
         try:
             result: Result = self._coordinator.hook.distgpu_launch(plan=plan, host=item_host)
         finally:

@@ -32,7 +32,7 @@ class StandIn:
         self._verdicts: dict[str, Verdict] = {}
         self._durations: dict[str, float] = {}
         self._failed_subtests = 0
-        self._untold: Sequence[Event] = ()
+        self._stray_events: Sequence[Event] = ()
         self._raised: BaseException | None = None
         self._end_of_run: BaseException | None = None
         self._restore_xfail: Callable[[], None] = lambda: None
@@ -68,10 +68,10 @@ class StandIn:
         verdict, teardown = judge(result.run)
         self._verdicts = {verdict.phase: verdict, "teardown": teardown}
         self._durations = _durations(result, clock() - began)
-        self._untold = result.extras
+        self._stray_events = result.extras
         relays.warnings(self._item, result)
         relays.fixtures(self._item, result, teardown=False)
-        self._tell("setup")
+        self._report_phase("setup")
 
     def _hide_function(self) -> None:
         # hypothesis's hooks would set up the test's fixtures here, for their health checks.
@@ -81,7 +81,10 @@ class StandIn:
             item.addfinalizer(lambda: setattr(item, "obj", function))
 
     def _end_run_if_asked(self) -> None:
-        """Not in setup: fixtures such as `tmp_path` need its report in order to be torn down."""
+        """Raises the Ctrl-C or the `pytest.exit()` that came during the launch.
+
+        It is put off until after setup, since `tmp_path` needs that phase's report to be torn down.
+        """
         __tracebackhide__ = True
         if end := self._end_of_run:
             self._result = self._end_of_run = None
@@ -94,7 +97,7 @@ class StandIn:
             self._raised = RankFailure(self._refusal or "")
             raise self._raised
         self._failed_subtests = relays.subtests(self._item, self._result)
-        self._tell("call")
+        self._report_phase("call")
         self._warn_of_stray_errors()
 
     def _teardown(self) -> None:
@@ -103,19 +106,20 @@ class StandIn:
         if self._result is not None:
             self._restore_xfail()  # the call's report has dropped the mark's `raises`
             relays.fixtures(self._item, self._result, teardown=True)
-            self._tell("teardown")
+            self._report_phase("teardown")
             self._warn_of_stray_errors()  # if the test did not pass, they are still to be told
 
     def _warn_of_stray_errors(self) -> None:
         __tracebackhide__ = True
-        events, self._untold = self._untold, []
+        events, self._stray_events = self._stray_events, []
         try:
             stray_errors.warn(events)
         except Warning as error:  # under -W error
             self._raised, self._refusal = error, f"{type(error).__name__}: {error}"
             raise
 
-    def _tell(self, when: When) -> None:
+    def _report_phase(self, when: When) -> None:
+        """Passes on the ranks' output for a phase, and raises if the phase failed or skipped."""
         __tracebackhide__ = True
         assert self._result is not None
         verdict = self._verdicts.get(when)
@@ -127,7 +131,7 @@ class StandIn:
         elif verdict and verdict.outcome == "failed":
             self._raised = reports.exception(verdict)
         elif when == "call" and self._failed_subtests:
-            plural = "s" * (self._failed_subtests > 1)
+            plural = "s" if self._failed_subtests > 1 else ""
             self._refusal = f"contains {self._failed_subtests} failed subtest{plural}"
             self._raised = RankFailure(self._refusal)
         else:
@@ -138,7 +142,10 @@ class StandIn:
         return call.excinfo is not None and call.excinfo.value is self._raised
 
     def make_report(self, call: pytest.CallInfo[None]) -> pytest.TestReport | None:
-        """None leaves it to pytest: something went wrong in this process."""
+        """Builds a phase's report from the ranks' verdict.
+
+        Returns None, so that pytest builds it, if the error is this process's own.
+        """
         if call.excinfo is not None and not self.raised(call):
             return None
         item, verdict = self._item, self._verdicts.get(call.when)
@@ -164,7 +171,10 @@ class StandIn:
 
 
 def _durations(result: Result, total: float) -> dict[str, float]:
-    """Setup includes what came before the ranks: fixtures here, loading, waiting for a lease."""
+    """Splits the launch's `total` seconds between the three phases.
+
+    Setup includes what came before the ranks: fixtures here, loading, and waiting for a lease.
+    """
 
     def longest(when: When) -> float:
         phases = (record.phases.get(when) for record in result.run.ranks)

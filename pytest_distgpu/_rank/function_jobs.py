@@ -10,7 +10,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from .._core import pickling
-from .._core.large_values import Destination
 from .._core.messages import PhaseDone
 from . import errors, group, stray_errors
 from .context import Rank
@@ -37,7 +36,7 @@ class FunctionJob:
 
     call: bytes  # the function and its arguments
     init: bool
-    results: tuple[Destination, ...]  # for the large parts of each rank's
+    results: tuple[str, ...]  # a value file for the large parts of each rank's result
 
     def run(self, rank: Rank) -> int:
         def call() -> bytes:

@@ -7,15 +7,15 @@ import types
 
 import pytest
 
-from pytest_distgpu._core import large_values
+from pytest_distgpu._core import large_values, pickling
 
 
 def carried(data):
     """Sends `data` through a value file. Gives what arrives, and the file's real name."""
-    with contextlib.closing(large_values.ValueFile(mapped=False)) as file:
-        sent = large_values.Writer(file.destination).finish(memoryview(pickle.dumps(data)))
+    with contextlib.closing(large_values.ValueFile()) as file:
+        sent = pickling.dumps(data, "it", "", large=file.path)
         assert len(sent) < large_values.LARGE
-        return pickle.loads(sent), os.path.realpath(file.destination.path)
+        return pickle.loads(sent), os.path.realpath(file.path)
 
 
 def test_a_python_without_memfd_create_still_keeps_it_in_memory(monkeypatch):
@@ -28,7 +28,9 @@ def test_a_python_without_memfd_create_still_keeps_it_in_memory(monkeypatch):
 
 @pytest.mark.parametrize("libc", [{}, {"memfd_create": lambda *_: -1}], ids=["absent", "refused"])
 def test_a_system_without_memfd_create_uses_a_temporary_file(monkeypatch, libc):
-    monkeypatch.setattr(large_values.procfs, "libc", types.SimpleNamespace(**libc))
+    monkeypatch.setattr(
+        large_values.procfs, "libc", types.SimpleNamespace(**libc, madvise=lambda *_: -1)
+    )
     data = bytes(range(256)) * 2048
     arrived, name = carried(data)
     assert arrived == data

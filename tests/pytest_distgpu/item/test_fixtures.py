@@ -12,6 +12,7 @@ ROUTES = [("auto", "prepend"), ("fresh", "importlib"), ("fresh", "append")]
 STATUSES = {
     "test_effects[0]": "passed",
     "test_effects[1]": "passed",
+    "test_carried": "passed",
     "test_wide[1]": "passed",
     "test_wide[2]": "passed",
     "test_asked_late": "passed",
@@ -36,7 +37,7 @@ TIMES_RUN = {
     "overridden pytest": 1,
     "server pytest": 1,
     "own rank": 4,
-    "effect rank": 4,
+    "effect rank": 6,
 }
 
 

@@ -86,16 +86,6 @@ def test_the_summary_names_what_made_jobs_slow(functions, words):
     assert functions.output.count(words) == 1, functions.output
 
 
-@pytest.fixture(scope="module")
-def large(make_suite):
-    return make_suite(SUITES / "large").run()
-
-
-@pytest.mark.parametrize("name", declared(SUITES / "large"))
-def test_large_values(large, name):
-    assert_passed(large, name)
-
-
 def test_ranks_that_connect_early(make_suite):
     make_suite(SUITES / "connected").run().assert_all_passed(5)
 

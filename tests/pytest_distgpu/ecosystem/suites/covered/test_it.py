@@ -5,10 +5,11 @@ import time
 import lib
 import pytest
 
-from pytest_distgpu import run
+from pytest_distgpu import once, run
 
 
 @pytest.fixture(scope="module")
+@once
 def elsewhere():
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir("..")

@@ -112,6 +112,7 @@ def missing():
     if NODE:
         print("looked everywhere")
         raise FileNotFoundError("no data here")
+    return "data"
 
 
 def test_setup_error(with_comms, missing):
@@ -125,7 +126,7 @@ def test_skipped_there(with_comms):
 
 @pytest.fixture(scope="session")
 def lock():
-    return threading.Lock() if NODE else None
+    return threading.Lock() if NODE else "no lock"
 
 
 def test_unpicklable(with_comms, lock):

@@ -4,8 +4,11 @@ import os
 
 import pytest
 
+from pytest_distgpu import once
+
 
 @pytest.fixture(scope="module")
+@once
 def untidy():
     yield
     assert os.environ["NODE"] == "0", "left a module's mess"

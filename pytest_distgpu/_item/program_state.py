@@ -1,0 +1,100 @@
+"""Finds out what a piece of code changes in modules and in the objects that those hold."""
+
+from __future__ import annotations
+
+import argparse
+import enum
+import operator
+import types
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any
+
+# A root, and then the attribute names or dictionary keys that lead from it to a value.
+Place = tuple[Hashable, ...]
+PLAIN_HOLDERS = (dict, list, set, types.SimpleNamespace, argparse.Namespace)
+_DEPTH = 5
+# Python's own records in modules and classes.
+_INTERNAL = {"__annotations__", "__builtins__", "__slotnames__", "__warningregistry__"}
+
+
+class Special(enum.Enum):
+    MISSING = "no value"
+    ITEMS = "the key under which a list or a set has all of its items"
+
+
+class Snapshot:
+    """Shallow copies of some roots, and of each object below them that `enter` accepts."""
+
+    def __init__(self, roots: Mapping[Any, object], enter: Callable[[Any], bool] | None) -> None:
+        self._copies: dict[int, tuple[Place, object, dict[Any, object]]] = {}
+        pending: deque[tuple[Place, object]] = deque(((n,), root) for n, root in roots.items())
+        while pending:
+            place, holder = pending.popleft()
+            if id(holder) not in self._copies:
+                copy = dict(_entries(holder))
+                self._copies[id(holder)] = place, holder, copy
+                if enter and len(place) < _DEPTH:
+                    parts = ((k, v) for k, v in copy.items() if enter(v) and k not in _INTERNAL)
+                    pending += [((*place, key), value) for key, value in parts]
+
+    def changes(self) -> Iterator[tuple[Place, object]]:
+        """Each place that has another value now, with the object that holds it."""
+        for place, holder, old in self._copies.values():
+            new = dict(_entries(holder))
+            if Special.ITEMS in old:
+                if not _same(old[Special.ITEMS], new[Special.ITEMS]):
+                    yield (*place, Special.ITEMS), holder
+            elif not (_same(old, new) and _same(old.values(), new.values())):
+                for key in old | new:
+                    before, after = old.get(key, Special.MISSING), new.get(key, Special.MISSING)
+                    imported = before is Special.MISSING and issubclass(
+                        type(after), types.ModuleType
+                    )
+                    if before is not after and not imported and key not in _INTERNAL:
+                        yield (*place, key), holder
+
+
+def read(root: object, place: Place) -> object:
+    value = root
+    for key in place[1:]:
+        value = _entries(value).get(key, Special.MISSING)
+    return value
+
+
+def write(root: object, place: Place, value: Any) -> None:
+    holder: Any = read(root, place[:-1])
+    key: Any = place[-1]
+    if key is Special.ITEMS:
+        holder.clear()
+        (holder.extend if isinstance(holder, list) else holder.update)(value)
+    elif value is not Special.MISSING and isinstance(holder, type):
+        setattr(holder, key, value)
+    elif value is not Special.MISSING:
+        _entries(holder)[key] = value
+    elif key in _entries(holder) and isinstance(holder, type):
+        delattr(holder, key)
+    elif key in _entries(holder):
+        del _entries(holder)[key]
+
+
+def describe(place: Place) -> str:
+    return ".".join(str(key) for key in place if key is not Special.ITEMS)
+
+
+def _entries(holder: Any) -> Any:
+    kind = type(holder)  # not isinstance(), which would wake a lazy proxy
+    if issubclass(kind, dict):
+        return holder
+    if issubclass(kind, list | set):
+        return {Special.ITEMS: tuple(holder)}
+    if issubclass(kind, type):
+        return vars(holder)
+    try:
+        return object.__getattribute__(holder, "__dict__")
+    except AttributeError:
+        return {}
+
+
+def _same(first: Any, second: Any) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))

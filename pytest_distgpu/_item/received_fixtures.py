@@ -1,0 +1,110 @@
+"""A rank's copies of the values and the effects of fixtures that ran in the pytest process."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import pickle
+from dataclasses import dataclass
+
+import pytest
+
+from .._core import pickling
+from .._core.environment import file_of, is_library
+from .._core.errors import BadInput
+from .._core.messages import FixtureValue, WantFixture
+from .._rank.context import Rank
+from . import program_state
+from .fixture_rules import Key
+from .program_state import PLAIN_HOLDERS, Place, Snapshot
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """What one or more fixtures gave and did."""
+
+    number: int  # a test's deliveries must be unpacked in order
+    parcel: pickling.Parcel  # a value for each key, and then one for each place
+    keys: list[Key]
+    places: list[tuple[str, Place]]  # that the fixtures changed, each with its module's file
+    with_teardown: set[Key]  # the unmarked ones whose teardown may look at their value
+
+
+def ways_out(name: str) -> str:
+    return (
+        f"Put @pytest_distgpu.per_rank under the @pytest.fixture of {name!r} to run it in each "
+        "rank, or @pytest_distgpu.once if the ranks need no more than a copy of its value. The "
+        "ini options distgpu_per_rank and distgpu_once do the same."
+    )
+
+
+class ReceivedFixtures:
+    """Unpacks one test's deliveries. Closing it takes their effects back, for the next test."""
+
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+        self._receiver = pickling.Receiver()
+        self._taken = 0
+        self._values: dict[Key, object] = {}
+        self._with_teardown: set[Key] = set()
+        self._undo = contextlib.ExitStack()
+
+    def take(self, delivery: Delivery) -> None:
+        __tracebackhide__ = True
+        try:
+            values = self._receiver.unpack(delivery.parcel)
+            changed = values[len(delivery.keys) :]
+            for (file, place), value in zip(delivery.places, changed, strict=True):
+                module = pickling.module_at(file, str(place[0]))
+                old = program_state.read(module, place)
+                program_state.write(module, place, value)
+                self._undo.callback(program_state.write, module, place, old)
+        except Exception as error:
+            names = " or ".join(repr(name) for name, _ in delivery.keys) or "a fixture"
+            raise BadInput(
+                f"what {names} made in the pytest process cannot be unpickled in a rank "
+                f"({error!r}): put @pytest_distgpu.per_rank under its @pytest.fixture"
+            ) from None
+        self._values.update(zip(delivery.keys, values, strict=False))
+        self._with_teardown |= delivery.with_teardown
+        self._taken += 1
+
+    def value(self, item: pytest.Item, key: Key) -> object:
+        __tracebackhide__ = True
+        if key not in self._values:  # asked for with request.getfixturevalue()
+            answer = self._rank.ask(WantFixture(*key), FixtureValue)
+            if answer.value is None:
+                (pytest.skip if answer.skip else pytest.fail)(answer.error)
+            for delivery in pickle.loads(answer.value):
+                if delivery.number == self._taken:
+                    self.take(delivery)
+        value = self._values[key]
+        if key in self._with_teardown and _may_record(value):
+            snapshot = Snapshot({key[0]: value}, _may_record)
+            item.addfinalizer(functools.partial(_refuse_records, key[0], snapshot))
+        return value
+
+    def close(self) -> None:
+        self._undo.close()
+
+
+def _may_record(value: object) -> bool:
+    """Whether a test could note something in `value`. What it does to a model is no such note."""
+    import torch
+
+    kind = type(value)
+    if issubclass(kind, PLAIN_HOLDERS):
+        return True
+    file = file_of(kind.__module__)
+    return bool(file) and not is_library(file) and not issubclass(kind, torch.nn.Module)
+
+
+def _refuse_records(name: str, snapshot: Snapshot) -> None:
+    """Fails a test that has noted something for a fixture's teardown, which will not see it."""
+    __tracebackhide__ = True
+    for place, holder in snapshot.changes():
+        if isinstance(holder, PLAIN_HOLDERS):
+            raise BadInput(
+                f"the test changed {program_state.describe(place)} in a copy: fixture {name!r} is "
+                f"torn down in the pytest process, and will not see that. {ways_out(name)}"
+            )

@@ -1,0 +1,185 @@
+"""The effect of a wide-scoped fixture holds in the ranks, or the test fails."""
+
+import json
+import os
+import socket
+import threading
+import types
+from unittest import mock
+
+import freezegun
+import pytest
+import torch
+
+from pytest_distgpu import once, per_rank
+
+pytestmark = pytest.mark.world_size(1)
+wide = pytest.fixture(scope="class")  # outside a class, it ends with the test
+storage = types.SimpleNamespace(delete=os.remove, dry_run=False, old=1, hooks=[], kinds={})
+
+
+class Settings:
+    level = 0
+
+
+@wide
+def gives_none():
+    yield
+
+
+@wide
+def needs_none(gives_none):
+    return "data"
+
+
+@wide
+def gives_mock():
+    return {"client": mock.MagicMock()}
+
+
+@wide
+def patches():
+    with mock.patch("json.detect_encoding", len):
+        yield "data"
+
+
+@wide
+def patches_dict():
+    with mock.patch.dict(json.decoder.BACKSLASH, x="y"):
+        yield "data"
+
+
+@wide
+def monkeypatches():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("json.__version__", "0")
+        yield "data"
+
+
+@wide
+def assigns_to_library():
+    plain, json.detect_encoding = json.detect_encoding, lambda data: "ascii"
+    yield "data"
+    json.detect_encoding = plain
+
+
+@wide
+def assigns_mock():
+    storage.delete = mock.Mock()
+    yield "data"
+    storage.delete = os.remove
+
+
+@wide
+def assigns_lock():
+    storage.lock = threading.Lock()
+    yield "data"
+    del storage.lock
+
+
+@wide
+def freezes():
+    with freezegun.freeze_time("2020-01-01"):
+        yield "data"
+
+
+@wide
+def sets_dtype():
+    torch.set_default_dtype(torch.float64)
+    yield torch.float64
+    torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture
+def named(request):
+    return request.getfixturevalue(request.param)
+
+
+with open(os.path.join(os.path.dirname(__file__), "refused.json")) as file:
+    REFUSED = json.load(file)
+
+
+@pytest.mark.parametrize("named", REFUSED, indirect=True)
+def test_refused(named):
+    pass
+
+
+@wide
+def calls():
+    calls = []
+    yield calls
+    assert not calls
+
+
+def test_records_for_the_teardown(calls):
+    calls.append("delete")
+
+
+def test_ok_records_nothing(calls):
+    assert calls == []
+
+
+@wide
+def assigns():
+    deleted = []
+    storage.delete, storage.dry_run, Settings.level = lambda file: deleted.append(file), True, 2
+    storage.hooks.append("hook")
+    storage.kinds[1] = "kind"
+    del storage.old
+    return deleted
+
+
+def test_ok_carried(assigns):
+    storage.delete("file")
+    assert (assigns, storage.dry_run, Settings.level) == (["file"], True, 2)
+    assert (storage.hooks, storage.kinds, hasattr(storage, "old")) == (["hook"], {1: "kind"}, False)
+
+
+def test_ok_nothing_is_carried_to_other_tests():
+    assert (storage.delete, storage.hooks, storage.old, Settings.level) == (os.remove, [], 1, 0)
+
+
+@wide
+@per_rank
+def in_each_rank():
+    with mock.patch.object(storage, "delete") as spy:
+        yield spy
+
+
+@wide
+@once
+def only_here():
+    with mock.patch.object(storage, "dry_run", "patched"):
+        yield
+
+
+def test_ok_marked(in_each_rank, only_here):
+    storage.delete("file")
+    in_each_rank.assert_called_once()
+    assert storage.dry_run is False
+
+
+@wide
+def address():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        yield server.getsockname()
+
+
+@wide
+def path(tmp_path_factory):
+    with mock.patch("json.detect_encoding"):  # over before the test
+        torch.manual_seed(0)
+    with pytest.MonkeyPatch.context() as patch, mock.patch.dict(os.environ, FIRST="1"):
+        patch.setenv("SECOND", "2")
+        yield tmp_path_factory.mktemp("data")
+
+
+@pytest.fixture(scope="class", params=[None])
+def precision(request):
+    return request.param
+
+
+def test_ok_unmarked(address, path, precision):
+    socket.create_connection(address).close()
+    assert (path.is_dir(), precision) == (True, None)
+    assert os.environ["FIRST"] + os.environ["SECOND"] == "12"

@@ -1,0 +1,69 @@
+"""Fixtures that run in the pytest process arrive whole, with their effects, or fail the test."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+SUITE = Path(__file__).parent / "suites" / "values"
+
+REFUSED = {
+    "gives_none": "'gives_none' gives None",
+    "needs_none": "'gives_none' gives None",
+    "gives_mock": "(at ['client']): a copy of a mock",
+    "patches": "'patches' patches 'detect_encoding'",
+    "patches_dict": "'patches_dict' patches a dict",
+    "monkeypatches": "'monkeypatches' patches '__version__'",
+    "assigns_to_library": "patches json.detect_encoding",
+    "assigns_mock": "sets test_effects.storage.delete, which cannot be pickled",
+    "assigns_lock": "sets test_effects.storage.lock, which cannot be pickled",
+    "freezes": "'freezes' patches",
+    "sets_dtype": "'sets_dtype' changes torch's default dtype",
+}
+
+
+@pytest.fixture(scope="module")
+def suite(make_suite):
+    return make_suite(SUITE).write({"refused.json": json.dumps(list(REFUSED))})
+
+
+@pytest.fixture(scope="module")
+def run(suite):
+    return suite.run()
+
+
+def assert_names_the_ways_out(test):
+    assert "pytest_distgpu.per_rank" in test.text
+    assert "pytest_distgpu.once" in test.text
+
+
+def test_values_and_effects_arrive(run):
+    failing = ("test_refused", "test_records_for_the_teardown", "test_distributed")
+    sound = {name: status for name, status in run.statuses.items() if not name.startswith(failing)}
+    assert list(sound.values()) == ["passed"] * 13, run.output
+
+
+def test_effects_are_taken_back_in_reused_ranks(suite):
+    suite.run("--distgpu-reuse", "-k", "carried").assert_all_passed(2)
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_an_effect_that_cannot_be_carried_fails_the_test(run, name):
+    test = run[f"test_refused[{name}]"]
+    assert test.status == "error in setup"
+    assert REFUSED[name] in test.text
+    assert_names_the_ways_out(test)
+
+
+def test_the_body_does_not_run_without_its_patch(run):
+    assert run["test_distributed"].status == "failed"
+    assert "fixture 'remove' patches 'remove'" in run["test_distributed"].text
+    assert_names_the_ways_out(run["test_distributed"])
+    assert (run.path / "test_mixed.py").exists()
+
+
+def test_a_teardown_cannot_miss_what_the_test_recorded(run):
+    test = run["test_records_for_the_teardown"]
+    assert test.status == "error in teardown"
+    assert "the test changed calls in a copy" in test.text
+    assert_names_the_ways_out(test)
