@@ -15,6 +15,8 @@ from collections.abc import Sequence
 from .clock import LONGEST_STEP, Stopwatch
 
 _HEADER = struct.Struct("!Q")
+_FD = struct.Struct("i")
+_FD_SPACE = 128  # bytes, for more descriptors than any message comes with
 
 
 class Channel:
@@ -56,8 +58,9 @@ class Channel:
 
     def drain(self) -> list[object]:
         """The whole messages that have arrived. Never blocks, even on half of one."""
-        while not self.ended and readable([self.fileno()], 0):
-            self._read()
+        with contextlib.suppress(BlockingIOError):
+            while not self.ended:
+                self._read(socket.MSG_DONTWAIT)
         messages = list(self._messages)
         self._messages.clear()
         return messages
@@ -90,11 +93,13 @@ class Channel:
         while self._fds:
             os.close(self._fds.pop())
 
-    def _read(self) -> None:
+    def _read(self, flags: int = 0) -> None:
         try:
-            data, fds, _, _ = socket.recv_fds(self._socket, 1 << 16, 16)
+            # socket.recv_fds() drops its flags, and imports a module in each call.
+            data, extras, _, _ = self._socket.recvmsg(1 << 16, _FD_SPACE, flags)
         except ConnectionResetError:
-            data, fds = b"", []
+            data, extras = b"", []
+        fds = [fd for _, _, packed in extras for (fd,) in _FD.iter_unpack(packed)]
         for fd in fds:
             os.set_inheritable(fd, False)
         self._fds.extend(fds)

@@ -56,14 +56,22 @@ def current() -> ProcessEnv:
         cwd = os.getcwd()
     except FileNotFoundError:  # an earlier test removed it
         cwd = os.sep
-    return ProcessEnv(dict(os.environ), cwd, tuple(map(str, sys.path)))
+    return ProcessEnv(_variables(), cwd, tuple(map(str, sys.path)))
+
+
+def _variables() -> dict[str, str]:
+    """`dict(os.environ)`, without its four calls of Python code for each variable."""
+    raw: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+    codec = sys.getfilesystemencoding(), "surrogateescape"
+    return {name.decode(*codec): value.decode(*codec) for name, value in raw.items()}
 
 
 def apply(process_env: ProcessEnv) -> None:
-    old = dict(os.environ)
+    old = _variables()
     for name in old.keys() - process_env.env.keys():
         del os.environ[name]
-    os.environ.update({k: v for k, v in process_env.env.items() if old.get(k) != v})
+    for name, value in process_env.env.items() - old.items():
+        os.environ[name] = value
     if old.get("TMPDIR") != process_env.env.get("TMPDIR"):
         tempfile.tempdir = None  # it has remembered the old one
     os.chdir(process_env.cwd)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import os
 import re
 import stat
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,7 +51,7 @@ def children() -> set[int]:
     """Those of the main thread at least, which is where orphans go."""
     me = os.getpid()
     try:
-        with open(f"/proc/self/task/{me}/children") as file:
+        with open(f"/proc/self/task/{me}/children", "rb", buffering=0) as file:
             return set(map(int, file.read().split()))
     except OSError:
         return {task.id for task in _tasks("/proc") if task.parent == me}
@@ -93,18 +94,27 @@ def adopt_orphans() -> None:
         libc.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
 
 
-def use_huge_pages() -> None:
-    """Backs the heap with 2 MiB pages, so that a fork copies, and an exit frees, few entries.
-
-    Linux 6.1 and later can; elsewhere the call fails and nothing changes.
-    """
+def heap_pages() -> list[int]:
+    """The addresses of the 2 MiB pages that this process's heap could consist of."""
+    pages: list[int] = []
     with contextlib.suppress(OSError), open("/proc/self/smaps") as file:
-        budget = _MOST_COLLAPSED
         for start, end, resident in _PRIVATE_MEMORY.findall(file.read()):
             first, last = -(-int(start, 16) // _HUGE_PAGE), int(end, 16) // _HUGE_PAGE
             # A region that is mostly untouched, such as a stack, would grow to its full size.
             if int(resident) * 1024 * 2 >= (last - first) * _HUGE_PAGE:
-                for page in range(first, min(last, first + budget)):
-                    address = ctypes.c_void_p(page * _HUGE_PAGE)
-                    libc.madvise(address, ctypes.c_size_t(_HUGE_PAGE), _MADV_COLLAPSE)
-                    budget -= 1
+                pages += range(first * _HUGE_PAGE, last * _HUGE_PAGE, _HUGE_PAGE)
+    return pages[:_MOST_COLLAPSED]
+
+
+def make_huge(pages: Iterable[int]) -> list[int]:
+    """Backs each with one huge page, so that a fork copies, and an exit frees, few entries.
+
+    Returns those that are worth another try. Linux gives EAGAIN while a fork of this process holds
+    a page's lock (madvise(2), MADV_COLLAPSE). Before Linux 6.1 the call fails and changes nothing.
+    """
+    busy = []
+    for page in pages:
+        failed = libc.madvise(ctypes.c_void_p(page), ctypes.c_size_t(_HUGE_PAGE), _MADV_COLLAPSE)
+        if failed and ctypes.get_errno() == errno.EAGAIN:
+            busy.append(page)
+    return busy

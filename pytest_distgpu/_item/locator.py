@@ -117,8 +117,7 @@ def _indices(item: pytest.Item) -> dict[str, int]:
 
 def own_modules(item: pytest.Function) -> list[types.ModuleType]:
     """The test's file and the conftest files, which their names alone may not identify."""
-    plugins = item.config.pluginmanager.list_name_plugin()
-    conftests = [plugin for name, plugin in plugins if name.endswith("conftest.py")]
+    conftests = pytest_private.conftests(item.config)
     return [module for module in (item.module, *conftests) if isinstance(module, types.ModuleType)]
 
 

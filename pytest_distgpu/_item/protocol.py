@@ -21,12 +21,12 @@ from . import hypothesis_sync, pytest_private, rank_session
 
 When = Literal["setup", "call", "teardown"]
 _STRICT_XPASS = "[XPASS(strict)] "
-_HOOKS = (
-    "pytest_exception_interact",
-    "pytest_runtest_logreport",
-    "pytest_runtest_protocol",
-    "pytest_warning_recorded",
-)
+_HOOKS = {
+    "pytest_exception_interact": "",
+    "pytest_runtest_logreport": "",
+    "pytest_runtest_protocol": "tryfirst",
+    "pytest_warning_recorded": "",
+}
 _SCOPES = ("session", "package", "module", "class", "function")
 
 
@@ -45,10 +45,9 @@ class RankProtocol:
     def run(self) -> None:
         rank_session.silence(self._config)
         with contextlib.ExitStack() as stack:
-            hooks = [
-                *_HOOKS,
-                *["pytest_fixture_setup"] * self._config.getoption("setupshow", False),
-            ]
+            hooks = dict(_HOOKS)
+            if self._config.getoption("setupshow", False):
+                hooks["pytest_fixture_setup"] = "wrapper"
             stack.enter_context(pytest_private.hooked(self._config, self, hooks))
             stack.enter_context(pytest_private.captured_logs_to(self._config, self._send_log))
             for destination, level in self._logs.items():
@@ -60,7 +59,6 @@ class RankProtocol:
                 stack.callback(setattr, self._config.option, "randomly_seed", seed)
             self._item.ihook.pytest_runtest_protocol(item=self._item, nextitem=None)
 
-    @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self) -> bool:
         if self._phase("setup"):
             if self._config.getoption("setuponly", False):
@@ -88,7 +86,6 @@ class RankProtocol:
         place = warning_message.filename, warning_message.lineno
         self._rank.send(Warned(kind.__module__, kind.__name__, text, *place))
 
-    @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, object, object]:
         try:
             return (yield)

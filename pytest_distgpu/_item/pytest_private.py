@@ -9,8 +9,9 @@ import contextlib
 import dataclasses
 import os
 import sys
+import types
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +55,10 @@ def start_session(config: pytest.Config, initial_paths: Iterable[str]) -> pytest
 
 def initial_paths(session: pytest.Session) -> tuple[str, ...]:
     return tuple(map(str, session._initialpaths))
+
+
+def conftests(config: pytest.Config) -> Iterable[types.ModuleType]:
+    return config.pluginmanager._conftest_plugins
 
 
 def top_collectors(session: pytest.Session, path: Path) -> Sequence[Node]:
@@ -105,11 +110,15 @@ def drop_hooks(config: pytest.Config, names: Iterable[str]) -> None:
 
 
 @contextlib.contextmanager
-def hooked(config: pytest.Config, plugin: object, hooks: Iterable[str]) -> Iterator[None]:
-    """Adds a plugin's hooks. Registering it would replay old warnings and search for fixtures."""
+def hooked(config: pytest.Config, plugin: object, hooks: Mapping[str, str]) -> Iterator[None]:
+    """Adds a plugin's hooks. Registering it would replay old warnings and search for fixtures.
+
+    `hooks` has each name with its one option of `pytest.hookimpl`, such as "wrapper", or with "".
+    """
     added = []
-    for name in hooks:
-        options = _all(config.pluginmanager.parse_hookimpl_opts(plugin, name))
+    for name, option in hooks.items():
+        flags = ("wrapper", "hookwrapper", "optionalhook", "tryfirst", "trylast")
+        options: Any = {"specname": None, **{flag: flag == option for flag in flags}}
         impl = pluggy.HookImpl(plugin, "distgpu-rank", getattr(plugin, name), options)
         added.append((getattr(config.hook, name), impl))
     for caller, impl in added:
@@ -119,11 +128,6 @@ def hooked(config: pytest.Config, plugin: object, hooks: Iterable[str]) -> Itera
     finally:
         for caller, _ in added:
             caller._remove_plugin(plugin)
-
-
-def _all(options: Any) -> Any:
-    flags = ("wrapper", "hookwrapper", "optionalhook", "tryfirst", "trylast")
-    return {**dict.fromkeys(flags, False), "specname": None, **options}
 
 
 # Fixtures.
@@ -234,7 +238,7 @@ def is_skipped(item: pytest.Item) -> bool:
 @contextlib.contextmanager
 def skip_marks_ignored() -> Iterator[None]:
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("_pytest.skipping.evaluate_skip_marks", lambda item: None)
+        patch.setattr(sys.modules["_pytest.skipping"], "evaluate_skip_marks", lambda item: None)
         yield
 
 

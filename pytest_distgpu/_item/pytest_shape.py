@@ -56,6 +56,7 @@ _OF_AN_ITEM = (
     "config.hook.pytest_plugin_registered._call_history",
     "config.hook.pytest_plugin_registered._hookimpls",
     "config.hook.pytest_plugin_registered._remove_plugin",
+    "config.pluginmanager._conftest_plugins",
     "session._fixturemanager._getautousenames",
     "session._fixturemanager.getfixturedefs",
     "session._initialpaths",

@@ -69,6 +69,7 @@ class ImportTorch:
             raise BadInput("this torch was built without torch.distributed: install another")
         with contextlib.suppress(ImportError):
             import numpy.random  # noqa: F401  (we seed it)
+        environment.is_library("")  # it looks for torch's folder once, and so no rank has to
         if self.add_devices:
             self.add_devices()
         kernels.attach()

@@ -24,7 +24,8 @@ from . import hazards, keeper, preparing
 
 _ITSELF = -1  # the token with which a template tells its own process id
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
-_HUGE_PAGES_AFTER = 10  # forks: making them takes about 0.1 s, which a short run would not win back
+# The forks before which to try. It takes about 0.1 s, which a short run would not win back.
+_HUGE_PAGES_AT = range(10, 30, 2)
 
 
 def command(function: Callable[..., object], *arguments: object) -> list[str]:
@@ -79,6 +80,7 @@ class _Server:
         self._ranks: dict[int, int] = {}  # tokens by process id
         self._own: set[int] = set()  # other templates, and children that imports started
         self._forks = 0  # since the last step
+        self._small_pages: list[int] = []
         self._wakeup = os.pipe()
         self._handlers: dict[int, Any] = {}
 
@@ -133,8 +135,10 @@ class _Server:
 
     def _fork(self, message: Fork, fds: list[int]) -> None:
         self._forks += 1
-        if self._forks == _HUGE_PAGES_AFTER:
-            procfs.use_huge_pages()
+        if self._forks == _HUGE_PAGES_AT[0]:
+            self._small_pages = procfs.heap_pages()
+        if self._forks in _HUGE_PAGES_AT:
+            self._small_pages = procfs.make_huge(self._small_pages)
         try:
             pid = hazards.fork()
         except OSError:  # one test's trouble: it looks like a rank that died at once
