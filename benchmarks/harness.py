@@ -36,6 +36,7 @@ def with_transformers():
     assert issubclass(transformers.GPT2LMHeadModel, torch.nn.Module)
     all_reduce()
 """
+PRELOAD = "distgpu_preload=transformers.models.gpt2.modeling_gpt2"
 OURS = """
 import pytest
 
@@ -55,6 +56,20 @@ def work(comms):
 @pytest.mark.parametrize("index", range({count}))
 def test(index):
     run(work, world_size={size}, device="cpu")
+"""
+COUNTING = """
+import os, pytest
+
+PYTEST = os.getpid()
+
+@pytest.mark.world_size({size}, device="cpu")
+@pytest.mark.parametrize("index", range({count}))
+def test(with_comms, index):
+    {body}()
+    if with_comms.rank == 0 and index in (20, {count} - 4):
+        for pid in (PYTEST, os.getppid()):
+            with open(f"/proc/{{pid}}/stat") as file:
+                print("counts:", index, file.read().rpartition(") ")[2])
 """
 VALUE_BYTES = 200_000_000
 LARGE_FIXTURE = """
@@ -132,6 +147,7 @@ def pytest_runtest_logfinish():
 """
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
 ENV = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "GLOO_SOCKET_IFNAME": "lo"}
+ENV.pop("PYTHONDONTWRITEBYTECODE", None)  # else each of the peer's ranks might compile torch
 PEER = "MultiProcessTestCase"
 
 
@@ -157,7 +173,7 @@ def measure(template, count, *options, body="all_reduce", size=2, imports="", us
     fields = {"size": size, "body": body, "uses": uses, "value_bytes": VALUE_BYTES}
     source = BODIES + imports + template.format(count=count + first + 1, **fields)
     command = [sys.executable, "test_it.py"] if template is FLOOR else [*PYTEST, *options]
-    ours = template in (OURS, THROUGH_RUN, LARGE_FIXTURE)
+    ours = template in (OURS, THROUGH_RUN, LARGE_FIXTURE, COUNTING)
     _, ends, printed = execute(source, command + ["-p", "distgpu"] * ours)
     assert len(ends) == count + first + 1
     return (ends[-1] - ends[first]) / count * 1000, printed
@@ -192,6 +208,22 @@ def bare_test(scale):
     return table("One more 2-rank all-reduce test", rows)
 
 
+def page_faults(scale):
+    """Where a bare test's CPU time goes. These counts hardly move with the machine's load."""
+    _, printed = measure(COUNTING, 25 + 25 * scale, "-s")
+    lines = [line.split() for line in re.findall(r"counts: (.*)", printed)]
+    tests = int(lines[2][0]) - int(lines[0][0])
+    tick = 1000 / os.sysconf("SC_CLK_TCK")
+    print("\nOne more bare 2-rank test\n  process     page faults   user ms  system ms")
+    # By proc_pid_stat(5): minflt, utime and stime, and the same for reaped children.
+    own, children = (8, 12, 13), (9, 14, 15)
+    for name, line, fields in (("pytest", 0, own), ("template", 1, own), ("2 ranks", 1, children)):
+        faults, user, system = (
+            (int(lines[line + 2][f]) - int(lines[line][f])) / tests for f in fields
+        )
+        print(f"  {name:<12}{faults:11.0f}{user * tick:10.1f}{system * tick:11.1f}", flush=True)
+
+
 def ddp(scale):
     rows = {
         PEER: one_more(PROCESS_EACH, scale, body="ddp"),
@@ -215,7 +247,7 @@ def libraries(scale):
     models = {"imports": TRANSFORMERS, "body": "with_transformers"}
     rows = {
         PEER: one_more(PROCESS_EACH, 1, **models),
-        "run()": one_more(THROUGH_RUN, count, **models),
+        "run(), with distgpu_preload": one_more(THROUGH_RUN, count, "-o", PRELOAD, **models),
     }
     table("With a function that uses transformers", rows, bare)
 
@@ -281,6 +313,7 @@ def plot(path, trivial, whole, sizes):
 
 PARTS = {
     "bare": bare_test,
+    "faults": page_faults,
     "ddp": ddp,
     "libraries": libraries,
     "large": large_value,
