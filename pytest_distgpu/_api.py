@@ -17,7 +17,7 @@ from ._core import notices, pickling, system
 from ._core import settings as _settings
 from ._core.errors import BadInput, RankFailure
 from ._core.large_values import ValueFile
-from ._core.messages import Step, Stream
+from ._core.messages import LoadStep, Stream
 from ._core.settings import Keywords
 from ._launch.devices.choice import Needs, Unavailable, choose
 from ._rank.function_jobs import FunctionJob, ScriptJob
@@ -195,7 +195,7 @@ def launch(
     needs: Needs,
     keywords: Keywords,
     *,
-    steps: tuple[Step, ...] = (),
+    steps: tuple[LoadStep, ...] = (),
     libraries: tuple[ImportLibrary, ...] = (),
     wants_group: bool = False,
     output_limit: int = KEPT,
@@ -233,8 +233,9 @@ def launch(
     verdicts = judge(result.run)
     if failed := next((verdict for verdict in verdicts if verdict.outcome == "failed"), None):
         cause = failed.causes[0]
-        parts = [cause.summary.splitlines()[0]] * (cause.summary != cause.heading)
-        parts += [failed.text, *result.output.ends(range(size))]
+        parts = [failed.text, *result.output.ends(range(size))]
+        if cause.summary != cause.heading:
+            parts.insert(0, cause.summary.splitlines()[0])
         raise RankFailure("\n\n".join(parts), cause.ranks[0] if cause.ranks else None)
     if verdicts[0].outcome == "skipped":
         raise unittest.SkipTest(verdicts[0].causes[0].summary)

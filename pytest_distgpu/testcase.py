@@ -108,7 +108,8 @@ class DistributedTestCase(unittest.TestCase):
             raise
         except AssertionError:
             return
-        self.fail(f"{first!r} == {second!r}" + f" : {msg}" * (msg is not None))
+        text = f"{first!r} == {second!r}"
+        self.fail(text if msg is None else f"{text} : {msg}")
 
     def run(self, result: Any = None) -> Any:
         if context.current is not None:

@@ -38,7 +38,7 @@ class Channel:
         return self._socket.fileno()
 
     def send(self, message: object, fds: Sequence[int] = ()) -> None:
-        """A dead peer is no error here: whoever reaps it reports that."""
+        """Sends a message, with descriptors. A dead peer is no error: its reaper reports that."""
         body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         with self._sending, contextlib.suppress(BrokenPipeError, ConnectionResetError):
             self._outbox.append((_HEADER.pack(len(body)) + body, fds))
@@ -83,7 +83,7 @@ class Channel:
         return [self._fds.popleft() for _ in range(count)]
 
     def hang_up(self) -> None:
-        """The peer sees the end even if a fork of this process still holds our socket."""
+        """Ends our side of the stream, even if a fork of this process still holds the socket."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
 

@@ -19,7 +19,7 @@ class Stopwatch:
         self._clock, self._last, self._elapsed = clock, clock(), 0.0
 
     def read(self, paused: bool = False) -> float:
-        """With `paused`, the time since the last reading does not count."""
+        """Returns the seconds so far. With `paused`, those since the last reading are left out."""
         before, self._last = self._last, self._clock()
         if not paused:
             self._elapsed += min(self._last - before, LONGEST_STEP)

@@ -39,7 +39,7 @@ class StoreAddress:
 
 
 @dataclass(frozen=True)
-class Layout:
+class NodeLayout:
     """Where one node's ranks stand in the world."""
 
     first_rank: int
@@ -78,7 +78,7 @@ def apply(process_env: ProcessEnv) -> None:
     sys.path[:] = process_env.sys_path
 
 
-def torchrun_variables(local_rank: int, world_size: int, layout: Layout) -> dict[str, str]:
+def torchrun_variables(local_rank: int, world_size: int, layout: NodeLayout) -> dict[str, str]:
     rank = layout.first_rank + local_rank
     values = {
         "RANK": rank,
@@ -121,7 +121,7 @@ def _installed_with_torch(torch_file: str) -> tuple[str, ...]:
     return (package + os.sep,)  # as in a checkout of torch
 
 
-RANK_VARIABLES = frozenset(torchrun_variables(0, 1, Layout(0, 1)))
+RANK_VARIABLES = frozenset(torchrun_variables(0, 1, NodeLayout(0, 1)))
 # No two tests share a value of these, so no template can stand for one.
 PER_TEST_VARIABLES = frozenset({"MASTER_PORT", "TORCHELASTIC_RUN_ID"})
 _WHOLE = "the whole environment"
@@ -209,9 +209,10 @@ def name_of_code(frame: FrameType) -> str:
 
 
 def may_have_read(modules: Iterable[str], packages: Collection[str]) -> str | None:
-    """Modules that were imported before we could watch are judged by their source.
+    """Says which of `modules` may have read a variable of torchrun's, if one may.
 
-    Of installed code, only `packages` count.
+    They were imported before we could watch, so any that spells such a name rules out a fork. Of
+    installed code, only `packages` count.
     """
     names = "|".join(RANK_VARIABLES)
     quoted = re.compile(f"[\"']({names})[\"']".encode())

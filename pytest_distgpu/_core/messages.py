@@ -24,7 +24,7 @@ PHASES: tuple[Phase, ...] = ("setup", "call", "teardown", "exit")
 PHASE_MARK = b"\0distgpu:phase\0"
 
 
-class Step(Protocol):
+class LoadStep(Protocol):
     """Loading that ranks need, and that a template does for them when that is safe."""
 
     @property
@@ -67,7 +67,7 @@ class Sweep:
 class Prepare:
     """Asks the template to run a step."""
 
-    step: Step
+    step: LoadStep
     process_env: ProcessEnv
     trial: bool  # try it in a throw-away fork first
     rank_reads: RankReadRule
@@ -137,7 +137,7 @@ class Start:
     world_size: int
     device: str
     backend: str
-    import_torch: Step
+    import_torch: LoadStep
     before_job: Callable[[], None] | None  # see `Hardware`
     threads: int
     seed: str
@@ -150,7 +150,7 @@ class Start:
     store: StoreAddress | None
     process_env: ProcessEnv
     coverage: str | None  # JSON options
-    steps: tuple[Step, ...]
+    steps: tuple[LoadStep, ...]
     job: bytes  # a pickled Job, which may need the steps to have run
 
 

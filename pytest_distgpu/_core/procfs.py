@@ -48,7 +48,7 @@ def threads() -> list[Task]:
 
 
 def children() -> set[int]:
-    """Those of the main thread at least, which is where orphans go."""
+    """The ids of this process's children: at least the main thread's, which adopts orphans."""
     me = os.getpid()
     try:
         with open(f"/proc/self/task/{me}/children", "rb", buffering=0) as file:
@@ -66,7 +66,10 @@ def open_files() -> dict[int, str]:
 
 
 def own_file_offsets() -> None:
-    """A fork shares its place in each open file: what one rank reads, the others would skip."""
+    """Gives this process its own position in each file that it has open for reading.
+
+    Forks share one position, so a rank would skip what another has read.
+    """
     import fcntl  # here, so that this module can be imported on Windows
 
     for fd in open_files():

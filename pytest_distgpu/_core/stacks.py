@@ -28,7 +28,10 @@ def is_harness(file: str) -> bool:
 
 
 def as_rank(serve: Callable[[], NoReturn]) -> NoReturn:
-    """Calls `serve`. In a stack, this frame parts the rank from the process it was forked from."""
+    """Calls `serve`, under a frame that marks where the rank's own stack begins.
+
+    The frames outside it were inherited from the process that the rank was forked from.
+    """
     serve()
 
 
@@ -79,7 +82,7 @@ def format_stack(frames: Sequence[Frame]) -> str:
 
 
 def parse_dump(text: str) -> tuple[Frame, ...]:
-    """The most telling thread in faulthandler's last dump, outermost frame first."""
+    """The stack of the thread at fault in faulthandler's last dump, outermost frame first."""
     threads: list[list[Frame]] = []
     for block in re.split(r"^(?=Current thread|Thread 0x|Stack \()", text, flags=re.MULTILINE):
         frames = [
@@ -105,7 +108,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def without_addresses(text: str) -> str:
-    """For comparing what ranks said: equal objects lie at different addresses in each."""
+    """Removes memory addresses from a text, so that equal messages of ranks compare equal."""
     return _ADDRESS.sub("", text)
 
 

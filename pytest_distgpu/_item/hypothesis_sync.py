@@ -17,14 +17,18 @@ from .._rank.context import Rank
 
 
 class CannotShrink(BaseException):
-    """Passes through hypothesis: peers are stuck in this example, so there can be no other."""
+    """Ends the search for examples: a peer is stuck in this one, so no other can run."""
 
     def __init__(self, error: BaseException) -> None:
         super().__init__(f"{error!r}")
 
 
 def prepare(item: pytest.Function, rank: Rank) -> None:
-    """Same seed and no database give the same examples, as long as all ranks see one outcome."""
+    """Makes a hypothesis test draw the same examples on every rank.
+
+    One seed and no database are enough for that, as long as all ranks see the same outcome of each
+    example.
+    """
     __tracebackhide__ = True
     if "hypothesis" not in sys.modules:
         return
@@ -73,7 +77,7 @@ def _voting(inner: Any) -> Any:
 
 
 class _Example:
-    """On leaving, the ranks agree on how the example ended."""
+    """A context manager around one example, at whose end the ranks agree on its outcome."""
 
     def __enter__(self) -> None:
         pass

@@ -99,7 +99,7 @@ class RankProtocol:
         self._rank.send(FixtureShown(text, action == "TEARDOWN"))
 
     def _send_log(self, line: str) -> None:
-        """At once, so that it outlives a crash or a hang."""
+        """Sends a captured log line at once, so that it outlives a crash or a hang."""
         if self._rank.is_this_process():
             self._rank.send(Output("log", self._when, f"{line}\n".encode(errors="replace")))
 

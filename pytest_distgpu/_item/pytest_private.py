@@ -27,7 +27,7 @@ _abandoned: list[object] = []  # closing these would close descriptors that rank
 
 
 def ini_value(config: pytest.Config, name: str) -> object:
-    """An option is declared as a string, and may be given as a native TOML value."""
+    """An ini option's value: a string, or a native TOML value that pytest would refuse."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # of the TypeError to come
@@ -134,7 +134,7 @@ def hooked(config: pytest.Config, plugin: object, hooks: Mapping[str, str]) -> I
 
 
 def register_lowest(config: pytest.Config, plugin: object, name: str) -> None:
-    """Before the session starts: its fixtures are read first, so all others override them."""
+    """Registers a plugin whose fixtures all others override. The session must not have begun."""
     config.pluginmanager.register(plugin, name)
     with contextlib.suppress(AttributeError):  # pytest_shape.py says so to the tests that need us
         history: Any = config.hook.pytest_plugin_registered._call_history
@@ -219,7 +219,7 @@ def base_temp(config: pytest.Config) -> str | None:
 
 
 def move_base_temp(config: pytest.Config, path: str) -> None:
-    """pytest makes the directory when it is first wanted."""
+    """Puts this process's `tmp_path` under `path`, which pytest makes on first use."""
     factory = config._tmp_path_factory  # type: ignore[attr-defined]
     factory._given_basetemp, factory._basetemp = Path(path), None
 
@@ -305,7 +305,7 @@ def collect_stray_errors(config: pytest.Config) -> None:
 
 
 def readdress(report: pytest.TestReport, item: pytest.Item) -> None:
-    """A rank's id for a test may lack xdist's group, or hold another random value."""
+    """Gives a rank's report the test's id here, which may hold xdist's group or a random value."""
     report.nodeid = item.nodeid
 
 
@@ -341,7 +341,7 @@ def abandon_capture(config: pytest.Config) -> dict[int, int]:
 
 
 def mute_terminal(config: pytest.Config) -> None:
-    """The reporter stays registered: assertion rewriting needs its writer."""
+    """Discards pytest's terminal output. The reporter stays, since assertions need its writer."""
     if config.pluginmanager.has_plugin("terminalreporter"):
         null = open(os.devnull, "w", encoding="utf-8")  # noqa: SIM115
         config.add_cleanup(null.close)
@@ -349,7 +349,7 @@ def mute_terminal(config: pytest.Config) -> None:
 
 
 def abandon_xdist(config: pytest.Config) -> None:
-    """A fork that held the worker's pipes would hide the worker's death from xdist."""
+    """Closes xdist's pipes in a fork, where they would hide the worker's death from xdist."""
     for plugin in config.pluginmanager.get_plugins():
         if type(plugin).__name__ == "WorkerInteractor":
             _abandoned.append(plugin)

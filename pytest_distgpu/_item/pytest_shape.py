@@ -80,7 +80,8 @@ def missing_names(item: pytest.Item) -> list[str]:
                 continue
         except (ImportError, AttributeError):
             pass
-        missing.append(name.replace(":", ".") + f"({', '.join(wanted)})" * bool(wanted))
+        signature = f"({', '.join(wanted)})" if wanted else ""
+        missing.append(name.replace(":", ".") + signature)
     for module, names in _IN_SOURCES.items():
         source = "".join(linecache.getlines(getattr(sys.modules.get(module), "__file__", "")))
         missing += [f"{module}.{n}" for n in names if source and not re.search(rf"\b{n}\b", source)]

@@ -100,13 +100,14 @@ class Boot:
 
     @classmethod
     def of(cls, session: pytest.Session, items: Sequence[pytest.Item]) -> Boot:
-        """`items` stands in for the session's, and can be pickled."""
+        """The step that configures pytest like `session`. `items` are its tests, picklable."""
         config = session.config
         invocation = config.invocation_params
         args = list(map(str, invocation.args))
         at = args.index("--") if "--" in args else len(args)
-        args[at:at] = ["--capture=no"] * config.pluginmanager.has_plugin("capture")
-        args[at:at] = ["--no-cov"] * config.pluginmanager.has_plugin("_cov")
+        for plugin, option in (("capture", "--capture=no"), ("_cov", "--no-cov")):
+            if config.pluginmanager.has_plugin(plugin):
+                args.insert(at, option)
         options = {}
         for name, value in vars(config.option).items():
             with contextlib.suppress(Exception):  # the command line will give it again
@@ -211,7 +212,7 @@ def _collect(node: Node) -> list[Node]:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """The pytest process has already shown what configuring and importing print."""
+    """Hides the block's output and warnings, which the pytest process has already shown."""
     streams.flush()
     saved = {fd: os.dup(fd) for fd in (1, 2)}
     try:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from .._core import coverage, environment, limits, procfs
 from .._core.debug import log
-from .._core.environment import Layout, ProcessEnv
+from .._core.environment import NodeLayout, ProcessEnv
 from .._core.messages import Start, Subtest
 from .._core.settings import Settings
 from . import seats
@@ -21,7 +21,7 @@ from .local import LocalRanks
 from .plan import Host, LaunchPlan, Result
 from .pools import Pools, RankPool
 from .supervisor import Supervisor
-from .template.route import Route
+from .template.route import StartRoute
 from .template.templates import ReadyTemplates, Templates
 
 # With one of these changed, ranks cannot be reused: libraries read them once.
@@ -34,14 +34,14 @@ class StartedRanks:
 
     ranks: LocalRanks
     pool: RankPool
-    route: Route
+    route: StartRoute
 
 
 class Launcher:
     """Runs plans, one at a time: readies a template, leases devices, starts and watches ranks."""
 
     def __init__(self, settings: Settings, workers: int = 1) -> None:
-        """`workers` is the number of launchers that share this machine's cores."""
+        """`workers` is the number of pytest processes that share this machine's cores."""
         self.templates = Templates(settings)
         self._settings = settings
         self._workers = workers
@@ -59,7 +59,7 @@ class Launcher:
 
     def run(self, plan: LaunchPlan, host: Host) -> Result:
         """Runs a job with all of its ranks on this machine."""
-        with self.start(plan, Layout(0, plan.world_size), host) as started:
+        with self.start(plan, NodeLayout(0, plan.world_size), host) as started:
             result = Supervisor(started.ranks, plan, host).watch()
             records, ledger = result.run.ranks, result.run.ledger
             started.pool.has_group = any(r.finished and r.finished.has_group for r in records)
@@ -70,7 +70,7 @@ class Launcher:
         return dataclasses.replace(result, route=started.route)
 
     @contextlib.contextmanager
-    def start(self, plan: LaunchPlan, layout: Layout, host: Host) -> Iterator[StartedRanks]:
+    def start(self, plan: LaunchPlan, layout: NodeLayout, host: Host) -> Iterator[StartedRanks]:
         """Starts this machine's ranks of a job, and ends them on leaving."""
         self._busy = True
         try:
@@ -82,7 +82,7 @@ class Launcher:
         finally:
             self._busy = False
 
-    def _start(self, plan: LaunchPlan, layout: Layout, host: Host) -> Iterator[StartedRanks]:
+    def _start(self, plan: LaunchPlan, layout: NodeLayout, host: Host) -> Iterator[StartedRanks]:
         owner = plan.policy.keep_ranks_for
         # Loading more would outdate the kept ranks, and these must go on.
         goes_on = owner and owner == self._owner and self._pools.kept and self._pools.kept.alive
@@ -139,7 +139,7 @@ class Launcher:
         self.templates.close()
 
     @contextlib.contextmanager
-    def _claim(self, plan: LaunchPlan, layout: Layout, host: Host) -> Iterator[dict[str, str]]:
+    def _claim(self, plan: LaunchPlan, layout: NodeLayout, host: Host) -> Iterator[dict[str, str]]:
         """Takes the job's share of the machine. Kept ranks hold GPU memory, and so their lease."""
         if not plan.reuse or len(self._claims.gpus) != plan.placement.gpus:
             self.release_gpus()  # whoever waits for GPUs must hold none
@@ -150,7 +150,7 @@ class Launcher:
             if not self._pools.kept:
                 self._claims.release_gpus()
 
-    def _ready(self, plan: LaunchPlan, layout: Layout) -> ReadyTemplates:
+    def _ready(self, plan: LaunchPlan, layout: NodeLayout) -> ReadyTemplates:
         places = seats.assign(dataclasses.replace(layout, master_port=0), plan.nodes)
         ranks = {seat.rank: seat.torchrun_variables(plan.world_size) for seat in places}
         try:
@@ -159,7 +159,7 @@ class Launcher:
             self.close()  # a template may be half way through a step
             raise
 
-    def _stock(self, ready: ReadyTemplates, plan: LaunchPlan, layout: Layout) -> None:
+    def _stock(self, ready: ReadyTemplates, plan: LaunchPlan, layout: NodeLayout) -> None:
         """Has the next job's ranks forked now, and connected too if this job's would have been."""
         for pool in self._pools.stock(ready.sources, plan.next_world_size):
             if _can_connect_early(plan, layout):
@@ -169,7 +169,7 @@ class Launcher:
         self,
         pool: RankPool,
         plan: LaunchPlan,
-        layout: Layout,
+        layout: NodeLayout,
         directory: str,
         disks: Sequence[str],
         variables: dict[str, str],
@@ -216,7 +216,7 @@ class Launcher:
             process.control.send(start)
 
 
-def _process_env(layout: Layout, variables: dict[str, str]) -> ProcessEnv:
+def _process_env(layout: NodeLayout, variables: dict[str, str]) -> ProcessEnv:
     process_env = environment.current()
     process_env.env.update(variables)
     if layout.nodes == 1:
@@ -224,5 +224,5 @@ def _process_env(layout: Layout, variables: dict[str, str]) -> ProcessEnv:
     return process_env
 
 
-def _can_connect_early(plan: LaunchPlan, layout: Layout) -> bool:
+def _can_connect_early(plan: LaunchPlan, layout: NodeLayout) -> bool:
     return plan.wants_group and plan.placement.backend == "gloo" and layout.store is None

@@ -60,7 +60,7 @@ class LocalRanks:
             process.control.send(message, fds)
 
     def poll(self, timeout: float, also: Sequence[int] = ()) -> list[Event]:
-        """`also` are descriptors that end the wait too."""
+        """Waits up to `timeout`, or until one of `also` is readable, and returns the new events."""
         fds = [fd for reader in self._live.values() for fd in reader.fds()]
         living = {t.channel.fileno(): t for t in self._templates if not t.channel.ended}
         ready = readable([*fds, *living, *also], timeout)

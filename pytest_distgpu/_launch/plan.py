@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from .._check.ledger import Ledger
-from .._core.messages import Event, FixtureValue, Note, Step, Stream, WantFixture
+from .._core.messages import Event, FixtureValue, LoadStep, Note, Stream, WantFixture
 from .._core.policy import Policy
 from .._core.settings import Keywords, Settings
 from .._rank.context import Job
@@ -19,7 +19,7 @@ from .._verdict.output import KEPT, Captured
 from .._verdict.records import RankRecord, Run
 from .devices import hardware
 from .devices.choice import Placement
-from .template.route import Route
+from .template.route import StartRoute
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class LaunchPlan:
     check: bool
     strict: bool = False
     policy: Policy = field(default_factory=Policy)
-    steps: tuple[Step, ...] = ()  # each needs those before it
+    steps: tuple[LoadStep, ...] = ()  # each needs those before it
     libraries: tuple[ImportLibrary, ...] = ()  # a template may import these ahead of the job
     before_job: Callable[[], None] | None = None  # each rank calls it; see `Hardware`
     reuse: bool = False
@@ -93,7 +93,7 @@ class Host:
         print(note.text, file=sys.stderr)
 
 
-class Ranks(Protocol):
+class RankSet(Protocol):
     """A set of started ranks, on this machine or on several."""
 
     def poll(self, timeout: float) -> list[Event]:
@@ -108,7 +108,7 @@ class Result:
 
     run: Run
     output: Captured
-    route: Route | None = None  # None if no rank ran on this machine
+    route: StartRoute | None = None  # None if no rank ran on this machine
     extras: list[Event] = field(default_factory=list)  # subtests and warnings
     summary_lines: list[str] = field(default_factory=list)  # as `_plugin/summary.py` takes them
     quit: bool = False  # the user left the debugger with `q`

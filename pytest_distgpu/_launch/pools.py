@@ -140,5 +140,5 @@ class Pools:
 
 
 def _origin(sources: Sequence[Source]) -> object:
-    """Ranks lack what their templates have loaded since they were forked."""
+    """Identifies the templates' state: a rank lacks what they loaded after it was forked."""
     return [(source, len(source.template.loaded)) for source in sources]

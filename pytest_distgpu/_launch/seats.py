@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from .._core import environment
-from .._core.environment import Layout
+from .._core.environment import NodeLayout
 from .devices import inventory
 
 
@@ -17,7 +17,7 @@ from .devices import inventory
 class Seat:
     """One rank's place among the nodes."""
 
-    layout: Layout  # of its node
+    layout: NodeLayout  # of its node
     local_rank: int
 
     @property
@@ -28,7 +28,7 @@ class Seat:
         return environment.torchrun_variables(self.local_rank, world_size, self.layout)
 
 
-def assign(machine: Layout, nodes: Sequence[int]) -> list[Seat]:
+def assign(machine: NodeLayout, nodes: Sequence[int]) -> list[Seat]:
     """The seats of a machine's ranks, in order. With `nodes`, it plays nodes of those sizes."""
     firsts = itertools.accumulate(nodes, initial=0)
     layouts = [
@@ -39,7 +39,7 @@ def assign(machine: Layout, nodes: Sequence[int]) -> list[Seat]:
 
 
 def equip_node(
-    node: Layout, world_size: int, disk: str, leased: Mapping[str, str]
+    node: NodeLayout, world_size: int, disk: str, leased: Mapping[str, str]
 ) -> dict[str, str]:
     """Gives a node that is only played a disk and GPUs of its own, as environment variables.
 
@@ -52,7 +52,7 @@ def equip_node(
     return variables
 
 
-def share_of(gpus: Sequence[str], node: Layout, world_size: int) -> Sequence[str]:
+def share_of(gpus: Sequence[str], node: NodeLayout, world_size: int) -> Sequence[str]:
     """A node's GPUs, in proportion to its ranks. Where there are too few, nodes share one."""
     first = node.first_rank * len(gpus) // world_size
     end = (node.first_rank + node.ranks) * len(gpus) // world_size

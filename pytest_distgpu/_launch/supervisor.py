@@ -39,7 +39,7 @@ from .._verdict import findings
 from .._verdict.judge import would_be_green
 from .._verdict.records import RankRecord
 from .interrupts import Interrupts
-from .plan import Host, LaunchPlan, Ranks, Result
+from .plan import Host, LaunchPlan, RankSet, Result
 from .stalls import Stalls
 from .terminal_queue import TerminalQueue
 
@@ -85,7 +85,7 @@ class Supervisor:
     """
 
     def __init__(
-        self, ranks: Ranks, plan: LaunchPlan, host: Host, clock: Callable[[], float] = clock
+        self, ranks: RankSet, plan: LaunchPlan, host: Host, clock: Callable[[], float] = clock
     ) -> None:
         self._ranks, self._plan, self._host = ranks, plan, host
         self._stopwatch = Stopwatch(clock)
@@ -235,7 +235,7 @@ class Supervisor:
             self._on_trouble(record)
 
     def _skip_by_exit_code(self, record: RankRecord, code: int) -> None:
-        """A rank that left by `os._exit` has said nothing but its code, which may mean a skip."""
+        """Records a skip for a rank that left by `os._exit`, with a code that the policy lists."""
         if reason := self._plan.policy.skip_codes.get(code):
             record.phases["call"] = PhaseDone("call", "skipped", reason=reason)
             record.stopped = True  # so its exit is no crash
@@ -288,8 +288,11 @@ class Supervisor:
                 self._ranks.send(record.rank, Kill())
 
     def _time_out(self, now: float) -> None:
-        seconds = max(self._plan.timeout, _STARTUP) if self._starting else self._plan.timeout
-        self._run.timed_out = f"timed out after {seconds:g} s{' starting' * bool(self._starting)}"
+        self._run.timed_out = f"timed out after {self._plan.timeout:g} s"
+        if self._starting:
+            self._run.timed_out = (
+                f"timed out after {max(self._plan.timeout, _STARTUP):g} s starting"
+            )
         # Ranks at the gate are not at fault, and must not look hung.
         self._stop(self._in(*_WORKING, RankState.RELEASED))
         self._give_up()
@@ -390,7 +393,9 @@ class Supervisor:
         for record in records:
             self._stalls.forget(record.rank)
             self._ranks.send(record.rank, Probe(last=True))
-        limit = _LAST_WORDS * (3 if coverage.options() else 1) if records else 0
+        limit = _LAST_WORDS
+        if records and coverage.options():
+            limit *= 3  # they send their coverage too
         if silent := self._await_snapshots(records, limit):
             for record in silent:  # in C code that holds the GIL
                 self._ranks.send(record.rank, DumpStack())

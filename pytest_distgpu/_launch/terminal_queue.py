@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import deque
 
 from .._core.messages import Terminal, WantTerminal
-from .plan import Host, Ranks
+from .plan import Host, RankSet
 
 
 class TerminalQueue:
     """The ranks that want the terminal, in the order in which they asked."""
 
-    def __init__(self, ranks: Ranks, host: Host) -> None:
+    def __init__(self, ranks: RankSet, host: Host) -> None:
         self._ranks, self._host = ranks, host
         self.quit = False  # the user left the debugger with `q`
         self._queue: deque[int] = deque()  # the first one has it
@@ -31,7 +31,7 @@ class TerminalQueue:
             self._pass_on()
 
     def leave(self, rank: int) -> bool:
-        """Whether `rank` had the terminal."""
+        """Takes `rank` out of the queue, and returns whether it had the terminal."""
         if rank not in self._queue:
             return False
         held = self._queue[0] == rank

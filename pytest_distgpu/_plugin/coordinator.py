@@ -16,7 +16,7 @@ from .._core.errors import BadInput
 from .._core.settings import Settings
 from .._item import LABEL, pytest_private
 from . import marks, summary
-from .hookspecs import Hooks, Plugin, hookimpl
+from .hookspecs import ModeHooks, Plugin, hookimpl
 
 # Imported once a test needs them.
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class Coordinator(Plugin):
         self,
         config: pytest.Config,
         settings: Settings,
-        hooks: Hooks,
+        hooks: ModeHooks,
         imports: Imports,
     ) -> None:
         self.config, self.settings, self.hook = config, settings, hooks.hook

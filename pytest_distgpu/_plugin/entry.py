@@ -17,11 +17,11 @@ from .._core.environment import RankReads
 from .._item import SECOND_SESSION
 from . import fixtures, marks, options
 from .coordinator import Coordinator, Imports
-from .hookspecs import Hooks
+from .hookspecs import ModeHooks
 from .summary import Summary
 
 _IMPORTS = pytest.StashKey[Imports]()
-_HOOKS = pytest.StashKey[Hooks]()
+_HOOKS = pytest.StashKey[ModeHooks]()
 _SETTINGS = pytest.StashKey[_settings.Settings]()
 
 
@@ -31,7 +31,7 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
     config: Any = pluginmanager.get_plugin("pytestconfig")
     imports = config.stash[_IMPORTS] = Imports(tuple(sys.modules), RankReads().start())
     config.add_cleanup(imports.reads.stop)
-    config.stash[_HOOKS] = Hooks()
+    config.stash[_HOOKS] = ModeHooks()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -78,7 +78,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         requirements.expand_sizes(metafunc, settings)
 
 
-def _load_modes(config: pytest.Config) -> Hooks:
+def _load_modes(config: pytest.Config) -> ModeHooks:
     hooks = config.stash[_HOOKS]
     for name in options.modes(config):
         if not hooks.has_plugin(name):

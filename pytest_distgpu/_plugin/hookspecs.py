@@ -63,7 +63,7 @@ class Plugin:
         return [n for n in super().__dir__() if not isinstance(getattr(kind, n, None), lazy)]
 
 
-class Hooks(pluggy.PluginManager):
+class ModeHooks(pluggy.PluginManager):
     """The modes of one run, and the objects that they have registered."""
 
     def __init__(self) -> None:

@@ -89,7 +89,9 @@ class ItemHost(Host):
         if not lines:
             return
         file = sys.stdout if stream == "stdout" else sys.stderr
-        text = "\n" * (not self._printed) + "".join(f"[rank {rank}] {line}\n" for line in lines)
+        text = "".join(f"[rank {rank}] {line}\n" for line in lines)
+        if not self._printed:
+            text = f"\n{text}"  # pytest's progress line has no end yet
         print(encodable(text, file), end="", file=file)
         file.flush()
         self._printed = True

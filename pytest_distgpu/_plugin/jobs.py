@@ -6,7 +6,7 @@ import itertools
 
 import pytest
 
-from .._core.messages import Step
+from .._core.messages import LoadStep
 from .._core.policy import Policy
 from .._core.settings import Settings
 from .._item import item_job, locator, pytest_private
@@ -17,7 +17,7 @@ from .fixture_values import FixtureValues
 _numbers = itertools.count()
 
 
-def steps(item: pytest.Function, boot: Boot) -> tuple[Step, ...]:
+def steps(item: pytest.Function, boot: Boot) -> tuple[LoadStep, ...]:
     """What a process that is no fork of pytest must load to have the test."""
     nodes = item.listchain()[1:]
     depth = next(i for i, node in enumerate(nodes) if isinstance(node, pytest.File))

@@ -1,4 +1,4 @@
-"""Whether a test is any business of ours. Every test of every run is asked this."""
+"""Tells the tests that the plugin acts on from ordinary ones. It runs for every test."""
 
 from __future__ import annotations
 

@@ -109,7 +109,8 @@ def subtests(item: pytest.Item, result: Result) -> int:
             message = f"{whos[0]}: {_message(report)}"
             parts: list[object] = []
             for who, group in zip(whos, alike, strict=True):
-                parts += ["\n" * bool(parts) + f"{who} failed", group[0][1].longrepr]
+                gap = "\n" if parts else ""
+                parts += [f"{gap}{who} failed", group[0][1].longrepr]
             report.longrepr = pytest_private.failure_repr(parts, path, line, message)
         elif isinstance(report.longrepr, list):  # JSON has no tuples
             report.longrepr = tuple(report.longrepr)

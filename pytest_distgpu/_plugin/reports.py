@@ -15,7 +15,7 @@ from .._core.errors import RankFailure
 from .._core.stacks import user_frame
 from .._item import pytest_private
 from .._launch.plan import Result
-from .._launch.template.route import Route, StartMethod
+from .._launch.template.route import StartMethod, StartRoute
 from .._verdict.judge import Cause, Verdict
 
 When = Literal["setup", "call", "teardown"]
@@ -39,7 +39,7 @@ def load(config: pytest.Config, serialized: str) -> pytest.TestReport:
 
 
 def exception(verdict: Verdict) -> Exception:
-    """Looks like the rank's exception, to plugins that go by its type or its text."""
+    """Makes an exception that resembles the rank's, for plugins that go by its type or text."""
     cause = verdict.causes[0]
     if cause.done and (error := cause.done.error):
         kind = getattr(sys.modules.get(error.module), error.name, None)
@@ -58,7 +58,7 @@ def fill(
     item: pytest.Item,
     verdict: Verdict,
     jitter: int | None,
-    route: Route | None = None,
+    route: StartRoute | None = None,
 ) -> None:
     lead = verdict.causes[0]
     path, line = _item_place(item)
@@ -69,7 +69,7 @@ def fill(
         return
     parts: list[object] = []
     for cause in verdict.causes:
-        parts.append("\n" * bool(parts) + cause.heading)
+        parts.append(f"\n{cause.heading}" if parts else cause.heading)
         if cause.text:
             traceback = _longrepr(item, cause)
             parts.append(traceback if hasattr(traceback, "chain") else f"\n{cause.text}")
@@ -82,7 +82,8 @@ def fill(
         names = [n.name for n in item.listchain() if isinstance(n, pytest.Class | pytest.Item)]
         test = "::".join([os.path.relpath(item.path, item.config.invocation_params.dir), *names])
         notes.append(f"Repeat with: {shlex.join(['pytest', test, f'--distgpu-jitter={jitter}'])}")
-    parts += ["\n" + "\n".join(notes)] * bool(notes)
+    if notes:
+        parts.append("\n" + "\n".join(notes))
     if frame := user_frame(lead.done.error.frames if lead.done and lead.done.error else ()):
         path, line = frame.file, frame.line
     report.outcome = "failed"
@@ -91,7 +92,7 @@ def fill(
 
 
 def _apply_xfail(item: pytest.Item, verdict: Verdict) -> None:
-    """The test has failed as expected only if every cause was expected."""
+    """Marks the failure as expected, if an xfail covers every one of its causes."""
     reasons = [
         cause.done.xfail
         if cause.done
@@ -110,7 +111,7 @@ def refuse(report: pytest.TestReport, item: pytest.Item, reason: str, named: boo
 
 
 def note_unexpected_pass(item: pytest.Item, result: Result) -> None:
-    """A fixture or a condition may have expected a failure in the ranks alone."""
+    """Applies an xfail that only the ranks saw, by a fixture or a condition, to a passing test."""
     for record in result.run.ranks:
         if (done := record.phases.get("call")) and done.xfail is not None:
             pytest_private.set_xfail(item, done.xfail, done.strict)

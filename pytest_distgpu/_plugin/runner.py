@@ -18,7 +18,7 @@ from .._item.locator import SessionItems
 from .._launch.devices import choice, inventory
 from .._launch.devices.choice import Inventory, Needs, Placement, Unavailable
 from .._launch.plan import LaunchPlan, Result
-from .._rank import buffers
+from .._rank import open_files
 from .._unittest.attributes import DISTRIBUTED
 from . import fixtures, host, jobs
 from .fixture_values import FixtureValues
@@ -54,7 +54,7 @@ class Runner:
         names = (getattr(p, "__name__", "") for p in self._config.pluginmanager.get_plugins())
         plugins = {name.partition(".")[0] for name in names} - {"_pytest"}
         read = imports.reads.first or may_have_read(imports.unwatched, plugins)
-        buffers.before_fork()
+        open_files.before_fork()
         self.launcher.templates.fork_this_process(adopt, read)
 
     @contextlib.contextmanager

@@ -53,9 +53,8 @@ class Summary:
 
 
 def _filled(line: str, tests: list[str]) -> str:
-    fields = {
-        "{}": f"{len(tests)} test{'s' * (len(tests) > 1)}",
-        "{names}": ", ".join(tests[:_NAMED]) + ", ..." * (len(tests) > _NAMED),
-    }
+    count = "1 test" if len(tests) == 1 else f"{len(tests)} tests"
+    names = [*tests[:_NAMED], "..."] if len(tests) > _NAMED else tests
+    fields = {"{}": count, "{names}": ", ".join(names)}
     # Each once: what follows may be the user's text.
     return re.sub(r"\{(names)?\}", lambda found: fields.pop(found[0], found[0]), line)

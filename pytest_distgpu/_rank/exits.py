@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from . import buffers
+from . import open_files
 
 # Ignored by default, so harmless if a test resets it. Windows lacks it, and starts no ranks.
 STACK_SIGNAL: int = getattr(signal, "SIGURG", 0)
@@ -23,7 +23,7 @@ leave = os._exit
 
 
 def forget_inherited_handlers() -> None:
-    """Those of pytest and of imports clean up after a process that is still running."""
+    """Drops inherited exit handlers, which would clean up after a process that still runs."""
     atexit._clear()
     finalize: Any = weakref.finalize
     for finalizer in list(finalize._registry):
@@ -42,7 +42,7 @@ def handler_count() -> int:
 
 
 def leave_a_stack(path: str) -> None:
-    """Whatever ends this process suddenly, `path` gets the line where it happened."""
+    """Has the stack written to `path` if a signal or `os._exit` ends this process."""
     fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     pid = os.getpid()
     faulthandler.enable(fd, all_threads=True)
@@ -79,6 +79,6 @@ def run_handlers() -> None:
     sys.unraisablehook = note
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
-    buffers.flush(close_compressed=True)
+    open_files.flush(close_compressed=True)
     if failures:
         raise failures[0]

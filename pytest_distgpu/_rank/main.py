@@ -24,7 +24,6 @@ from .._core.messages import (
     Started,
 )
 from . import (
-    buffers,
     context,
     debugger,
     errors,
@@ -33,6 +32,7 @@ from . import (
     group,
     imports,
     loading,
+    open_files,
     steps,
     stray_errors,
     streams,
@@ -181,13 +181,13 @@ def _tell_imports(rank: Rank) -> None:
 
 
 def _tidy() -> None:
-    buffers.flush(close_compressed=False)
+    open_files.flush(close_compressed=False)
     stray_errors.collect_garbage()
 
 
 def _close() -> None:
     stray_errors.collect_garbage()  # not before the gate: a group that it frees closes its sockets
     if context.require("the exit").start.reuse:
-        buffers.flush(close_compressed=True)
+        open_files.flush(close_compressed=True)
     if "torch.distributed" in sys.modules:
         group.close()

@@ -28,7 +28,7 @@ def before_fork() -> None:
 
 
 def flush(close_compressed: bool) -> None:
-    """Raises the first OSError, such as that of a full disk, once it has tried every file."""
+    """Flushes every open file, then raises the first OSError, such as that of a full disk."""
     own = [file for file in _open_files() if file not in _inherited]
     files = [*own, *filter(_writes_to_disk, _inherited)]
     # Outer layers first: text over gzip over a buffer. A compressor writes its end when closed.
@@ -48,7 +48,7 @@ def flush(close_compressed: bool) -> None:
 
 
 def _writes_to_a_named_file() -> bool:
-    """Whether any descriptor does, apart from those of stdout and stderr."""
+    """Whether any descriptor but stdout and stderr writes to a file that has a name."""
     import fcntl  # here, so that this module can be imported on Windows
 
     files = {}
@@ -72,7 +72,7 @@ def _open_files() -> list[Any]:
 
 
 def _writes_to_disk(file: Any) -> bool:
-    """A pipe or a socket may block, and its reader ends with the rank anyway."""
+    """Whether it writes to a regular file. Flushing a pipe or a socket could block."""
     try:
         hash(file)
         return bool(file.writable()) and stat.S_ISREG(os.fstat(file.fileno()).st_mode)

@@ -16,7 +16,7 @@ from .._check import kernels
 from .._core import environment
 from .._core.environment import ProcessEnv
 from .._core.errors import BadInput
-from .._core.messages import Step
+from .._core.messages import LoadStep
 from . import exits, loading
 from .seeds import seed
 
@@ -24,8 +24,11 @@ _done: set[str] = set()
 _variables: dict[str, str | None] = {}  # as loading left them; None for one that it removed
 
 
-def run_once(step: Step, seeded: bool = False) -> None:
-    """With `seeded`, every process that runs the step draws the same numbers in it."""
+def run_once(step: LoadStep, seeded: bool = False) -> None:
+    """Runs a step, unless this process or its template has.
+
+    With `seeded`, every process that runs the step draws the same random numbers in it.
+    """
     if step.key not in _done:
         if seeded and "torch" in sys.modules:
             seed(f"{os.path.basename(step.key)}:{os.environ.get('PYTEST_XDIST_WORKER')}")
@@ -51,7 +54,7 @@ def apply_environment(process_env: ProcessEnv) -> None:
     environment.apply(process_env)
 
 
-def is_done(step: Step) -> bool:
+def is_done(step: LoadStep) -> bool:
     return step.key in _done
 
 

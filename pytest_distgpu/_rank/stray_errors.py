@@ -20,7 +20,10 @@ _filters: list[Any] = []
 
 
 def start(filters: Sequence[Any] = ()) -> None:
-    """`filters` are the test's warning filters, which decide whether an unclosed file raises."""
+    """Starts sending stray errors to the supervisor.
+
+    `filters` are the test's warning filters, which decide whether an unclosed file raises.
+    """
     _filters[:] = filters
     _replaced.append((threading.excepthook, sys.unraisablehook))
     threading.excepthook, sys.unraisablehook = _in_thread, _unraisable

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._core import pickling
-from .._core.messages import Step
+from .._core.messages import LoadStep
 from .._rank import function_jobs
 from .._rank.context import Rank
 from .._rank.steps import ImportFile
@@ -27,7 +27,7 @@ class CaseJob:
     method: str
 
     @classmethod
-    def of(cls, case: unittest.TestCase) -> tuple[CaseJob, tuple[Step, ...]]:
+    def of(cls, case: unittest.TestCase) -> tuple[CaseJob, tuple[LoadStep, ...]]:
         kind = type(case)
         module = sys.modules[kind.__module__]
         file = getattr(module, "__file__", None)

@@ -25,7 +25,7 @@ def added(needs: Needs, cls: type | None, function: object) -> Needs:
     return dataclasses.replace(
         needs,
         gpus=gpus,
-        required_backends=("nccl",) * bool(values(NCCL, cls, function)),
+        required_backends=("nccl",) if values(NCCL, cls, function) else (),
         skip_if_asan=bool(values(NO_ASAN, cls, function)),
     )
 

@@ -11,7 +11,7 @@ __unittest = True  # hides these frames from tracebacks
 
 
 class Incomparable(AssertionError):
-    """Neither equal nor unequal: the comparison itself failed."""
+    """Raised when the comparison itself failed, so that `assertNotEqual` fails too."""
 
 
 def assert_equal(

@@ -193,7 +193,9 @@ def _death(record: RankRecord, expected: bool = False) -> str:
         name = signal.Signals(-code).name
     except ValueError:
         name = f"signal {-code}"
-    return f"killed by {name}{' (out of memory?)' * (name == 'SIGKILL' and not expected)}"
+    if name == "SIGKILL" and not expected:
+        return "killed by SIGKILL (out of memory?)"
+    return f"killed by {name}"
 
 
 def _causes(faults: Sequence[_Fault]) -> tuple[Cause, ...]:

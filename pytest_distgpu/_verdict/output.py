@@ -11,7 +11,7 @@ KEPT = 64 * 1024  # bytes at each end, for each rank, stream and phase
 
 
 def encodable(text: str, file: object) -> str:
-    """With escapes for what `file` could not print."""
+    """Returns `text`, with escapes for the characters that `file` could not print."""
     encoding = getattr(file, "encoding", None) or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
@@ -51,9 +51,12 @@ class Captured:
     def ends(self, ranks: Iterable[int], length: int = 2000) -> list[str]:
         """The last of each rank's output, under headings."""
         streams: tuple[Stream, ...] = ("stdout", "stderr")
-        return [
-            f"{stream} of rank {rank}:\n{'[...]' * (len(text) > length)}{text[-length:]}"
-            for rank in ranks
-            for stream in streams
-            if (text := self.text(rank, stream).rstrip())
-        ]
+        ends = []
+        for rank in ranks:
+            for stream in streams:
+                text = self.text(rank, stream).rstrip()
+                if len(text) > length:
+                    text = f"[...]{text[-length:]}"
+                if text:
+                    ends.append(f"{stream} of rank {rank}:\n{text}")
+        return ends

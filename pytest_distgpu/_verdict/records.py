@@ -36,7 +36,7 @@ class RankRecord:
 
     @property
     def crashed(self) -> bool:
-        """An exit code alone proves nothing: the rank must have said that it was done."""
+        """Whether it exited without having said that it was done, whatever its exit code."""
         if self.exited is None or self.stopped or self.abandoned:
             return False
         said_so = self.finished is not None and "exit" in self.phases

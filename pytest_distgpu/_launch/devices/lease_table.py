@@ -120,7 +120,7 @@ class Ticket:
 
     @contextlib.contextmanager
     def _table(self) -> Iterator[dict[str, LeaseRequest | None]]:
-        """The live requests, to change. Afterwards those that can be are served and woken."""
+        """Yields the live requests for editing, then serves and wakes those that can be served."""
         with guard, _lock(self._directory).acquire(timeout=1, poll_interval=0.0005):
             descriptor = os.open(f"{self._directory}/table.json", os.O_RDWR | os.O_CREAT, 0o600)
             with open(descriptor, "r+b") as file:

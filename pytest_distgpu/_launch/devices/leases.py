@@ -138,7 +138,7 @@ def _enclosing(pool: str) -> _Hold | None:
 
 @contextlib.contextmanager
 def _published(pool: str, hold: _Hold) -> Iterator[None]:
-    """Shows a hold to nested leases, through the environment to those of subprocesses."""
+    """Makes a held lease visible to nested ones, also in subprocesses, by a variable."""
     name, holds = _VARIABLES[pool], _holds[pool]
     with lease_table.guard:
         if not holds:

@@ -18,7 +18,7 @@ MOST_BRANCHES = 8
 
 
 @dataclass(frozen=True)
-class Kind:
+class TemplateKind:
     """What a template must have been made for, to serve a rank."""
 
     root: Template | None  # the template that it is a fork of, or None for a new interpreter
@@ -32,7 +32,7 @@ class Kind:
 class Wish:
     """What one rank asks of a template."""
 
-    kind: Kind
+    kind: TemplateKind
     env: Mapping[str, str]
 
     def conflicts(self, template: Template) -> list[str]:
@@ -45,7 +45,7 @@ class TemplateCache:
 
     def __init__(self, most: int) -> None:
         self._most = most
-        self._kinds: dict[Template, Kind] = {}  # the most recently used last
+        self._kinds: dict[Template, TemplateKind] = {}  # the most recently used last
 
     def assign(
         self, wishes: Sequence[Wish], steps: Collection[str] = (), varying: Collection[str] = ()
@@ -78,7 +78,7 @@ class TemplateCache:
         for template in reversed([*self._kinds]):
             self._drop(template)
 
-    def _of_kind(self, kind: Kind) -> list[Template]:
+    def _of_kind(self, kind: TemplateKind) -> list[Template]:
         return [template for template, made_for in self._kinds.items() if made_for == kind]
 
     def _new(self, wish: Wish, spared: Collection[Template | None]) -> Template | None:

@@ -86,7 +86,7 @@ class Template:
 
     @classmethod
     def fresh(cls, hash_seed: int) -> Template:
-        """A new interpreter."""
+        """Starts a template in a new interpreter."""
 
         def start(fd: int, directory: str, errors: int) -> None:
             subprocess.run(
@@ -155,8 +155,9 @@ class Template:
         return f"{loss}: {lines[-1]}" if "Traceback (most recent call last):" in lines else loss
 
     def await_step(self, request: Prepare) -> Prepared:
-        """Its answer to a request that was sent to it. A step that takes too long spoils it."""
-        limit = request.timeout * (1 + request.trial) + _ANSWER
+        """Waits for the answer to a request that was sent. A template that hangs is killed."""
+        attempts = 2 if request.trial else 1
+        limit = request.timeout * attempts + _ANSWER
         try:
             while not isinstance(reply := self.channel.receive(limit), Prepared):
                 if reply is None:
@@ -237,7 +238,10 @@ class Template:
         loading.remove_temporary_files(self.directory)
 
     def _await_start(self) -> int | None:
-        """Its process id. One that died at once looks lost, unless a limit explains that."""
+        """Returns the new template's process id, or None if it died at once.
+
+        Raises OSError if one of the machine's limits explains the death.
+        """
         try:
             started = self.channel.receive()
         except EOFError:

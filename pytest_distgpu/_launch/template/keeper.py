@@ -20,7 +20,10 @@ _LOOK_EVERY = 0.1  # seconds
 
 
 def detach(fd: int, directory: str, supervisor: int) -> int:
-    """Returns, with the keeper's id, only in a grandchild: the template. This process exits."""
+    """Forks a keeper, and a template under it. The calling process exits.
+
+    Only the template returns, with the keeper's process id.
+    """
     # Its own session: signals from the terminal go to pytest alone, which then ends us.
     os.setsid()
     if hazards.fork():

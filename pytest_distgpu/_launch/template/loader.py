@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from ..._core import environment
 from ..._core.debug import log
 from ..._core.environment import RANK_VARIABLES
-from ..._core.messages import Hazard, Prepare, Prepared, RankReadRule, Step
+from ..._core.messages import Hazard, LoadStep, Prepare, Prepared, RankReadRule
 from ..._rank.steps import ImportTorch
 from ..devices import inventory
 from .branches import Wish
@@ -25,7 +25,7 @@ class Loader:
         self._refusals: dict[tuple[RankReadRule, str], Hazard] = {}
         self._spoiled_a_branch = False
 
-    def refusal(self, step: Step, rule: RankReadRule) -> Hazard | None:
+    def refusal(self, step: LoadStep, rule: RankReadRule) -> Hazard | None:
         """Why templates with this rule cannot load the step, if one has failed to."""
         strict = self._refusals.get(("refuse", step.key))
         if rule == "keep" and strict and not strict.variable:
@@ -33,7 +33,7 @@ class Loader:
         return self._refusals.get((rule, step.key))
 
     def load_root(
-        self, root: Template, step: Step, rule: RankReadRule, trial: bool, has_tests: bool
+        self, root: Template, step: LoadStep, rule: RankReadRule, trial: bool, has_tests: bool
     ) -> Prepared | None:
         """Has a root template run a step, if it has not. It is closed if that spoils it."""
         if step.key in root.loaded or not root.alive:
@@ -43,7 +43,7 @@ class Loader:
         return self._answer(root, request, has_tests)
 
     def load_branches(
-        self, ranks: Sequence[tuple[Template, Wish]], step: Step, rule: RankReadRule
+        self, ranks: Sequence[tuple[Template, Wish]], step: LoadStep, rule: RankReadRule
     ) -> bool:
         """Has branches run a step side by side, each as the first of its ranks.
 
@@ -84,7 +84,7 @@ class Loader:
 
 
 def _request(
-    step: Step, rule: RankReadRule, trial: bool, env: Mapping[str, str], seeded: bool = False
+    step: LoadStep, rule: RankReadRule, trial: bool, env: Mapping[str, str], seeded: bool = False
 ) -> Prepare:
     process_env = dataclasses.replace(environment.current(), env=dict(env))
     readers, gpus = environment.rank_readers, len(inventory.take().gpus)

@@ -13,13 +13,16 @@ from ..._core import environment, procfs, torch_private
 from ..._core.channel import Channel, readable
 from ..._core.debug import log
 from ..._core.messages import Hazard, Prepare, Prepared
-from ..._rank import buffers, steps
+from ..._rank import open_files, steps
 from . import hazards
 from .import_watch import ImportWatch
 
 
 def prepare(request: Prepare, cancelled: int) -> Prepared:
-    """`cancelled` is a descriptor that becomes readable if the supervisor goes away."""
+    """Runs the request's step in this template, and says what came of it.
+
+    `cancelled` is a descriptor that becomes readable if the supervisor goes away.
+    """
     env = {**request.process_env.env, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
     steps.apply_environment(dataclasses.replace(request.process_env, env=env))
     environment.rank_readers.update(request.rank_readers)
@@ -28,7 +31,7 @@ def prepare(request: Prepare, cancelled: int) -> Prepared:
     if request.trial and (tried := _trial(request, cancelled)).hazard:
         return dataclasses.replace(tried, spoiled=False)
     prepared = _attempt(request)
-    buffers.before_fork()
+    open_files.before_fork()
     return prepared
 
 

@@ -15,7 +15,7 @@ class StartMethod(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Route:
+class StartRoute:
     """How the ranks of one launch were started, and why not in a faster way."""
 
     method: StartMethod

@@ -11,18 +11,18 @@ from dataclasses import dataclass
 
 from ..._core import environment
 from ..._core.debug import log
-from ..._core.messages import Imported, RankReadRule, Step
+from ..._core.messages import Imported, LoadStep, RankReadRule
 from ..._core.policy import Policy
 from ..._core.settings import Settings
 from ..._rank.steps import ImportTorch, Preload
 from ..devices import hardware
 from ..plan import LaunchPlan
 from . import hazards
-from .branches import MOST_BRANCHES, Kind, TemplateCache, Wish
+from .branches import MOST_BRANCHES, TemplateCache, TemplateKind, Wish
 from .handle import Template
 from .learning import Learned
 from .loader import Loader
-from .route import Route, StartMethod
+from .route import StartMethod, StartRoute
 
 _HASH_SEEDS = range(1, 2**32)
 _MOST_ROOTS = 3  # that hold no tests, and differ in a variable which torch reads
@@ -45,8 +45,8 @@ class ReadyTemplates:
     """Templates that have loaded what they safely can for one job."""
 
     sources: tuple[Source, ...]  # one for each of this machine's ranks
-    steps: tuple[Step, ...]  # each rank runs those that its template has not
-    route: Route
+    steps: tuple[LoadStep, ...]  # each rank runs those that its template has not
+    route: StartRoute
 
 
 class Templates:
@@ -129,7 +129,7 @@ class Templates:
         seeds = [self._hash_seed_of(rank) for rank in ranks]
         if root and self._spawn:
             spawned = tuple(Source(root, seed) for seed in seeds)
-            return ReadyTemplates(spawned, needed, Route(StartMethod.SPAWN, self._why))
+            return ReadyTemplates(spawned, needed, StartRoute(StartMethod.SPAWN, self._why))
         rule, varying = self._rule_for_branches(root, plan, chain)
         present = root.modules if root else set()
         libraries = [s for s in plan.libraries if s.module not in present and not s.is_torch]
@@ -138,7 +138,9 @@ class Templates:
             packages, env = frozenset(step.file for step in libraries), environment.current().env
             wishes = [
                 Wish(
-                    Kind(root, 0 if root else seed, rule != "ignore", _has_tests(plan), packages),
+                    TemplateKind(
+                        root, 0 if root else seed, rule != "ignore", _has_tests(plan), packages
+                    ),
                     env if rule == "ignore" else {**env, **given},
                 )
                 for seed, given in zip(seeds, ranks.values(), strict=True)
@@ -169,12 +171,12 @@ class Templates:
         has_tests = _has_tests(plan)
         if has_tests and self.will_fork(plan.policy) and self._forked:
             return self._forked
-        kind = Kind(None, self._hash_seed, plan.policy.torchrun_variables, has_tests)
+        kind = TemplateKind(None, self._hash_seed, plan.policy.torchrun_variables, has_tests)
         (root,) = self._roots[has_tests].assign([Wish(kind, os.environ)])
         assert root is not None
         return root
 
-    def _chain(self, root: Template | None, plan: LaunchPlan) -> Sequence[Step]:
+    def _chain(self, root: Template | None, plan: LaunchPlan) -> Sequence[LoadStep]:
         """The plan's steps that a template is to run."""
         inherited = root is not None and root is self._forked
         return () if inherited or plan.policy.ranks_import_tests else plan.steps
@@ -199,10 +201,14 @@ class Templates:
         return root.alive
 
     def _steps(
-        self, chain: Sequence[Step], libraries: Sequence[Step], rule: RankReadRule
-    ) -> list[Step]:
+        self, chain: Sequence[LoadStep], libraries: Sequence[LoadStep], rule: RankReadRule
+    ) -> list[LoadStep]:
         """What a template is to load for a job, less what it has proved unable to."""
-        first: list[Step] = [hardware.current.import_step(), *self._preloads, *self._learned.steps]
+        first: list[LoadStep] = [
+            hardware.current.import_step(),
+            *self._preloads,
+            *self._learned.steps,
+        ]
         steps = [step for step in first if not self._loader.refusal(step, rule)]
         for step in (*chain, *libraries):
             if self._loader.refusal(step, rule):
@@ -211,7 +217,7 @@ class Templates:
         return steps
 
     def _rule_for_branches(
-        self, root: Template | None, plan: LaunchPlan, chain: Sequence[Step]
+        self, root: Template | None, plan: LaunchPlan, chain: Sequence[LoadStep]
     ) -> tuple[RankReadRule, set[str]]:
         """What reading the rank means for this job, and the variables that it is known to read."""
         if not plan.policy.torchrun_variables:
@@ -227,8 +233,8 @@ class Templates:
     def _ready_branches(
         self,
         wishes: Sequence[Wish],
-        chain: Sequence[Step],
-        libraries: Sequence[Step],
+        chain: Sequence[LoadStep],
+        libraries: Sequence[LoadStep],
         rule: RankReadRule,
         varying: Collection[str],
     ) -> list[Template | None]:
@@ -245,9 +251,13 @@ class Templates:
                 return branches
 
     def _route(
-        self, forked: bool, sources: Sequence[Source], needed: Sequence[Step], rule: RankReadRule
-    ) -> Route:
-        route = Route(
+        self,
+        forked: bool,
+        sources: Sequence[Source],
+        needed: Sequence[LoadStep],
+        rule: RankReadRule,
+    ) -> StartRoute:
+        route = StartRoute(
             StartMethod.FORK if forked else StartMethod.FRESH,
             "" if forked else (self._forked_read if self._forked else None) or self._why,
             per_rank=len(set(sources)) > 1,
@@ -266,7 +276,7 @@ class Templates:
             "again; to start them in milliseconds, open the group in a fixture or a function"
         )
         reason = "" if forked else hazard.text
-        return Route(route.method, reason, import_hazard="see below", advice=(advice,))
+        return StartRoute(route.method, reason, import_hazard="see below", advice=(advice,))
 
 
 def _has_tests(plan: LaunchPlan) -> bool:

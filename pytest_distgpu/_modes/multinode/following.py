@@ -18,10 +18,10 @@ from ..._plugin.reports import When
 from .cluster import shares
 from .cluster.follower import Follower
 from .cluster.messages import Advance, Assign, Declined, TornDown
-from .node import Node, id_of, spanning_size
+from .node import NodePlugin, id_of, spanning_size
 
 
-class Following(Node):
+class Following(NodePlugin):
     """A follower's plugin: takes orders from node 0 in place of pytest's loop."""
 
     @functools.cached_property
@@ -56,7 +56,7 @@ class Following(Node):
             print(f"distgpu: node {self._place.node} ended before the tests", file=sys.stderr)
             return
         count = self._tests.served
-        tests = f"{count} test{'s' * (count != 1)}"
+        tests = "1 test" if count == 1 else f"{count} tests"
         said = self._reason or f"the report is on {self._follower.leader}"
         print(f"distgpu: node {self._place.node} took part in {tests}; {said}", file=sys.stderr)
 

@@ -17,15 +17,15 @@ from ..._plugin.host import write_line
 from .cluster import shares
 from .cluster.leader import Leader, NodeDeclined, NodeLost
 from .cluster.messages import Assign
-from .node import BY_CACHE, Node, id_of, spanning_size
+from .node import BY_CACHE, NodePlugin, id_of, spanning_size
 
 
-class Leading(Node):
+class Leading(NodePlugin):
     """Node 0's plugin: waits for the followers, then lets pytest run the session."""
 
     @functools.cached_property
     def _leader(self) -> Leader:
-        """The links to the followers. Made after the fork, which their threads would rule out."""
+        """The links to the followers. They are made after the fork, which their threads forbid."""
         return Leader(self._place, functools.partial(write_line, self._config))
 
     @pytest.hookimpl(tryfirst=True)

@@ -22,7 +22,7 @@ from .cluster.torchrun import Place
 BY_CACHE = ("lf", "stepwise", "stepwise_skip", "stepwise_reset")  # each node has its own cache
 
 
-class Node(Plugin):
+class NodePlugin(Plugin):
     """The base of a node's plugin: says hello and goodbye, and ends cleanly on SIGTERM."""
 
     def __init__(self, services: Services, place: Place) -> None:

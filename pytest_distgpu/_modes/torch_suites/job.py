@@ -121,7 +121,7 @@ class _Attempt:
         return 0
 
     def _watch_the_test(self) -> None:
-        """A failure is told at once: on its way out, `_run` may wait for peers in vain."""
+        """Wraps `run_test` to report a failure at once: on its way out, `_run` may wait in vain."""
         run_test = self._harness.base.run_test
 
         def watched(*args: Any, **kwargs: Any) -> None:
@@ -174,7 +174,7 @@ class _Attempt:
             return PhaseDone("call", "skipped", reason=said or self._harness.skips[code])
         if code == self._harness.error_code and raised:
             return self._failure(raised)
-        early = " before the test ended" * (error is self._left_test)
+        early = " before the test ended" if error is self._left_test else ""
         return self._failure(error, f"exited with code {code}{early}")
 
     def _failure(self, error: BaseException, message: str | None = None) -> PhaseDone:
@@ -188,7 +188,7 @@ class _Attempt:
 
 
 def _leave(error: BaseException, code: int) -> NoReturn:
-    """With no wait for peers: the test may be about how they take the loss."""
+    """Exits at once, with no wait for peers: the test may be about how they take the loss."""
     if not isinstance(error, SystemExit):
         traceback.print_exception(error)
     with contextlib.suppress(Exception):

@@ -124,7 +124,7 @@ class SuiteTest:
 
 @contextlib.contextmanager
 def _in_process_env(process_env: ProcessEnv) -> Iterator[None]:
-    """A process gets the environment of the moment at which it is started."""
+    """Runs the block in the environment that the test had when it started its processes."""
     now = environment.current()
     environment.apply(process_env)
     try:

@@ -79,13 +79,16 @@ class Harness:
         return self.overrides(case, "_check_return_codes")
 
     def cache_sources(self, classes: Iterable[type]) -> None:
-        """`run_test` seeds torch, which formats the stack: each rank would read all its files."""
+        """Reads the source files that each rank would, when `run_test` seeds torch.
+
+        Seeding formats the stack, and so loads the files of all its frames.
+        """
         traceback.extract_stack()
         for name in {*_SEEDING, *(base.__module__ for cls in classes for base in cls.__mro__)}:
             linecache.getlines(getattr(sys.modules.get(name), "__file__", None) or "")
 
     def start_quietly(self, start: Callable[[object], None], process_type: object) -> None:
-        """torch would log the ids of processes that have none yet."""
+        """Calls torch's `start` with its logger off: it would log ids that no process has yet."""
         __tracebackhide__ = True
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(self._module.logger, "disabled", True)
@@ -187,7 +190,7 @@ def _print_no_repro() -> None:
 
 
 def harness() -> Harness | None:
-    """None if nothing has imported it."""
+    """torch's harness, or None if nothing has imported it."""
     module = sys.modules.get(SUITE_MODULE)
     return None if module is None else _harness(module)
 

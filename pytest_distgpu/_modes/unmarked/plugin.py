@@ -18,7 +18,7 @@ from typing import Any
 import pytest
 
 from ..._core import environment
-from ..._core.environment import Layout, RankReads
+from ..._core.environment import NodeLayout, RankReads
 from ..._core.errors import BadInput
 from ..._core.policy import Policy
 from ..._core.settings import Settings, world_size
@@ -49,7 +49,7 @@ def distgpu_before_conftests(config: pytest.Config) -> None:
     _set(json.loads(os.environ.pop(_TO_UNDO, "{}")))
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        layout = Layout(0, size, master_port=probe.getsockname()[1])
+        layout = NodeLayout(0, size, master_port=probe.getsockname()[1])
     config.add_cleanup(_set(environment.torchrun_variables(0, size, layout)))
     plugin.startup.enter_context(plugin.loading(config))
     config.add_cleanup(plugin.startup.close)

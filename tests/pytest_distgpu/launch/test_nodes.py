@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from fsdp_lite import FSDP, ShardingStrategy
 from pytest_distgpu import record_collectives, run, run_script
-from pytest_distgpu._core.environment import Layout
+from pytest_distgpu._core.environment import NodeLayout
 from pytest_distgpu._launch import seats
 
 CACHE = Path(tempfile.gettempdir(), "downloaded")  # on import, as such paths often are
@@ -81,7 +81,7 @@ def test_run_and_run_script_take_it_and_remove_the_disks(tmp_path):
     ],
 )
 def test_each_node_sees_its_share_of_the_leased_gpus(tmp_path, leased, nodes, shares):
-    layouts = dict.fromkeys(seat.layout for seat in seats.assign(Layout(0, sum(nodes)), nodes))
+    layouts = dict.fromkeys(seat.layout for seat in seats.assign(NodeLayout(0, sum(nodes)), nodes))
     visible = {"CUDA_VISIBLE_DEVICES": leased}
     given = [seats.equip_node(node, sum(nodes), str(tmp_path), visible) for node in layouts]
     assert [variables["CUDA_VISIBLE_DEVICES"] for variables in given] == shares

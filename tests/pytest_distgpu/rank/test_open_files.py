@@ -4,7 +4,7 @@ import io
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from pytest_distgpu._rank import buffers
+from pytest_distgpu._rank import open_files
 
 
 def test_the_search_does_not_break_a_tuple_that_another_thread_is_building(tmp_path):
@@ -24,5 +24,5 @@ def test_the_search_does_not_break_a_tuple_that_another_thread_is_building(tmp_p
     with ThreadPoolExecutor(1) as pool, File(tmp_path / "rows", "w") as file:
         building = pool.submit(tuple, numbers())
         half_built.wait()
-        assert file in buffers._open_files()
+        assert file in open_files._open_files()
     assert building.result() == (1,)

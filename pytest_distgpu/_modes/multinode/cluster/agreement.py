@@ -16,7 +16,10 @@ def name(node: int, machine: Machine | None) -> str:
 
 
 def objections(hellos: Sequence[Hello], leader_selects: bool = False) -> list[str]:
-    """With `leader_selects`, followers may have more tests: node 0 went by its own cache."""
+    """The reasons why the nodes cannot run together, if there are any.
+
+    With `leader_selects`, node 0 has chosen its tests by its own cache, so followers may have more.
+    """
     names = [name(node, hello.machine) for node, hello in enumerate(hellos)]
     alike: dict[tuple[str, ...], list[str]] = {}
     for who, hello in zip(names[1:], hellos[1:], strict=True):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from ...._core.channel import readable
-from ...._core.environment import Layout, StoreAddress
+from ...._core.environment import NodeLayout, StoreAddress
 from ...._core.messages import Event, Exited, Note
 from ...._launch.local import LocalRanks
 from ...._launch.plan import Host, LaunchPlan, Result
@@ -179,9 +179,9 @@ class Leader:
         master = self.machines[divided[0].node].address
         orders = {}
         for index, share in enumerate(divided):
-            layout = Layout(share.first_rank, share.ranks)
+            layout = NodeLayout(share.first_rank, share.ranks)
             if len(divided) > 1:
-                layout = Layout(
+                layout = NodeLayout(
                     share.first_rank, share.ranks, index, len(divided), master, port, store
                 )
             placement = dataclasses.replace(plan.placement, gpus=share.gpus)

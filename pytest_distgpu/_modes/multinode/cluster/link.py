@@ -74,7 +74,7 @@ class Link:
 
     @property
     def is_over(self) -> bool:
-        """The peer has left or is lost. Any thread may ask."""
+        """Whether the peer has left or is lost. Any thread may ask."""
         return self._over.is_set()
 
     @property
@@ -109,7 +109,7 @@ class Link:
             self._lock.notify()
 
     def close(self) -> None:
-        """After `leave`. Node 0 waits for an answer, since the store ends when it does."""
+        """Closes the link after `leave`. Node 0 first waits for an answer: it holds the store."""
         (self._flushed if self._place.node else self._over).wait(self._place.patience)
         self._end("the link is closed")
         for thread in self._threads:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ...._core import messages as ranks
-from ...._core.environment import Layout
+from ...._core.environment import NodeLayout
 from ...._launch.devices.choice import Placement
 
 ToRank = ranks.Release | ranks.Probe | ranks.DumpStack | ranks.Interrupt | ranks.Kill | ranks.Votes
@@ -95,7 +95,7 @@ class Assign:
 
 @dataclass(frozen=True)
 class Go:
-    layout: Layout
+    layout: NodeLayout
     placement: Placement  # with this node's number of GPUs
     timeout: float
 

@@ -46,7 +46,7 @@ def gloo_interface(address: str) -> str | None:
 
 @contextlib.contextmanager
 def gloo_on(interface: str | None) -> Iterator[None]:
-    """For ranks that start meanwhile. The user's own choice wins."""
+    """Sets gloo's interface for ranks that start in the block, unless the user has set one."""
     if interface is None or _GLOO in os.environ:
         yield
         return

@@ -7,7 +7,7 @@ from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass
 
 from ...._core import settings as _settings
-from ...._core.environment import Layout, torchrun_variables
+from ...._core.environment import NodeLayout, torchrun_variables
 from ...._core.errors import BadInput
 
 PATIENCE = "DISTGPU_NODE_TIMEOUT"
@@ -33,12 +33,15 @@ class Place:
 
     @property
     def patience_to_join(self) -> float:
-        """A node is silent while it collects: a thread would rule out forking it."""
+        """The seconds to wait for a node's first message.
+
+        A node sends no heartbeat while it collects, since that thread would rule out forking it.
+        """
         return 10 * self.patience
 
 
 def read(env: Mapping[str, str]) -> Place:
-    """Raises BadInput."""
+    """This node's place, from torchrun's variables. Raises BadInput if they are unusable."""
 
     def text(name: str) -> str:
         if not (value := env.get(name, "").strip()):
@@ -74,6 +77,6 @@ def read(env: Mapping[str, str]) -> Place:
 
 def withdraw(env: MutableMapping[str, str]) -> dict[str, str]:
     """Removes, and returns, the variables that would make pytest look like a rank."""
-    names = torchrun_variables(0, 1, Layout(0, 1)).keys() - _KEPT
+    names = torchrun_variables(0, 1, NodeLayout(0, 1)).keys() - _KEPT
     names |= {name for name in env if name.startswith("TORCHELASTIC_")}
     return {name: env.pop(name) for name in names if name in env}
