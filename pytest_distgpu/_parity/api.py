@@ -47,8 +47,8 @@ def assert_parity(
     """Asserts that parallel training equals training in one process. Call it on every rank.
 
     Trains a copy of rank 0's `model` on whole batches, and `parallelize(copy)` on this rank's
-    slice of each. The loss, every gradient and every weight are compared at each step. On GPUs,
-    TF32 and nondeterministic kernels are off meanwhile.
+    slice of each. The loss and every gradient, weight and buffer are compared at each step. On
+    GPUs, TF32 and nondeterministic kernels are off meanwhile.
 
     Args:
         model: The plain model, which is left unchanged.
@@ -60,7 +60,8 @@ def assert_parity(
         optimizer: `optimizer(params)` builds one. The default is SGD with `lr=0.01`.
         accumulate: Batches per step. All but the last of a step run under the module's `no_sync`.
         max_norm: Clips the gradients to this 2-norm before each step, and compares that too. The
-            module's own `clip_grad_norm_` is used, if it has one.
+            module's own `clip_grad_norm_` is used, if it has one. It is also called with lower
+            limits, so that it always clips, and on made-up gradients.
         rtol: Relative to the loss, to a gradient's largest element, or to a weight's largest
             change in the step. The default follows the dtype: 5e-5 for float32.
         atol: Added to that. By default only rounding that one process also shows is added.
@@ -108,7 +109,7 @@ def assert_parity(
 
     is_data_parallel_only = data_parallel is True and forward_backward is None
     with torch.enable_grad(), contextlib.ExitStack() as settings:
-        reference = Reference(model, loss_fn)
+        reference = Reference(model, loss_fn, split.own_slice)
         wrapped, found, weights = layout.wrap(
             model, parallelize, reference.weights(), is_data_parallel_only=is_data_parallel_only
         )

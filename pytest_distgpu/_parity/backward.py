@@ -7,6 +7,7 @@ That tells apart rounding, a model that cannot be sliced, and a fault in the wra
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -88,9 +89,11 @@ class BackwardCheck:
         remaining = self._compare_own_losses(sliced) if by_loss else self._compare_sliced(sliced)
 
         if exchange.on_any_rank(self._slices_matter(sliced)):
-            blameless = not (exchange.on_any_rank(bool(remaining)) or by_loss)
+            follows_slices = not (exchange.on_any_rank(bool(remaining)) or by_loss)
             cause = noise or report.batch_statistics(reference.model)
-            self._raise_if_any(found, cause or (report.NOT_A_MEAN if blameless else None))
+            if not follows_slices and self._agrees_with_whole_but_for_rounding():
+                return
+            self._raise_if_any(found, cause or self._explain_slicing(sliced, follows_slices))
 
         if by_loss:
             notes = self._explain_loss(sliced, means)
@@ -99,6 +102,33 @@ class BackwardCheck:
         else:
             wrong = remaining if comparator.given_atol is None else found
             self._raise_if_any(wrong, noise, *self._explain_gradients(wrong))
+
+    def _agrees_with_whole_but_for_rounding(self) -> bool:
+        """For a parallel run that makes up for slicing, as by a count of all tokens. Collective."""
+        comparator, reference = self._comparator, self._reference
+        wrong_loss = self._compare_losses(self._losses, self._whole_losses, comparator.rtol)
+        is_hopeless = bool(wrong_loss) or reference.drew_random_numbers
+        if exchange.on_any_rank(is_hopeless) or comparator.given_atol is not None:
+            return False
+        remaining = self._compare_sliced(reference.rerun(self._group, 1, scale=0.9))
+        return not exchange.on_any_rank(bool(remaining))
+
+    def _explain_slicing(self, sliced: SlicedStep, follows_slices: bool) -> str | None:
+        """Returns a note on a loss that is no mean over samples, if the wrapper only follows it."""
+        pairs = list(zip(sliced.losses, self._whole_losses, strict=True))
+        both = zip(itertools.chain(*sliced.losses), itertools.chain(*self._losses), strict=True)
+        if any(math.isnan(plain) and math.isnan(wrapped) for plain, wrapped in both):
+            return report.OWN_TOKENS  # a slice has none
+        if not follows_slices:
+            return None
+        if all(abs(sum(by_slice) - whole) <= self._loss_limit(whole) for by_slice, whole in pairs):
+            return report.SUMMED
+        # A mean that weighs the slices unequally still lies between them.
+        for by_slice, whole in pairs:
+            limit = self._loss_limit(whole)
+            if not min(by_slice) - limit <= whole <= max(by_slice) + limit:
+                return report.SAMPLES_INTERACT
+        return report.OWN_TOKENS
 
     def _raise_if_any(self, found: list[Difference], *notes: str | None) -> None:
         self._comparator.raise_if_any(found, *notes, backward_order=self._reference.backward_order)

@@ -30,9 +30,12 @@ class Comparator:
         """The caller's, or the default for the coarsest dtype seen so far."""
         return default_rtol(self.dtypes) if self.given_rtol is None else self.given_rtol
 
-    def relative_to(self, expected: Tensors, slack: float = 1) -> dict[str, float]:
+    def relative_to(
+        self, expected: Tensors, slack: float = 1, extra_rtol: float = 0
+    ) -> dict[str, float]:
         """Returns the error that each tensor is allowed, from its largest element."""
-        return {name: self.atol + slack * self.rtol * largest(t) for name, t in expected.items()}
+        rtol = slack * self.rtol + extra_rtol
+        return {name: self.atol + rtol * largest(t) for name, t in expected.items()}
 
     def compare(
         self,

@@ -9,6 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+# One element always fits some factor, and two are often each other's negative, as under softmax.
+_ELEMENTS_FOR_A_FACTOR = 4
+
 
 def is_inexact(dtype: torch.dtype) -> bool:
     """Returns whether the dtype is floating-point or complex, as one that trains must be."""
@@ -140,10 +143,24 @@ def _summary(tensor: torch.Tensor | None) -> str:
 
 
 def _common_factor(actual: torch.Tensor, expected: torch.Tensor) -> float | None:
-    """Returns the one factor that explains nearly all of the difference, if there is one."""
+    """Returns the one factor that explains nearly all of the difference, if it is not by chance."""
     if expected.numel() < 2 or expected.is_complex() or not expected.any():
         return None
     actual, expected = actual.double(), expected.double()
     factor = float((actual * expected).sum() / expected.square().sum())
     unexplained = (actual - factor * expected).norm() / (actual - expected).norm()
-    return factor if unexplained < 0.01 else None
+    if not unexplained < 0.01:
+        return None
+    fitting = expected[(actual - factor * expected).abs() < 0.01 * (actual - expected).abs()]
+    magnitudes = fitting.abs().log().round(decimals=3).unique()
+    if len(magnitudes) >= _ELEMENTS_FOR_A_FACTOR or _is_round(factor):
+        return factor
+    return None
+
+
+def _is_round(factor: float) -> bool:
+    """Such as 2, 1/3 or -1, which chance does not give."""
+    if not factor:
+        return True
+    ratio = factor if abs(factor) >= 1 else 1 / factor
+    return round(ratio) != 1 and abs(ratio - round(ratio)) < 5e-4

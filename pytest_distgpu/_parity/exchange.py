@@ -1,18 +1,52 @@
 """This package's own communication, on any backend, without pickle or numpy.
 
-Every function is a collective, over the default group unless it is given another.
+A function is a collective, over the default group unless it is given another.
 """
 
 from __future__ import annotations
 
+import functools
 import json
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
 
 Group: TypeAlias = "dist.ProcessGroup | None"
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def quiet(function: Callable[P, T]) -> Callable[P, T]:
+    """Keeps the function's collectives out of recordings, and of the last calls in a report."""
+
+    @functools.wraps(function)
+    def assert_parity_itself(*args: P.args, **kwargs: P.kwargs) -> T:  # see log_format.QUIET
+        return function(*args, **kwargs)
+
+    return assert_parity_itself
+
+
+def members(group: object, caller: str) -> list[int]:
+    """Returns the global ranks of the group, which this rank must be in. Not a collective."""
+    if not (dist.is_available() and dist.is_initialized()):
+        raise RuntimeError(
+            f"{caller} needs an open default process group. Give the test the with_comms "
+            "fixture, or call torch.distributed.init_process_group() first."
+        )
+    if group is None:
+        return list(range(dist.get_world_size()))
+    if isinstance(group, dist.ProcessGroup):
+        return dist.get_process_group_ranks(group)
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError(
+            f"Rank {dist.get_rank()} is not in group. Call {caller} on its members only."
+        )
+    raise TypeError(
+        f"group must be a ProcessGroup or None, not {type(group).__name__}. For a dimension of a "
+        "mesh, pass mesh.get_group('dp'). To compare several values, put them in a list."
+    )
 
 
 def _device(group: Group = None) -> torch.device:
@@ -20,6 +54,7 @@ def _device(group: Group = None) -> torch.device:
     return torch.device("cpu" if "cpu" in kinds else kinds[0])
 
 
+@quiet
 def _all_gather(tensor: torch.Tensor, group: Group = None) -> list[torch.Tensor]:
     tensor = tensor.to(_device(group))
     parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size(group))]
@@ -49,6 +84,7 @@ def on_any_rank(condition: bool) -> bool:
     return any(map(bool, _all_gather(torch.tensor([int(condition)]))))
 
 
+@quiet
 def keep_maximum(tensor: torch.Tensor) -> None:
     """Replaces each element with the largest that any rank has there."""
     reduced = tensor.to(_device())
@@ -56,6 +92,7 @@ def keep_maximum(tensor: torch.Tensor) -> None:
     tensor.copy_(reduced)
 
 
+@quiet
 def from_rank(tensor: torch.Tensor, rank: int = 0, group: Group = None) -> torch.Tensor:
     """Returns a new tensor with the value that `tensor` has on the given global rank."""
     if tensor.is_sparse:

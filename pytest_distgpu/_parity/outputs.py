@@ -2,13 +2,13 @@
 
 A rank's output may be any cut of the whole: some samples, tokens or features, or one microbatch
 after another. So the values of all ranks are pooled and compared in sorted order, which needs no
-layout. They may also be terms of a sum that a later module completes.
+layout. They may also be terms of a sum that a later module completes. Values that are all there are
+then checked for their place: on the ranks of their own slice, and in order where that can be told.
 """
 
 from __future__ import annotations
 
 import contextlib
-import enum
 import functools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -23,6 +23,7 @@ from .comparator import Comparator
 from .compare import dense, difference, largest
 from .data_parallel import DataSplit
 from .layout import Layout
+from .report import Match
 from .wrappers import WrappedModel, tidy_name, whole_copy
 
 
@@ -32,13 +33,6 @@ class Outputs:
 
     values: list[torch.Tensor] = field(default_factory=list)
     nodes: list[Any] = field(default_factory=list)  # where they lie in autograd's graph
-
-
-class _Match(enum.Enum):
-    EQUAL = enum.auto()
-    EQUAL_AS_SUM = enum.auto()
-    REORDERED = enum.auto()
-    DIFFERENT = enum.auto()
 
 
 @contextlib.contextmanager
@@ -119,55 +113,70 @@ def counterparts(
 def locate(
     actual: Mapping[str, Outputs],
     expected: Mapping[str, Outputs],
+    of_own_slice: Mapping[str, Outputs],
     split: DataSplit,
     comparator: Comparator,
 ) -> report.OutputBorder | None:
-    """Says between which modules the outputs start to differ, if any were seen. Collective."""
-    found = _match_all(actual, expected, split, comparator)
+    """Says between which modules the outputs start to differ, if any were seen. Collective.
+
+    `expected` has the reference's outputs for the whole batch, and `of_own_slice` for this rank's.
+    """
+    found = _match_all(actual, expected, of_own_slice, split, comparator)
     matches = {path: found[path] for path in expected if path in found}
     if not matches:
         return None
-    agreeing = [path for path, m in matches.items() if m in (_Match.EQUAL, _Match.EQUAL_AS_SUM)]
+    equal = {Match.EQUAL, Match.EQUAL_AS_CUT, Match.EQUAL_AS_SUM}
+    # An expert rightly has other ranks' samples, so they count only if nothing else is wrong.
+    last, first = _border(matches, expected, equal | {Match.MISPLACED})
+    if first is None:
+        last, first = _border(matches, expected, equal)
+    last_match, first_match = (None if path is None else matches[path] for path in (last, first))
+    return report.OutputBorder(last, first, last_match, first_match)
+
+
+def _border(
+    matches: Mapping[str, Match], expected: Mapping[str, Outputs], accepted: set[Match]
+) -> tuple[str | None, str | None]:
+    """Returns the last module whose match is accepted, and the next, whose match is not."""
+    agreeing = [path for path, match in matches.items() if match in accepted]
     # A difference that a later output does not inherit is one of form, such as a deferred bias.
     harmless = _ancestors(node for path in agreeing for node in expected[path].nodes)
-    last, first = None, None
+    last = None
     for path in matches:
         if path in agreeing:
             last = path
         elif not harmless.issuperset(expected[path].nodes):
-            first = path
-            break
-    return report.OutputBorder(
-        last,
-        first,
-        as_sum=last is not None and matches[last] is _Match.EQUAL_AS_SUM,
-        reordered=first is not None and matches[first] is _Match.REORDERED,
-    )
+            return last, path
+    return last, None
 
 
 def _match_all(
     actual: Mapping[str, Outputs],
     expected: Mapping[str, Outputs],
+    of_own_slice: Mapping[str, Outputs],
     split: DataSplit,
     comparator: Comparator,
-) -> dict[str, _Match]:
+) -> dict[str, Match]:
     """Compares each module whose outputs have a size that fits the reference's. Collective."""
     sizes = exchange.gather({p: sum(v.numel() for v in o.values) for p, o in actual.items()})
     matches = {}
     for path in sorted({path for own in sizes for path, size in own.items() if size}):
-        own, wanted = (side.get(path, Outputs()).values for side in (actual, expected))
+        own, wanted, part = (
+            side.get(path, Outputs()).values for side in (actual, expected, of_own_slice)
+        )
         by_rank = exchange.gather_uneven(_joined(own), [size.get(path, 0) for size in sizes])
         whole = _joined(wanted)
         allowed = comparator.atol + comparator.rtol * largest(whole)
-        reordered = exchange.on_any_rank(_is_reordered(own, wanted, split, allowed))
+        peers = [by_rank[rank] for rank in split.ranks_of(split.own_slice)]
+        places = exchange.gather(_place(own, peers, part, allowed).value)
         if not len(whole) or sum(map(len, by_rank)) % len(whole):
             continue
         if _same_values(by_rank, whole, allowed):
-            matches[path] = _Match.REORDERED if reordered else _Match.EQUAL
+            matches[path] = Match(max(places))
         elif _same_values(_sums_by_slice(by_rank, split), whole, allowed):
-            matches[path] = _Match.EQUAL_AS_SUM
+            matches[path] = Match.EQUAL_AS_SUM
         else:
-            matches[path] = _Match.DIFFERENT
+            matches[path] = Match.DIFFERENT
     return matches
 
 
@@ -179,7 +188,7 @@ def _joined(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
 def _same_values(parts: Iterable[torch.Tensor], whole: torch.Tensor, allowed: float) -> bool:
     """Together, the parts have each value of the whole, and each equally often."""
     pooled = _joined(parts)
-    if not len(pooled) or len(pooled) % len(whole):
+    if not len(pooled) or not len(whole) or len(pooled) % len(whole):
         return False
     copies = pooled.sort().values.view(len(whole), -1)
     return not difference(copies, whole.sort().values[:, None].expand_as(copies), allowed)
@@ -193,16 +202,19 @@ def _sums_by_slice(by_rank: list[torch.Tensor], split: DataSplit) -> list[torch.
     return [torch.stack(terms).sum(0) for terms in groups if len(set(map(len, terms))) == 1]
 
 
-def _is_reordered(
-    own: list[torch.Tensor], wanted: list[torch.Tensor], split: DataSplit, allowed: float
-) -> bool:
-    """This rank has all of its slice's output, in the right shape but in the wrong order."""
-    if len(own) != 1 or len(wanted) != 1 or not wanted[0].dim():
-        return False
-    part = wanted[0].tensor_split(split.slices)[split.own_slice]
-    if own[0].shape != part.shape or not difference(own[0], part, allowed):
-        return False
-    return _same_values(own, _joined([part]), allowed)
+def _place(
+    own: list[torch.Tensor], peers: list[torch.Tensor], wanted: list[torch.Tensor], allowed: float
+) -> Match:
+    """Says whether this rank has the right ones of the values, if the ranks together have all.
+
+    `peers` are the outputs of the ranks with this slice, and `wanted` the reference's for it.
+    """
+    values, part = _joined(own), _joined(wanted)
+    if not len(values) or not difference(values, part, allowed):
+        return Match.EQUAL
+    if len(own) == len(wanted) == 1 and own[0].shape == wanted[0].shape:
+        return Match.REORDERED if _same_values(own, part, allowed) else Match.MISPLACED
+    return Match.EQUAL_AS_CUT if _same_values(peers, part, allowed) else Match.MISPLACED
 
 
 def _ancestors(nodes: Iterable[Any]) -> set[Any]:

@@ -78,17 +78,28 @@ class ParallelRun:
             return Trace(repeats=False)
         with outputs.recording(reference.model.named_modules()) as expected:
             reference.rerun([batch], 1)
-        border = outputs.locate(actual, expected, self.split, comparator)
+        with outputs.recording(reference.model.named_modules()) as of_own_slice:
+            plain_loss = self._plain_loss(reference, batch, self.split.own_slice)
+        border = outputs.locate(actual, expected, of_own_slice, self.split, comparator)
 
         if self.split.slices > 1 and comparator.step == 1:
             with outputs.recording(modules, skip_forwarded=True) as given_alike:
                 alike = self._try_again(batch, wrong_slice)
             # A loss in half precision is often too coarse to show the change.
             moved = self.split.own_slice == wrong_slice and _moved(actual, given_alike, comparator)
-            if alike and (_changed(losses, alike, ranks, allowed) or exchange.on_any_rank(moved)):
+            # A loss that counts the tokens of all ranks rightly changes, and so does the plain one.
+            shift = abs(self._plain_loss(reference, batch, wrong_slice) - plain_loss)
+            is_global = exchange.on_any_rank(
+                self.split.own_slice == wrong_slice and shift > allowed
+            )
+            changed = alike and not is_global and _changed(losses, alike, ranks, allowed)
+            if alike and (changed or exchange.on_any_rank(moved)):
                 return Trace(border=border, mixes_slices=True)
         is_narrower = exchange.on_any_rank(_coarsest(actual) > _coarsest(expected))
         return Trace(border=border, is_narrower=is_narrower)
+
+    def _plain_loss(self, reference: Reference, batch: Any, index: int) -> float:
+        return reference.rerun([batches.cut(batch, index, self.split.slices)], 1).losses[0][0]
 
     def _run(self, batch: Any, index: int) -> float | str | None:
         """Returns the loss of one slice, None, or a description of what came instead."""

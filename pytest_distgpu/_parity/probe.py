@@ -48,7 +48,7 @@ def probe(model: nn.Module, parallelize: Callable[[Any], Any]) -> ProbeResult:
     """Calls `parallelize` on numbered copies of `model`, and reads the numbers back. Collective."""
     parameters = {name: p for name, p in model.named_parameters() if is_inexact(p.dtype)}
     starts = [0, *itertools.accumulate(p.numel() for p in parameters.values())]
-    bits = min(_precision(p.dtype) for p in parameters.values())
+    bits = min(precision(p.dtype) for p in parameters.values())
     # The top bit is always set, so that padding and rescaled weights do not read as indexes.
     top = 1 << bits
 
@@ -63,7 +63,7 @@ def probe(model: nn.Module, parallelize: Callable[[Any], Any]) -> ProbeResult:
         for name, tensor in _distinct(WrappedModel(numbered, parallelize).weights()):
             values = dense(tensor).real.to("cpu", torch.float64)
             valid = (values >= top) & (values < 2 * top) & (values == values.floor())
-            valid &= _precision(tensor.dtype) >= bits  # rounded indexes would look valid
+            valid &= precision(tensor.dtype) >= bits  # rounded indexes would look valid
             if values[~valid].any():
                 altered[name] = None
             earlier = indexes.get(name)
@@ -84,7 +84,7 @@ def probe(model: nn.Module, parallelize: Callable[[Any], Any]) -> ProbeResult:
     return ProbeResult(placements, {name: t.shape for name, t in indexes.items()}, list(altered))
 
 
-def _precision(dtype: torch.dtype) -> int:
+def precision(dtype: torch.dtype) -> int:
     """Returns the number of bits that the dtype keeps below a number's top one."""
     return round(-math.log2(torch.finfo(dtype).eps))
 

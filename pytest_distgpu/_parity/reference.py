@@ -14,7 +14,7 @@ from torch import nn
 
 from . import batches, exchange
 from .compare import dense, largest
-from .wrappers import Tensors
+from .wrappers import Tensors, has_values
 
 LossFn = Callable[[Any, Any], torch.Tensor]
 
@@ -38,6 +38,7 @@ class SlicedStep:
     losses: list[list[float]]  # by batch, then by slice
     gradients: dict[str, torch.Tensor]  # the mean over the slices
     sizes: dict[str, float]  # the largest element that any slice contributed
+    buffers: list[dict[str, torch.Tensor]]  # as each slice left them
 
 
 class _Snapshot:
@@ -63,13 +64,15 @@ class _Snapshot:
 class Reference:
     """A copy of rank 0's model."""
 
-    def __init__(self, model: nn.Module, loss_fn: LossFn) -> None:
+    def __init__(self, model: nn.Module, loss_fn: LossFn, own_slice: int) -> None:
         self.model = copy.deepcopy(model)
         self.parameters = dict(self.model.named_parameters())
         self.drew_random_numbers = False
         # The parameters in the order that the last backward pass finished their gradients.
         self.backward_order: list[str] = []
+        self.written_buffers: set[str] = set()  # in any `run`, even if with the value that they had
         self.loss_fn = loss_fn
+        self._own_slice = own_slice
         self._before_step: _Snapshot | None = None
         differed = []
         for name, tensor in [*self.parameters.items(), *self.model.named_buffers()]:
@@ -88,10 +91,16 @@ class Reference:
         """Returns the parameters' own gradients, not copies."""
         return {name: parameter.grad for name, parameter in self.parameters.items()}
 
+    def buffers(self) -> dict[str, torch.Tensor]:
+        """Returns dense copies of the buffers."""
+        named = self.model.named_buffers(remove_duplicate=False)
+        return {name: b.detach().to_dense().clone() for name, b in named if has_values(b)}
+
     def run(self, group: list[Any]) -> list[torch.Tensor]:
         """Accumulates the gradients of one step's batches, and returns their losses."""
         self._before_step = _Snapshot(self.model)
         before = self._generators()
+        versions = {buffer: buffer._version for buffer in self.model.buffers()}
         finished: dict[str, None] = {}
 
         def note(name: str, parameter: torch.Tensor) -> None:
@@ -104,6 +113,9 @@ class Reference:
                     hooks.enter_context(parameter.register_post_accumulate_grad_hook(hook))
             losses = [backward(self.loss_fn, self.model, batches.cut(batch)) for batch in group]
         self.backward_order = list(finished)
+        for name, buffer in self.model.named_buffers(remove_duplicate=False):
+            if versions.get(buffer) != buffer._version:
+                self.written_buffers.add(name)
         self.drew_random_numbers = not all(map(torch.equal, before, self._generators()))
         return losses
 
@@ -114,13 +126,16 @@ class Reference:
         """
         assert self._before_step is not None
         after_step, kept = _Snapshot(self.model), self.gradients()
-        result = SlicedStep([[] for _ in group], {}, {})
-        for index in range(slices):
+        result = SlicedStep([[0.0] * slices for _ in group], {}, {}, [{} for _ in range(slices)])
+        for turn in range(slices):
+            # The ranks are at different slices, so a loss that counts tokens over all is right.
+            index = (self._own_slice + turn) % slices
             self._before_step.restore()
             self.model.zero_grad(set_to_none=True)
             for losses, batch in zip(result.losses, group, strict=True):
                 part = batches.cut(batch, index, slices)
-                losses.append(float(backward(self.loss_fn, self.model, part, scale)))
+                losses[index] = float(backward(self.loss_fn, self.model, part, scale))
+            result.buffers[index] = self.buffers()
             for name, gradient in self.gradients().items():
                 if gradient is not None:
                     share = dense(gradient) / (slices * scale)

@@ -53,7 +53,7 @@ def assert_replicated(value: object, group: dist.ProcessGroup | None = None) -> 
         AssertionError: On every rank of the group, naming the first key that differs, and the
             ranks that differ from the majority.
     """
-    ranks = _members(group)
+    ranks = exchange.members(group, "assert_replicated")
     leaves: dict[str, Any] = {}
     own: dict[str, _Entry] | str
     try:
@@ -90,27 +90,6 @@ def assert_replicated(value: object, group: dist.ProcessGroup | None = None) -> 
         count = f"{len(others)} more {'differ' if len(others) > 1 else 'differs'}"
         lines.append(f"  {count}: {name_some([key for key, _ in others], quote=False)}")
     raise AssertionError("\n".join(lines))
-
-
-def _members(group: object) -> list[int]:
-    """Returns the global ranks of the group, which this rank must be in."""
-    if not (dist.is_available() and dist.is_initialized()):
-        raise RuntimeError(
-            "assert_replicated needs an open default process group. Give the test the with_comms "
-            "fixture, or call torch.distributed.init_process_group() first."
-        )
-    if group is None:
-        return list(range(dist.get_world_size()))
-    if isinstance(group, dist.ProcessGroup):
-        return dist.get_process_group_ranks(group)
-    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
-        raise ValueError(
-            f"Rank {dist.get_rank()} is not in group. Call assert_replicated on its members only."
-        )
-    raise TypeError(
-        f"group must be a ProcessGroup or None, not {type(group).__name__}. For a dimension of a "
-        "mesh, pass mesh.get_group('dp'). To compare several values, put them in a list."
-    )
 
 
 def _leaves(value: Any, key: str) -> Iterator[tuple[str, Any]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,10 +23,32 @@ _DROPOUTS = (
     nn.FeatureAlphaDropout,
 )
 
-NOT_A_MEAN = (
-    "The wrapper is not at fault: one process gets the same numbers from the ranks' slices, and "
-    "others from the whole batch. loss_fn must be a mean over samples that do not affect each "
-    "other: no sum, no batch statistics, no mean over a count of tokens that varies by slice."
+OWN_TOKENS = (
+    "The bug is in the loss: one process gets the same wrong numbers from the ranks' slices. If it "
+    "is a mean over each rank's own tokens, a token weighs more on a rank that has fewer. Divide "
+    "by a count over all ranks of the data-parallel group:\n"
+    "  count = mask.sum()\n"
+    "  dist.all_reduce(count)\n"
+    "  loss = (token_losses * mask).sum() * dist.get_world_size() / count\n"
+    "If it is not, the samples of a batch affect each other's loss."
+)
+SUMMED = (
+    "The bug is in the loss: it is a sum over the samples, and the ranks' gradients are averaged, "
+    "so they shrink as ranks are added. Return the mean."
+)
+SAMPLES_INTERACT = (
+    "The bug is in the loss or the model: one process gets the same wrong numbers from the ranks' "
+    "slices. The samples of a batch affect each other, as in a contrastive loss or a statistic of "
+    "the batch, and a rank sees only its own. Gather them in forward_backward, or use a mean over "
+    "samples."
+)
+BUFFER = (
+    "In one process this buffer does not depend on which rank's samples the model sees, so every "
+    "rank must have the same value."
+)
+MADE_UP = (
+    "This gradient was made up: it is zero for every other parameter. The norm must count each "
+    "element once, over all ranks, and the clip must scale each."
 )
 NOT_FINITE = (
     "Training in one process gives NaN or infinity here, so there is nothing to compare with. "
@@ -100,6 +123,14 @@ def unequal_at_start(names: Sequence[str]) -> str:
     )
 
 
+def clipped_again(max_norm: float, lower: float) -> str:
+    """The note for the second clip of a step."""
+    return (
+        f"max_norm={max_norm:g} clips little or nothing here, so the gradients were clipped again, "
+        f"to {lower:.3g}."
+    )
+
+
 def randomness(model: nn.Module) -> str:
     """The note for a step that drew random numbers."""
     names = [
@@ -163,28 +194,58 @@ def gradient_border(backward_order: Sequence[str], wrong: Collection[str | None]
     return "\n".join(["The gradients, from the loss back to the input:", *lines])
 
 
+class Match(enum.Enum):
+    """How the ranks' outputs of one module compare with the reference's, from best to worst."""
+
+    EQUAL = enum.auto()
+    EQUAL_AS_CUT = enum.auto()  # the ranks of each slice hold its values, in an unknown layout
+    EQUAL_AS_SUM = enum.auto()
+    MISPLACED = enum.auto()  # all ranks together hold the values, but not each its own
+    REORDERED = enum.auto()
+    DIFFERENT = enum.auto()
+
+
+_IF_AGREES: dict[Match | None, str] = {
+    Match.EQUAL_AS_SUM: ", but only once it is summed over the ranks",
+    Match.MISPLACED: ", but on other ranks than its samples, which is right only for an expert",
+}
+_IF_DIFFERS: dict[Match | None, str] = {
+    Match.MISPLACED: ", whose values are all there, but on other ranks than they belong to",
+    Match.REORDERED: ", which has its values in another order",
+}
+
+
 @dataclass(frozen=True)
 class OutputBorder:
     """The last module whose output agreed, and the first whose output did not."""
 
     last: str | None
     first: str | None
-    as_sum: bool
-    reordered: bool
+    last_match: Match | None
+    first_match: Match | None
 
     def __str__(self) -> str:
-        def named(path: str | None, absent: str) -> str:
-            return absent if path is None else repr(path) if path else "the model itself"
-
-        agreed = named(self.last, "none")
-        agreed += ", but only once it is summed over the ranks" * self.as_sum
-        differs = named(self.first, "none, so look at how the loss is computed from the output")
-        differs += ", which has its values in another order" * self.reordered
+        agreed = "none"
+        if self.last is not None:
+            agreed = _name_module(self.last) + _IF_AGREES.get(self.last_match, "")
+        if self.first is not None:
+            differs = _name_module(self.first) + _IF_DIFFERS.get(self.first_match, "")
+        elif self.last_match is Match.EQUAL_AS_CUT:
+            differs = (
+                "none, but the ranks hold parts of the last, which were compared in any order. "
+                "Check that each has its own part, in order, and then how the loss is computed"
+            )
+        else:
+            differs = "none, so look at how the loss is computed from the output"
         return (
             "The modules' outputs, from the input to the loss:\n"
             f"  last that agrees:    {agreed}\n"
             f"  first that differs:  {differs}"
         )
+
+
+def _name_module(path: str) -> str:
+    return repr(path) if path else "the model itself"
 
 
 def slice_without_loss(step: int, ranks: Sequence[int], split: DataSplit) -> ParityError:

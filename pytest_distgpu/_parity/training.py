@@ -10,17 +10,14 @@ from torch import nn
 
 from . import report
 from .backward import BackwardCheck
+from .buffer_check import BufferCheck
+from .clipping import ClipCheck
 from .comparator import Comparator
-from .compare import Difference, Shard, dense, is_inexact, largest, scalar_difference
+from .compare import Shard, dense, is_inexact, largest
 from .parallel_run import ParallelRun
 from .reference import Reference
 
 __tracebackhide__ = True
-
-# A float32 norm over millions of elements depends on how they are split, far more than a product.
-_NORM_SLACK = 20
-# It takes this many elements for that to reach the default tolerance, even if all are equal.
-_ELEMENTS_PER_SLACK = 25_000
 
 
 class Trainer:
@@ -34,6 +31,8 @@ class Trainer:
         optimizer: Callable[[list[nn.Parameter]], Any],
     ) -> None:
         self._comparator, self._reference, self._run = comparator, reference, run
+        self._buffers = BufferCheck(comparator, reference, run)
+        self._clipping = ClipCheck(comparator, reference, run)
         self._optimizers = []
         for module in (reference.model, run.wrapped.module):
             parameters = list(module.parameters())
@@ -56,7 +55,7 @@ class Trainer:
             )
 
     def check_start(self, shards: Sequence[Shard]) -> None:
-        """Compares the weights that the wrapped model starts with. Collective."""
+        """Compares the weights and buffers that the wrapped model starts with. Collective."""
         expected = self._reference.weights()
         note = None
         if not self._run.wrapped.has_parity_state:
@@ -64,6 +63,7 @@ class Trainer:
         if unequal := [name for name in self._reference.unequal_at_start if name in expected]:
             note = report.unequal_at_start(unequal)
         self._check_weights(shards, expected, note)
+        self._buffers.check_start()
 
     def step(self, group: list[Any], max_norm: float | None) -> None:
         """Takes one step on these batches. Collective."""
@@ -75,43 +75,21 @@ class Trainer:
                 if parameter not in held:
                     parameter.grad = None
         self._check_backward(group)
+        self._buffers.check_passes(group)
         if max_norm is not None:
-            self._check_clipping(max_norm)
+            self._clipping.check(max_norm)
         before = {name: weight.clone() for name, weight in self._reference.weights().items()}
         for _, optimizer in self._optimizers:
             optimizer.step()
         shards = self._run.layout.shards(self._run.wrapped.weights())
         self._check_weights(shards, before, report.OPTIMIZER)
+        self._buffers.check_finite()
 
     def _check_backward(self, group: list[Any]) -> None:
         check = BackwardCheck(self._comparator, self._reference, self._run, group)
         check.verify()
-        self._adopt_gradients(check.gradients)
-
-    def _adopt_gradients(self, shards: Sequence[Shard]) -> None:
-        reference = self._reference
-        reference.adopt_gradients(self._run.layout.assemble(shards, reference.gradients()))
-
-    def _check_clipping(self, max_norm: float) -> None:
-        comparator, wrapped, layout = self._comparator, self._run.wrapped, self._run.layout
-        wanted = float(nn.utils.clip_grad_norm_(self._reference.model.parameters(), max_norm))
-        norm = wrapped.clip(max_norm)
-        slack = _NORM_SLACK if comparator.given_rtol is None and comparator.rtol < 1e-3 else 1
-        norm_slack: float = slack
-        if not self._run.is_data_parallel_only:
-            # The shards that a wrong norm leaves out may be a thousandth of it, or less.
-            elements = sum(p.numel() for p in self._reference.parameters.values())
-            norm_slack = min(slack, max(1, elements / _ELEMENTS_PER_SLACK))
-        allowed = comparator.atol + norm_slack * comparator.rtol * wanted
-        found = []
-        if norm is not None and (detail := scalar_difference(float(norm), wanted, allowed)):
-            found.append(Difference("the gradient norm", detail))
-        actual, expected = layout.shards(wrapped.gradients()), self._reference.gradients()
-        limits = comparator.relative_to(expected, slack)
-        found += comparator.compare("clipped gradient of", actual, expected, limits)
-        is_local = not (layout.is_whole or wrapped.has_own_clipping)
-        comparator.raise_if_any(found, report.LOCAL_CLIPPING if is_local else None)
-        self._adopt_gradients(actual)
+        reference, layout = self._reference, self._run.layout
+        reference.adopt_gradients(layout.assemble(check.gradients, reference.gradients()))
 
     def _check_weights(
         self, actual: Sequence[Shard], before: dict[str, torch.Tensor], note: str | None

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from .compare import dense
+from .exchange import quiet
 
 Tensors = Mapping[str, torch.Tensor | None]
 
@@ -51,14 +52,31 @@ def is_parallel(model: nn.Module) -> bool:
     ) or any(is_dtensor(parameter) for parameter in model.parameters())
 
 
+@quiet
 def whole_copy(tensor: Any) -> torch.Tensor:
     """Returns a detached copy. A DTensor is gathered, which is a collective over its mesh."""
     whole: torch.Tensor = tensor.detach().full_tensor() if is_dtensor(tensor) else tensor
     return whole.detach().clone()
 
 
+def _local_parts(tensor: Any) -> list[torch.Tensor]:
+    """Returns plain tensors that share the memory in which this rank holds its part of one."""
+    if hasattr(tensor, "__tensor_flatten__"):  # torch's protocol for subclasses such as DTensor
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [part for each in inner if torch.is_tensor(each) for part in _local_parts(each)]
+    if tensor.layout != torch.strided:
+        return []
+    with torch._C.DisableTorchFunctionSubclass():
+        return [tensor.data]
+
+
 def _whole(tensor: Any) -> torch.Tensor | None:
     return None if tensor is None else whole_copy(tensor)
+
+
+def has_values(tensor: torch.Tensor) -> bool:
+    """Returns whether the tensor has elements that can be read as numbers."""
+    return not (tensor.is_meta or tensor.is_quantized or nn.parameter.is_lazy(tensor))
 
 
 def tidy_name(name: str) -> str:
@@ -71,9 +89,11 @@ class WrappedModel:
 
     def __init__(self, plain: nn.Module, parallelize: Callable[[Any], Any]) -> None:
         self.original_modules = dict(plain.named_modules())
-        self._names = {
-            tidy_name(name): name for name, _ in plain.named_parameters(remove_duplicate=False)
-        }
+        tensors = [
+            *plain.named_parameters(remove_duplicate=False),
+            *plain.named_buffers(remove_duplicate=False),
+        ]
+        self._names = {tidy_name(name): name for name, _ in tensors}
         module = parallelize(plain)
         if not isinstance(module, nn.Module):
             raise TypeError(
@@ -96,6 +116,7 @@ class WrappedModel:
             if id(inner) in origins
         }
 
+    @quiet
     def weights(self) -> Tensors:
         """Returns copies of this rank's parameters, a tied one under each of its names. Collective.
 
@@ -106,6 +127,7 @@ class WrappedModel:
         with self._summoned(with_grads=False):
             return self._read(lambda parameter: parameter)
 
+    @quiet
     def gradients(self) -> Tensors:
         """Returns copies of the gradients of what `weights` returns. Collective."""
         if self.has_parity_state:
@@ -119,6 +141,29 @@ class WrappedModel:
             return self._flat_gradients(flat)
         with self._summoned(with_grads=True):
             return self._read(lambda parameter: parameter.grad)
+
+    def local_gradients(self) -> list[torch.Tensor]:
+        """Returns this rank's own gradients as they lie in memory, to be written to."""
+        gradients = (p.grad for p in self.module.parameters() if p.grad is not None)
+        return [part for gradient in gradients for part in _local_parts(gradient)]
+
+    def registered_buffers(self) -> dict[str, torch.Tensor]:
+        """Returns the module's own buffers by their plain names, as far as names can tell."""
+        named = self.module.named_buffers(remove_duplicate=False)
+        return {self._name_in_plain(tidy_name(name)): buffer for name, buffer in named}
+
+    def buffers(self) -> dict[str, torch.Tensor]:
+        """Returns dense copies of this rank's buffers. Collective, as a DTensor is gathered.
+
+        A wrapper may run the original modules without having them as its children.
+        """
+        found = {
+            f"{path}.{name}".lstrip("."): buffer
+            for path, module in self.original_modules.items()
+            for name, buffer in module.named_buffers(recurse=False)
+        }
+        found.update(self.registered_buffers())
+        return {name: whole_copy(b).to_dense() for name, b in found.items() if has_values(b)}
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -183,6 +228,9 @@ class WrappedModel:
         """Returns the plain model's name for a key of `weights`, as far as names can tell."""
         if self.has_parity_state:
             return name
+        return self._name_in_plain(name)
+
+    def _name_in_plain(self, name: str) -> str:
         path, _, leaf = name.rpartition(".")
         if path in self._paths:
             return f"{self._paths[path]}.{leaf}".lstrip(".")

@@ -101,7 +101,8 @@ FAULTS = {
     "experts_reduced_with_the_rest": r"the gradient of '1.experts.3.bias' [^\n]* on rank 1\n"
     r".*this rank holds it in '1.experts.1.bias'",
     "experts_scaled_by_their_own_group": r"the gradient of '1.experts.3.bias'.* is 2 times",
-    "returned_in_the_wrong_order": r"the loss.*agrees: +'1.experts.3'\n +first that differs: +'1'",
+    "returned_in_the_wrong_order": r"the loss.*agrees: +'1.experts.3', [^\n]*an expert\n"
+    r" +first that differs: +'1'",
 }
 
 

@@ -189,7 +189,7 @@ def test_a_planted_fault_is_named_alike_on_every_rank(with_comms, fault):
     for optimizer in OPTIMIZERS:
         with pytest.raises(ParityError, match=f"(?s)^{FAULTS[fault]}") as caught:
             train(fault, optimizer)
-        assert "not at fault" not in str(caught.value)
+        assert "The bug is in the loss" not in str(caught.value)
         messages = [None] * with_comms.world_size
         dist.all_gather_object(messages, str(caught.value))
         assert messages[0] == messages[1]

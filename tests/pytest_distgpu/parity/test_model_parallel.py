@@ -313,7 +313,7 @@ FAULTS = [
 def test_a_planted_fault_is_located_alike_on_every_rank(with_comms, fault, sizes, report):
     with pytest.raises(ParityError, match=f"(?s)^step 1: {report}") as caught:
         train(fault=fault, **sizes)
-    for wrong_advice in ("rtol", "data_parallel=False", "not at fault"):
+    for wrong_advice in ("rtol", "data_parallel=False", "The bug is in the loss"):
         assert wrong_advice not in str(caught.value)
     messages = [None] * with_comms.world_size
     dist.all_gather_object(messages, str(caught.value))

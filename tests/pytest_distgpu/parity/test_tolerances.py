@@ -155,14 +155,6 @@ def test_batch_statistics_are_blamed(with_comms):
     assert_parity(model.eval(), DDP, data(), mse)
 
 
-def test_a_loss_that_is_no_mean_over_samples_is_blamed(with_comms):
-    with pytest.raises(ParityError, match="The wrapper is not at fault"):
-        assert_parity(mlp(), DDP, data(), lambda model, batch: model(batch[0]).square().sum())
-    batch = torch.randn(8, 4), torch.tensor([0, 1, 2, 0, 1, -100, -100, -100])
-    with pytest.raises(ParityError, match="count of tokens that varies"):
-        assert_parity(mlp(), DDP, [batch], lambda model, b: F.cross_entropy(model(b[0]), b[1]))
-
-
 def test_buffers_that_start_apart_are_blamed(with_comms):
     def parallelize(model):
         for parameter in model.parameters():
