@@ -10,7 +10,7 @@ from ._item.fixture_rules import once, per_rank
 if TYPE_CHECKING:
     from ._api import run, run_script
     from ._check.kernels import record_collectives
-    from ._parity import ParityError, assert_parity, assert_replicated
+    from ._parity import ParityError, assert_parity, assert_partitioned, assert_replicated
     from ._rank.group import Comms
     from ._resume.api import assert_resumes
     from ._resume.errors import ResumeError
@@ -21,6 +21,7 @@ __all__ = [
     "RankFailure",
     "ResumeError",
     "assert_parity",
+    "assert_partitioned",
     "assert_replicated",
     "assert_resumes",
     "once",
@@ -36,6 +37,7 @@ _HOMES = {
     "ParityError": "._parity",
     "ResumeError": "._resume.errors",
     "assert_parity": "._parity",
+    "assert_partitioned": "._parity",
     "assert_replicated": "._parity",
     "assert_resumes": "._resume.api",
     "record_collectives": "._check.kernels",

@@ -1,4 +1,4 @@
-"""Checks that parallel training equals training in one process, and that replicas are equal.
+"""The assertions that run inside ranks: parity with one process, replicas, and split data.
 
 The words used in this package:
 
@@ -11,7 +11,8 @@ The words used in this package:
 """
 
 from .api import assert_parity
+from .partitioned import assert_partitioned
 from .replicated import assert_replicated
 from .report import ParityError
 
-__all__ = ["ParityError", "assert_parity", "assert_replicated"]
+__all__ = ["ParityError", "assert_parity", "assert_partitioned", "assert_replicated"]
