@@ -12,7 +12,7 @@ import socket
 import struct
 import threading
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from . import seccomp
 from .seccomp import Effect
@@ -50,6 +50,7 @@ def subscribe(subscription: Subscription, rank: int) -> None:
     stacks = fcntl.fcntl(memory, fcntl.F_DUPFD_CLOEXEC, _STACK_DESCRIPTOR)
     os.close(memory)
     faulthandler.register(stack_signal(), stacks, all_threads=False)
+    _restart_interrupted_calls()
     with (
         socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line,
         socket_address(subscription.folder) as address,
@@ -62,6 +63,28 @@ def subscribe(subscription: Subscription, rank: int) -> None:
         os.close(listener)
     if subscription.slow_threads == rank:
         threading.setprofile(_give_way)
+
+
+def _restart_interrupted_calls() -> None:
+    """Gives SA_RESTART to the job's signal handlers, which Python installs without it.
+
+    A signal interrupts a call that is being held (seccomp_unotify(2)), so `os.rename` would raise
+    an error that it never raises on a disk. SIGINT must still end any wait.
+    """
+    install = signal.signal
+
+    def restart_after(number: int) -> None:
+        if number != signal.SIGINT and callable(signal.getsignal(number)):
+            signal.siginterrupt(number, False)
+
+    def install_restarting(signalnum: int, handler: Any) -> Any:
+        previous = install(signalnum, handler)
+        restart_after(signalnum)
+        return previous
+
+    signal.signal = install_restarting
+    for number in signal.valid_signals():
+        restart_after(number)
 
 
 _switches = threading.local()

@@ -3,6 +3,7 @@
 import mmap
 import os
 import shutil
+import signal
 import stat
 import subprocess
 import threading
@@ -154,6 +155,24 @@ def test_a_thread_that_never_sleeps_does_not_stop_the_recording(record, monkeypa
     assert sorted(files(points[-1])) == ["0", "1", "2", "3"]
     renamed = [data for point in points for name, data in files(point).items() if name != "new"]
     assert set(map(len, renamed)) == {100_000}
+
+
+def test_a_signal_does_not_fail_a_call_that_is_held(record):
+    def train(comms, directory):
+        signal.signal(signal.SIGUSR1, lambda *_: None)
+        main = threading.get_ident()
+
+        def pester():
+            for _ in range(50):
+                signal.pthread_kill(main, signal.SIGUSR1)
+                sum(range(20_000))  # while this thread runs, the call stays held
+
+        thread = threading.Thread(target=pester)
+        thread.start()
+        (directory / "made").mkdir()
+        thread.join()
+
+    assert len(record(train)) == 1
 
 
 def test_a_rank_that_dies_while_another_is_held_fails_as_usual(record):
