@@ -15,6 +15,8 @@ from .results import Tolerance
 from .states import Scanner
 from .watching import Watcher
 
+_ROUNDING = Tolerance(rtol=1e-5, atol=1e-7)
+
 
 @dataclass(frozen=True)
 class Effort:
@@ -44,7 +46,15 @@ class Unbroken:
             raise BadInput(reason)
 
     def difference(self, ending: Ending, labels: str = "resumed: {}; unbroken: {}") -> str | None:
-        return results.first_difference(ending.results, self._expected, self._tolerance, labels)
+        """Describes how a run's results differ from the unbroken one's, or returns None."""
+        text = results.first_difference(ending.results, self._expected, self._tolerance, labels)
+        if text and not results.first_difference(ending.results, self._expected, _ROUNDING, labels):
+            text += (
+                f"\nAll values agree within rtol={_ROUNDING.rtol:g}, atol={_ROUNDING.atol:g}. Give "
+                "those if only the order of a sum has changed, as it does when torch's DDP "
+                "restarts on three or more ranks."
+            )
+        return text
 
     def record(self, resume_size: int, show: Callable[[str], None]) -> Record:
         """Records runs until each writer has been the slowest in one."""

@@ -5,6 +5,7 @@ are packages of one project, which runs once on CPU and once on simulated GPUs.
 """
 
 import re
+import shutil
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,8 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 SIMULATE = "--distgpu-simulate-gpus=4"
+# With the file that a diff changes, which the sentence before it names.
+BLOCK = re.compile(r"(?:In\s`(\S+)`:\n\n)?^```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 # Lines that are left out, that describe the whole run, or whose last digits depend on the CPU.
 NOT_COMPARED = re.compile(r"\s*\.\.\.$|distgpu: |E +wrapped: ")
 
@@ -36,15 +39,14 @@ def patched(text, diff):
 
 def read_steps(page):
     files = {}
-    blocks = re.findall(r"^```(\w+)\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.M)
-    for number, (kind, block) in enumerate(blocks):
+    for number, (changed, kind, block) in enumerate(BLOCK.findall(page.read_text("utf-8"))):
         first, *rest = block.splitlines()
         if kind in ("python", "diff"):
             package = f"{page.stem}_{number}"
         if kind in ("python", "ini"):
             files[first.removeprefix("# ")] = block
         elif kind == "diff":
-            files["train.py"] = patched(files["train.py"], block)
+            files[changed] = patched(files[changed], block)
         elif kind == "console" and "examples/" not in first:  # ci/demo runs the examples
             yield Step(package, first.split()[2:], dict(files), rest)
 
@@ -65,7 +67,10 @@ def runs(make_suite):
         selected[SIMULATE in step.arguments].update(named or [step.package])
     # Preloading spares the first ranks the import that an optimizer makes.
     options = ["--tb=short", "-o", "distgpu_preload=torch._dynamo"]
-    return {key: suite.run(*options, *sorted(words)) for key, words in selected.items()}
+    runs = {key: suite.run(*options, *sorted(words)) for key, words in selected.items()}
+    for kept in set(re.findall(r"add replay='(.*)' to this call", runs[False].output)):
+        shutil.rmtree(kept)
+    return runs
 
 
 @pytest.mark.parametrize("step", STEPS, ids=lambda step: " ".join(step.arguments))

@@ -1,5 +1,6 @@
 """Refusals, arguments, samples, what is kept, and what the user sees."""
 
+import contextlib
 import os
 import random
 import re
@@ -14,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from pytest_distgpu import RankFailure, ResumeError, assert_resumes
-from pytest_distgpu._resume import api, resumes
+from pytest_distgpu._resume import api, progress, resumes, trial
 
 
 @pytest.fixture(autouse=True)
@@ -26,6 +27,7 @@ def temporary(tmp_path, monkeypatch):
     private = type(sys)("tempfile")
     private.mkdtemp = lambda prefix: mkdtemp(prefix=prefix, dir=path)
     monkeypatch.setattr(api, "tempfile", private)
+    monkeypatch.setattr(trial, "_SURVEY", 2)
     return path
 
 
@@ -73,7 +75,7 @@ def test_a_failure_keeps_its_state_for_a_replay():
     assert {file.name: file.read_text() for file in Path(state).iterdir()} == {"total": ""}
 
 
-def test_a_hang_is_not_waited_for_again(monkeypatch):
+def test_slow_failures_cut_the_search_short(monkeypatch):
     def hang(comms, directory):
         if (directory / "lock").exists():
             raise TimeoutError
@@ -142,7 +144,7 @@ def test_a_job_may_delete_its_checkpoints_when_it_has_finished():
         (directory / "total").unlink()
         return total
 
-    assert check(tidy).tried == 13
+    assert check(tidy, max_states=5).found == 13
 
 
 def test_a_race_in_an_unbroken_run_is_reported_with_the_slow_rank(tmp_path):
@@ -186,6 +188,14 @@ def test_a_load_that_is_right_only_on_the_same_size():
         check(add_up, args=(True,), world_size=2, resume_size=1, rtol=1e-6, max_states=2)
 
 
+def test_a_difference_in_the_last_digits_names_a_tolerance():
+    def job(comms, directory):
+        return 1 + 1e-9 * (directory / "total").exists() + count(comms, directory)
+
+    with pytest.raises(ResumeError, match="All values agree within rtol=1e-05, atol=1e-07"):
+        check(job, max_states=1)
+
+
 def test_a_job_that_depends_on_the_size_is_refused():
     with pytest.raises(ValueError, match=r"(?s)worlds of 2 and of 1 differ.*the global batch"):
         check(lambda c, d: add_up(c, d) * c.world_size, world_size=2, resume_size=1)
@@ -211,25 +221,29 @@ def test_bad_arguments(keywords, message, temporary):
     assert list(temporary.iterdir()) == []
 
 
-def test_a_terminal_shows_the_progress_and_the_summary_names_the_sample(make_suite):
+def test_progress_is_shown_and_a_sample_is_stated(monkeypatch):
+    shown, summary = [], []
+    monkeypatch.setattr(progress, "progress_line", lambda: contextlib.nullcontext(shown.append))
+    monkeypatch.setattr(api.settings, "summary_lines", summary)
+    check(count, max_states=2)
+    assert shown[-2:] == ["crash state 1 of 2", "crash state 2 of 2"]
+    assert any("tried a sample of 2 of 12 crash states" in line for line in summary)
+
+
+def test_progress_reaches_the_terminal_past_a_capture_and_is_erased():
     source = """
         import os
-        from pytest_distgpu import assert_resumes
+        from pytest_distgpu._resume.progress import progress_line
 
-        def train(comms, directory):
-            saved = directory / "saved"
-            if not saved.exists():
-                (directory / "new").write_text("result")
-                os.replace(directory / "new", saved)
-            return saved.read_text()
-
-        def test_it():
-            assert_resumes(train, world_size=1, max_states=2)
+        for descriptor in (0, 1, 2):
+            os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+        with progress_line() as show:
+            show("1 of 2")
     """
-    suite = make_suite(textwrap.dedent(source))
-    env = suite.env | {"TERM": "xterm"}
-    output = pexpect.run(f"{sys.executable} -m pytest", cwd=suite.path, env=env, timeout=300)
-    text = output.decode()
-    assert "assert_resumes: crash state 2 of 2" in text
-    assert "a sample of 2 of 4 crash states (max_states=None tries all) in test_it.py::" in text
-    assert "1 passed" in text
+    env = {"TERM": "xterm"}
+    # The shell keeps the terminal open, as pytest's saved descriptors do.
+    command = ["-c", '"$0" -c "$1"; exit', sys.executable, textwrap.dedent(source)]
+    with pexpect.spawn("/bin/sh", command, env=env, timeout=120) as child:
+        output = child.read()
+    assert b"assert_resumes: 1 of 2" in output
+    assert output.endswith(b"\x1b8\x1b[K")

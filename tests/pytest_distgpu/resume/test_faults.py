@@ -11,12 +11,13 @@ import torch
 import torch.distributed as dist
 
 from pytest_distgpu import ResumeError, assert_resumes
+from pytest_distgpu._resume import trial
 
 STEPS = 3
 
 
 class Training:
-    """Two ranks' momentum SGD, written out so that no rank has to import torch's optimizers."""
+    """Data-parallel momentum SGD, written out so that no rank has to import torch's optimizers."""
 
     def __init__(self, comms):
         torch.manual_seed(0)
@@ -97,9 +98,14 @@ def line(name):
     return f"test_faults.py:{number}"
 
 
-def report_of(job, *args, **keywords):
+@pytest.fixture(autouse=True)
+def short_survey(monkeypatch):
+    monkeypatch.setattr(trial, "_SURVEY", 2)
+
+
+def report_of(job, *args, world_size=1, max_states=6):
     with pytest.raises(ResumeError) as caught:
-        assert_resumes(job, world_size=2, args=args, device="cpu", **keywords)
+        assert_resumes(job, world_size=world_size, args=args, max_states=max_states, device="cpu")
     shutil.rmtree(caught.value.kept)
     return str(caught.value)
 
@@ -112,21 +118,20 @@ def headline(report):
     ("save", "load"), [(save_one_file, load_one_file), (save_folder, load_folder)]
 )
 def test_a_sound_job_passes(save, load):
-    counts = assert_resumes(train, world_size=2, args=(save, load), device="cpu", max_states=12)
-    assert counts.tried == 12
+    counts = assert_resumes(train, world_size=2, args=(save, load), device="cpu", max_states=8)
+    assert counts.tried == 8
 
 
-@pytest.mark.parametrize("lost", ["rate", "momentum"])
-def test_state_that_is_not_saved(lost):
+def test_a_schedule_that_is_not_saved():
     def save(directory, rank, state):
-        del state[lost]
+        del state["rate"]
         save_one_file(directory, rank, state)
 
     report = report_of(train, save, load_one_file)
     assert "after rank 0 renamed 'new.pt' to 'last.pt'" in headline(report)
     assert headline(report).endswith(line("replace"))
-    assert "result.state_dict()['weight'] differs on ranks 0-1" in report
-    assert f"result.state_dict()['{lost}']" in report
+    assert "result.state_dict()['weight'] differs on rank 0" in report
+    assert "so does result.state_dict()['rate']" in report
     assert "Every resume that uses a checkpoint" in report
 
 
@@ -136,7 +141,7 @@ def test_state_that_is_saved_for_all_ranks_alike(shared):
         if state := load_one_file(directory, rank):
             return state | {shared: load_one_file(directory, 0)[shared]}
 
-    report = report_of(train, save_one_file, load)
+    report = report_of(train, save_one_file, load, world_size=2)
     assert headline(report).endswith(line("replace"))
     assert f"so does result.state_dict()['{shared}'] on rank 1" in report
     assert "So some state is not saved" in report
@@ -150,7 +155,7 @@ def test_state_that_only_some_checkpoints_need():
     def job(comms, directory):
         return train(comms, directory, save_one_file, load).weight
 
-    assert "Every resume from this checkpoint differs" in report_of(job)
+    assert "Every resume from this checkpoint differs" in report_of(job, max_states=None)
 
 
 def test_a_file_that_is_overwritten_in_place():
@@ -180,7 +185,7 @@ def test_a_file_that_is_half_written():
                 json.loads(record)
         return load_one_file(directory, rank)
 
-    report = report_of(train, save, load)
+    report = report_of(train, save, load, max_states=None)
     assert "while rank 0 was writing 'log'" in headline(report)
     assert headline(report).endswith(line("log"))
     assert "log  (6 bytes)" in report
@@ -196,7 +201,7 @@ def test_a_marker_that_does_not_wait_for_the_other_rank(marking_rank):
         if rank == marking_rank:
             (folder / "DONE").touch()  # line: marker
 
-    report = report_of(train, save, load_folder, max_states=12)
+    report = report_of(train, save, load_folder, world_size=2, max_states=12)
     assert f"after rank {marking_rank} created 'step-1/DONE'" in headline(report)
     assert headline(report).endswith(line("marker"))
     assert f"before rank {1 - marking_rank} created 'step-1/{1 - marking_rank}.pt'" in report
@@ -226,7 +231,7 @@ def test_an_old_checkpoint_that_goes_before_the_new_one_is_whole():
             (directory / "last.pt").unlink(missing_ok=True)  # line: unlink
         save_one_file(directory, rank, state)
 
-    report = report_of(train, save, load_one_file)
+    report = report_of(train, save, load_one_file, max_states=None)
     assert "after rank 0 removed 'last.pt'" in headline(report)
     assert headline(report).endswith(line("unlink"))
     assert "trained from the start" in report
@@ -246,7 +251,7 @@ def test_two_files_that_are_each_atomic_but_not_together():
     report = report_of(train, save, load)
     assert "after rank 0 renamed 'new' to 'step'" in headline(report)
     assert headline(report).endswith(line("step"))
-    assert "differs on ranks 0-1" in report
+    assert "differs on rank 0" in report
     assert "So the save is not atomic" in report
 
 
@@ -259,7 +264,7 @@ def test_ranks_that_resume_from_different_steps():
         if (directory / f"{rank}.pt").exists():
             return torch.load(directory / f"{rank}.pt")
 
-    report = report_of(train, save, load, max_states=8)
+    report = report_of(train, save, load, world_size=2)
     assert "after rank 0 renamed '0.new' to '0.pt'" in headline(report)
     assert headline(report).endswith(line("own"))
     assert "deadlock: rank 1 waits in all_reduce for rank 0" in report
