@@ -52,8 +52,6 @@ class Settings:
 
 # The innermost pytest run's settings are the defaults of run() and run_script().
 active: list[Settings] = [Settings()]
-# How many simulated GPUs this process has. Only `_simulate` uses it.
-simulated_gpus = 0
 # The summary lines of the test that pytest is running, to which run() and run_script() add.
 summary_lines: list[str] | None = None
 # Called when a pytest run ends, by modules that keep processes which were started for it.

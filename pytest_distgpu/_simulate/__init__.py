@@ -1,27 +1,33 @@
-"""Simulated GPUs: makes this process seem to have CUDA devices and NCCL.
+"""Simulated GPUs: gives this process CUDA devices and NCCL that all of torch believes in.
 
-Tensors stay plain CPU tensors, so that autograd, DDP's reducer and gloo work as they are. Only
-Python is told "cuda:1". `patches.py` lists all that is replaced in torch.
+`csrc/` is a `cuda` device for torch's C++, whose kernels are the CPU's, run on the same bytes. It
+calls back into this package for every decision. `patches.py` lists the Python names that are
+replaced, which are those that would call the driver past that device.
 """
 
 from __future__ import annotations
 
-from .._core import settings
-from . import requirements
-
-options: dict[str, object] = {}
+_installed = False
 
 
 def install(count: int) -> None:
-    """Gives this process, and its forks, `count` GPUs. Raises BadInput for an unknown torch."""
-    if settings.simulated_gpus:
+    """Gives this process, and its forks, `count` GPUs for good.
+
+    Builds the device on first use. Raises BadInput if that fails, or for an unknown torch.
+    """
+    global _installed
+    if _installed:
         return
-    requirements.check()
     from . import patches
 
     patches.apply(count)
+    _installed = True
 
 
 def configure(memory: int, check_races: bool, allow_races_in: tuple[str, ...]) -> None:
-    """Stores the options of the next job. `memory` is each GPU's, in bytes."""
-    options.update(memory=memory, check_races=check_races, allow_races_in=allow_races_in)
+    """Sets the options of the next job. `memory` is that of each GPU, in bytes."""
+    from . import memory as gpu_memory
+    from . import races
+
+    gpu_memory.configure(memory)
+    races.configure(check_races, allow_races_in)

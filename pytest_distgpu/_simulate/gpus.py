@@ -1,39 +1,27 @@
-"""Which GPUs there are, and what each thread is doing with them.
-
-A *place* is the index of a visible GPU, or `CPU`.
-"""
+"""Which GPUs there are, which of them this process sees, and when CUDA starts."""
 
 from __future__ import annotations
 
-import functools
 import multiprocessing.util
-import numbers
 import os
-import threading
 import uuid
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from .._core import settings
+from . import native
 
-CPU = -1
-CPU_DEVICE = torch.device("cpu")
-TOTAL_MEMORY = 80 << 30
 CUDA_VERSION = "12.8"  # for a build that has none
 NCCL_VERSION = (2, 28, 9)
+CYCLES_PER_MS = 1_980_000
 
+machine_count = 0
+total_memory = 80 << 30
+chosen: set[int] = set()  # by `set_device`
 
-class _Thread(threading.local):
-    current = 0  # as `torch.cuda.set_device` left it
-    asked: int | None = None  # the place that the call in progress named
-    arguments: Any = None  # of the C++ function in progress
-    last = CPU  # where the last operator ran
-
-
-thread = _Thread()
-_in_bad_fork = False
+_fixed: tuple[int, ...] | None = None  # the visible GPUs, once the driver has read the variable
+_started = _parent_had_started = _in_bad_fork = False
 
 
 @dataclass(frozen=True)
@@ -42,13 +30,13 @@ class Properties:
 
     uuid: uuid.UUID
     pci_bus_id: int
+    total_memory: int
     pci_device_id: int = 0
     pci_domain_id: int = 0
     name: str = "Simulated GPU"
     gcnArchName: str = "Simulated GPU"
     major: int = 9
     minor: int = 0
-    total_memory: int = TOTAL_MEMORY
     multi_processor_count: int = 132
     max_threads_per_multi_processor: int = 2048
     max_threads_per_block: int = 1024
@@ -57,40 +45,39 @@ class Properties:
     shared_memory_per_block_optin: int = 227 << 10
     shared_memory_per_multiprocessor: int = 228 << 10
     L2_cache_size: int = 50 << 20
+    clock_rate: int = CYCLES_PER_MS
+    memory_clock_rate: int = 2_619_000
+    memory_bus_width: int = 5120
     warp_size: int = 32
     is_integrated: int = 0
     is_multi_gpu_board: int = 0
 
 
-def visible() -> tuple[int, ...]:
-    """The machine's index of each GPU that CUDA_VISIBLE_DEVICES leaves visible."""
-    return _visible(os.environ.get("CUDA_VISIBLE_DEVICES"), settings.simulated_gpus)
+def install(count: int) -> None:
+    global machine_count
+    machine_count = count
+    native.set_gpus(count, False)
+    os.register_at_fork(after_in_child=_forget_start)
+    multiprocessing.util.register_after_fork(Properties, _note_bad_fork)
 
 
-@functools.lru_cache
-def _visible(variable: str | None, machine: int) -> tuple[int, ...]:
-    found = []
-    for entry in torch.cuda._parse_visible_devices():
-        if not isinstance(entry, int) or entry >= machine:
-            break
-        found.append(entry)
-    return tuple(found)
+def _forget_start() -> None:
+    """A rank may be a fork of a process whose imports used the GPUs. It starts CUDA anew."""
+    global _fixed, _started, _parent_had_started
+    _parent_had_started, _started, _fixed = _started, False, None
+    native.set_gpus(machine_count, False)
+    chosen.clear()
+    cuda: Any = torch.cuda
+    cuda._cached_device_count = None
+    if cuda._initialized:
+        cuda._initialized = False
+        cuda._queued_calls.clear()
+        cuda._lazy_seed_tracker = type(cuda._lazy_seed_tracker)()
 
 
-def count() -> int:
-    return len(visible())
-
-
-def initialize() -> None:
-    if not count():
-        raise RuntimeError("No CUDA GPUs are available")
-    # Not for every fork: a rank may come from a process whose imports used the simulated GPUs.
-    multiprocessing.util.register_after_fork(thread, functools.partial(_note_fork, os.getpid()))
-
-
-def _note_fork(parent: int, _: object) -> None:
+def _note_bad_fork(_: object) -> None:
     global _in_bad_fork
-    _in_bad_fork = os.getpid() != parent
+    _in_bad_fork = _parent_had_started
 
 
 def is_in_bad_fork() -> bool:
@@ -98,21 +85,48 @@ def is_in_bad_fork() -> bool:
     return _in_bad_fork
 
 
-def properties(index: int) -> Properties:
-    physical = visible()[index]
-    return Properties(uuid.UUID(int=physical + 1), physical + 1)
+def visible() -> tuple[int, ...]:
+    """The machine's index of each GPU that CUDA_VISIBLE_DEVICES leaves visible."""
+    if _fixed is not None:
+        return _fixed
+    found = []
+    for entry in torch.cuda._parse_visible_devices():
+        if not isinstance(entry, int) or entry >= machine_count:
+            break
+        found.append(entry)
+    native.set_gpus(len(found), False)
+    return tuple(found)
 
 
-def current() -> int:
-    return thread.current
+def count() -> int:
+    """The number of visible GPUs as NVML gives it, which does not start the driver."""
+    return len(visible())
 
 
-def existing(index: int) -> int:
-    """`index`, if there is such a GPU."""
+def count_by_driver() -> int:
+    """The driver reads CUDA_VISIBLE_DEVICES once, at its first call."""
+    global _fixed
+    _fixed = visible()
+    return len(_fixed)
+
+
+def start() -> None:
+    """`torch._C._cuda_init`."""
+    global _started
+    __tracebackhide__ = True
+    if not count_by_driver():
+        raise RuntimeError("No CUDA GPUs are available")
+    _started = True
+    native.set_gpus(count(), True)
+    torch.cuda.default_generators = tuple(map(native.default_generator, range(count())))  # type: ignore[assignment]
+
+
+@native.hook
+def require_gpu(index: int) -> int:
+    """Starts CUDA, and returns `index` if there is such a GPU."""
     __tracebackhide__ = True
     torch.cuda._lazy_init()
     if not 0 <= index < count():
-        initialize()
         raise torch.AcceleratorError(
             "CUDA error: invalid device ordinal\n"
             f"GPU device may be out of range: cuda:{index} was asked for, and this process sees "
@@ -121,33 +135,35 @@ def existing(index: int) -> int:
     return index
 
 
+@native.hook
+def cuda_version() -> int:
+    """As the CUDA runtime numbers it."""
+    major, minor = (torch.version.cuda or CUDA_VERSION).split(".")[:2]
+    return int(major) * 1000 + int(minor) * 10
+
+
+def properties(index: int) -> Properties:
+    physical = visible()[index]
+    return Properties(uuid.UUID(int=physical + 1), physical + 1, total_memory)
+
+
 def exchange(index: int) -> int:
     """Makes a GPU the current one, and returns the one that was. A negative index does nothing."""
     __tracebackhide__ = True
     if index < 0:
-        return CPU
-    before, thread.current = thread.current, existing(index)
+        return -1
+    before = native.get_gpu()
+    native.set_gpu(require_gpu(index))
     return before
 
 
-def as_device(value: Any) -> torch.device:
-    """Any spelling of a device. A CPU build of torch has no meaning for an integer."""
-    if isinstance(value, torch.device):
-        return value
-    with torch._C.DisableTorchFunction():
-        if isinstance(value, numbers.Integral):
-            return torch.device("cuda", int(value))
-        return torch.device(value)
-
-
-def place_of(device: torch.device) -> int | None:
-    """None for a device that is neither the CPU nor a GPU, such as "meta"."""
+def choose(index: int) -> None:
+    """`set_device`, which unlike a context manager says that the GPU is this process's own."""
     __tracebackhide__ = True
-    if device.type == "cuda":
-        return existing(thread.current if device.index is None else device.index)
-    return CPU if device.type == "cpu" else None
+    exchange(index)
+    chosen.add(index)
 
 
-@functools.cache
-def device_at(place: int) -> torch.device:
-    return CPU_DEVICE if place == CPU else as_device(place)
+def as_device(value: Any) -> torch.device:
+    """Any spelling of a device. None stands for the current GPU."""
+    return torch.device("cuda" if value is None else value)

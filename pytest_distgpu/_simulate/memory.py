@@ -1,154 +1,138 @@
-"""The tag that puts a storage on a GPU, and the count of each GPU's memory.
-
-The tag is on the storage, so views share it. A storage with no tag is plain CPU memory.
-"""
+"""The limits of GPU memory, and the calls for memory that torch makes past its allocator."""
 
 from __future__ import annotations
 
-import collections
-from dataclasses import dataclass
+import os
+import sys
+import warnings
 from typing import Any
 
 import torch
 
-from . import gpus
-from .gpus import CPU
+from .._check import call_sites
+from . import gpus, native
 
-_BLOCK = 512  # the caching allocator rounds up to this
-_storage = torch._C.TensorBase.untyped_storage
+_StorageBase: Any = torch._C.StorageBase
+# The CUDA runtime's codes.
+SUCCESS, _ALREADY_REGISTERED, _NOT_REGISTERED = 0, 712, 713
 
-
-@dataclass
-class _Count:
-    current: int = 0
-    peak: int = 0
-    allocated: int = 0
-    freed: int = 0
-
-    def add(self, amount: int) -> None:
-        self.current += amount
-        if amount < 0:
-            self.freed -= amount
-        else:
-            self.allocated += amount
-            if self.current > self.peak:
-                self.peak = self.current
+_fractions: dict[int, float] = {}
 
 
-_bytes: dict[int, _Count] = collections.defaultdict(_Count)
+def configure(total: int) -> None:
+    gpus.total_memory = total
+    for gpu in range(gpus.machine_count):
+        native.set_memory(gpu, total, _limit(gpu))
 
 
-class Memory:
-    """Where a storage is. With `CPU` as its place, it is pinned or a guess.
+def _limit(gpu: int) -> int:
+    return int(gpus.total_memory * fraction(gpu))
 
-    C++ asks for CPU tensors where it means "beside this one". The place of those is a guess: it is
-    not `firm`, and raises no alarm.
+
+def fraction(gpu: int) -> float:
+    return _fractions.get(gpu, 1.0)
+
+
+def set_fraction(value: float, gpu: int) -> None:
+    __tracebackhide__ = True
+    _fractions[gpus.require_gpu(gpu)] = value
+    native.set_memory(gpu, gpus.total_memory, _limit(gpu))
+
+
+@native.hook
+def out_of_memory(gpu: int, size: int) -> str:
+    """The text of the error. Libraries look for its first words."""
+    used = torch.cuda.memory_allocated(gpu)
+    text = (
+        f"CUDA out of memory. Tried to allocate {_size(size)}. GPU {gpu} has a total capacity of "
+        f"{_size(gpus.total_memory)} of which {_size(max(gpus.total_memory - used, 0))} is free. "
+    )
+    if fraction(gpu) < 1:
+        text += f"{_size(_limit(gpu))} allowed; "
+    return (
+        f"{text}{_size(used)} is allocated by PyTorch. The GPU is simulated: its memory is set by "
+        "gpu_memory= or --distgpu-gpu-memory."
+    )
+
+
+def _size(count: int) -> str:
+    for unit, shift in ("GiB", 30), ("MiB", 20), ("KiB", 10):
+        if count >> shift:
+            return f"{count / (1 << shift):.2f} {unit}"
+    return f"{count} bytes"
+
+
+@native.hook
+def first_allocation(gpu: int) -> None:
+    """Warns a rank that takes memory on the GPU of another rank of its node.
+
+    A GPU is a rank's own if it has the number of its local rank, or was given to `set_device`.
+    Where ranks have several GPUs each, only the first is known to be some other rank's.
     """
-
-    __slots__ = ("__weakref__", "_count", "firm", "place", "recent", "seen", "size")
-
-    def __init__(self, place: int, firm: bool) -> None:
-        self.place, self.firm, self.size = place, firm, 0
-        self._count = _bytes[place]
-        self.recent: Any = None  # the stream and the epoch of the last access
-        self.seen: dict[Any, bool] = {}  # whether each part that was used then was written
-
-    def resize(self, nbytes: int) -> None:
-        size = -(-nbytes // _BLOCK) * _BLOCK
-        self._count.add(size - self.size)
-        self.size = size
-
-    def __del__(self) -> None:
-        self._count.add(-self.size)
-
-    def __reduce__(self) -> Any:
-        return type(None), ()  # a copy of a storage is tagged by whatever makes it
+    __tracebackhide__ = True
+    local_rank, size = os.environ.get("LOCAL_RANK", ""), os.environ.get("LOCAL_WORLD_SIZE", "")
+    if not (local_rank.isdecimal() and size.isdecimal()) or gpus.count() < int(size):
+        return
+    if gpu == int(local_rank) or gpu in gpus.chosen or (gpu and gpus.count() > int(size)):
+        return
+    frame = call_sites.find(sys._getframe(2))[0] or sys._getframe(2)
+    warnings.warn_explicit(
+        f"rank {os.environ.get('RANK', local_rank)} allocates on cuda:{gpu}, which is the GPU of "
+        f"local rank {gpu}. On real GPUs each rank that does so takes hundreds of MiB there. Call "
+        "torch.cuda.set_device(local_rank) first, and give torch.load() a map_location.",
+        UserWarning,
+        frame.f_code.co_filename,
+        frame.f_lineno,
+    )
 
 
-def tag_storage(storage: Any, place: int, firm: bool = True, counted: bool = True) -> Memory:
-    storage._simulated = tagged = Memory(place, firm)
-    if counted:
-        tagged.resize(storage.nbytes())
-    return tagged
+def new_storage(kind: type, *args: Any, device: Any = None, **kwargs: Any) -> Any:
+    """`UntypedStorage.__new__`, which asks CUDA's allocator by name."""
+    __tracebackhide__ = True
+    if device is None or torch.device(device).type != "cuda":
+        given = {} if device is None else {"device": device}
+        return _StorageBase.__new__(kind, *args, **kwargs, **given)
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        if args and not isinstance(args[0], int):
+            return torch.tensor(args[0], dtype=torch.uint8, device=device).untyped_storage()
+        return torch.empty(args or 0, dtype=torch.uint8, device=device).untyped_storage()
 
 
-def of_storage(storage: Any) -> Memory | None:
-    return getattr(storage, "_simulated", None)
+def resize_storage(storage: torch.UntypedStorage, size: int) -> Any:
+    """`UntypedStorage.resize_`."""
+    __tracebackhide__ = True
+    if storage.device.type != "cuda":
+        return _StorageBase.resize_(storage, size)
+    if size != storage.nbytes():
+        native.resize_storage(storage, size)
+    return storage
 
 
-def of(tensor: torch.Tensor) -> Memory | None:
-    """A tensor's tag. Call this with `__torch_function__` off."""
-    try:
-        return getattr(_storage(tensor), "_simulated", None)
-    except RuntimeError:
-        return next((of(part) for part in _parts(tensor)), None)
+def resize_storage_of(tensor: torch.Tensor, size: int) -> None:
+    """`torch.ops.inductor.resize_storage_bytes_`, which compiled FSDP calls."""
+    __tracebackhide__ = True
+    resize_storage(tensor.untyped_storage(), size)
 
 
-def tag(tensor: torch.Tensor, place: int, firm: bool = True) -> Memory | None:
-    """Gives a tensor a place, unless it has one. Call this with `__torch_function__` off."""
-    try:
-        storage = _storage(tensor)
-    except RuntimeError:
-        return next(iter([tag(part, place, firm) for part in _parts(tensor)]), None)
-    return getattr(storage, "_simulated", None) or tag_storage(storage, place, firm)
+def register_host_memory(address: int, size: int, flags: int) -> int:
+    """`cudaHostRegister`."""
+    return SUCCESS if native.pin_range(address, size) else _ALREADY_REGISTERED
 
 
-def _parts(tensor: Any) -> list[torch.Tensor]:
-    """The tensors inside one that has no storage of its own."""
-    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        return [torch._C._functorch.get_unwrapped(tensor)]
-    with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowAutograd():
-        if tensor.layout == torch.sparse_coo:
-            return [tensor._values(), tensor._indices()]
-        if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-            return [tensor.values(), tensor.crow_indices(), tensor.col_indices()]
-        if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
-            return [tensor.values(), tensor.ccol_indices(), tensor.row_indices()]
-    return []
+def unregister_host_memory(address: int) -> int:
+    return SUCCESS if native.unpin_range(address) else _NOT_REGISTERED
 
 
-def place(tensor: torch.Tensor) -> int:
-    """Where a tensor is. A subclass that wraps others is where they are."""
-    with torch._C.DisableTorchFunction():
-        found = of(tensor)
-        if found is None and hasattr(type(tensor), "__tensor_flatten__"):
-            names = tensor.__tensor_flatten__()[0]  # type: ignore[attr-defined]
-            inner = (getattr(tensor, name) for name in names)
-            return next((place(each) for each in inner if isinstance(each, torch.Tensor)), CPU)
-    return CPU if found is None else found.place
+def error_text(code: int) -> str:
+    """`cudaGetErrorString`."""
+    return {
+        SUCCESS: "no error",
+        _ALREADY_REGISTERED: "part or all of the requested memory range is already mapped",
+        _NOT_REGISTERED: "pointer does not correspond to a registered memory region",
+    }.get(code, "unrecognized error code")
 
 
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    """The tensors in nested lists and tuples."""
-    if isinstance(value, list | tuple):
-        return [tensor for each in value for tensor in tensors_in(each)]
-    return [value] if isinstance(value, torch.Tensor) else []
-
-
-def is_in_use() -> bool:
-    """Whether anything is on a GPU."""
-    return any(count.current for place, count in list(_bytes.items()) if place != CPU)
-
-
-def statistics(index: int) -> dict[str, Any]:
-    """In the caching allocator's terms. Nothing is cached, so what is reserved is allocated."""
-    used, none = vars(_bytes[index]), vars(_Count())
-    found: dict[str, Any] = dict.fromkeys(("num_alloc_retries", "num_ooms"), 0)
-    found |= dict.fromkeys(("oversize_allocations", "oversize_segments"), none)
-    for name in ("allocated_bytes", "active_bytes", "requested_bytes", "reserved_bytes"):
-        found[name] = {"all": dict(used), "large_pool": dict(used), "small_pool": none}
-    for name in ("inactive_split_bytes", "allocation", "active", "segment", "inactive_split"):
-        found[name] = dict.fromkeys(("all", "large_pool", "small_pool"), none)
-    return found
-
-
-def reset_peak(index: int) -> None:
-    _bytes[index].peak = _bytes[index].current
-
-
-def reset_totals(index: int) -> None:
-    _bytes[index].allocated = _bytes[index].freed = 0
-
-
-def free_and_total(index: int) -> tuple[int, int]:
-    return gpus.TOTAL_MEMORY - _bytes[gpus.existing(index)].current, gpus.TOTAL_MEMORY
+def check_error(code: int) -> None:
+    """`torch.cuda.check_error`."""
+    if code != SUCCESS:
+        raise RuntimeError(f"CUDA error: {error_text(code)} ({code})")

@@ -1,181 +1,151 @@
-"""Follows every operator: checks the devices of its operands, and places its results."""
+"""Plans how the device runs each operator.
+
+The device asks once for each kind of call, and keeps the answer. So a plan may depend only on what
+`plan_of()` in csrc/kernels.h tells apart: the dtype, device and layout of each tensor, whether it
+is a scalar or empty, which arguments are None, the flags, and the deterministic mode.
+"""
 
 from __future__ import annotations
 
+import enum
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from .._check import buffers
-from . import (
-    effects,
-    generators,
-    gpus,
-    memory,
-    placement,
-    unsupported,
+from . import cuda_errors, kernels, native, unsupported
+from .calls import OperatorCall, operator_named
+
+_aten = torch.ops.aten
+_CPU_KEYS = ("CPU", "SparseCPU", "SparseCsrCPU", "NestedTensorCPU")
+_COMPOSITE_KEYS = (
+    "CompositeExplicitAutograd",
+    "CompositeExplicitAutogradNonFunctional",
+    "CompositeImplicitAutograd",
 )
-from .gpus import CPU, CPU_DEVICE, thread
-from .memory import tensors_in
-from .nccl import handles, routing
-from .schemas import Operand, Operator, operands_of
-
-_NO_OVERRIDE = torch._C._disabled_torch_dispatch_impl
-_BELOW_MODES = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.Python)
-# cuBLAS multiplies no integers. These are the names that its kernels have in torch's error.
-_FLOAT_KERNELS = {
-    **dict.fromkeys(("mm", "addmm", "addmm_"), "addmm_cuda"),
-    **dict.fromkeys(("bmm", "baddbmm", "baddbmm_"), "baddbmm_cuda"),
-    **dict.fromkeys(("mv", "addmv", "addmv_"), "addmv_impl_cuda"),
-    "dot": "dot",
+# Their kernels serve any device, since they touch no memory, or only through other operators.
+_FOR_ANY_DEVICE = {
+    *("is_set_to", "is_same_size", "_nnz", "sparse_dim", "dense_dim", "_dimI", "_dimV"),
+    *("is_coalesced", "_coalesced_", "_nested_tensor_size", "_nested_tensor_strides"),
+    *("_nested_tensor_storage_offsets", "copy_", "copy_sparse_to_sparse_", "_to_copy"),
+    *("empty_like", "native_dropout", "is_pinned", "_pin_memory"),
 }
-_INTEGERS = {
-    torch.uint8: "Byte",
-    torch.int8: "Char",
-    torch.int16: "Short",
-    torch.int32: "Int",
-    torch.int64: "Long",
-}
-_operators: dict[int, Operator] = {}
+# Composites that on a GPU would be put together from operators that only cuDNN or cuBLAS has.
+RUN_WHOLE = (
+    _aten.convolution.default,
+    _aten.convolution_backward.default,
+    _aten._grouped_mm.default,
+)
+_INDEXING = ("index", "_index_put_impl_")
 
 
-class OperatorMode(TorchDispatchMode):
-    """Sits at the bottom of each thread's stack of dispatch modes."""
+class Plan(enum.IntFlag):
+    """With no flag, the CPU's kernel runs on aliases of the GPU's tensors."""
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # that wrapper would import dynamo, which takes seconds
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        __tracebackhide__ = True
-        kwargs = kwargs or {}
-        subclassed = types and any(kind.__torch_dispatch__ is not _NO_OVERRIDE for kind in types)
-        if torch._C._len_torch_dispatch_stack() and (subclassed or is_faking()):
-            return func(*args, **kwargs)
-        if subclassed:
-            return NotImplemented  # the subclass comes back with plain tensors
-        operator = _operators.get(id(func)) or _operators.setdefault(id(func), Operator(func))
-        with torch._C.DisableTorchFunction():
-            if operator.is_composite:
-                return self._decompose(operator, args, kwargs)
-            if operator.ignored:
-                return operator.kernel(*args, **kwargs)
-            if buffers.in_flight:
-                buffers.see(func, args, kwargs)
-            if operator.is_collective:
-                return routing.dispatch(operator.overload, args)
-            if operator.is_opaque:
-                return self._open(operator, args, kwargs)
-            return _run(operator, args, kwargs)
-
-    def _decompose(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Under inference_mode(), operators such as reshape() and to() arrive whole."""
-        __tracebackhide__ = True
-        torch._C._push_on_torch_dispatch_stack(self)
-        try:
-            key = torch._C.DispatchKey.CompositeImplicitAutograd
-            return operator.overload._op_dk(key, *args, **kwargs)
-        finally:
-            torch._C._pop_torch_dispatch_stack(None)
-
-    def _open(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Runs a functional collective or a custom operator, and follows those that it calls."""
-        __tracebackhide__ = True
-        operands = operands_of(operator, args, kwargs)
-        place = max((tag.place for _, tag, _, _ in operands if tag), default=CPU)
-        if place == CPU or torch._C._len_torch_dispatch_stack():
-            result = operator.kernel(*args, **kwargs)
-        else:
-            _require_kernel(operator)
-            keys = torch._C._dispatch_keys(operands[0][0]) & _BELOW_MODES
-            outer, thread.arguments = thread.arguments, args
-            torch._C._push_on_torch_dispatch_stack(self)
-            try:
-                result = operator.overload.redispatch(keys, *args, **kwargs)
-            finally:
-                torch._C._pop_torch_dispatch_stack(None)
-                thread.arguments = outer
-        if place != CPU:
-            for tensor in tensors_in(result):
-                if tag := memory.tag(tensor, place):
-                    tag.firm = True
-            if operator.name == "wait_tensor":
-                handles.after_any_wait()
-        return result
+    DIRECT = 1  # the CPU's kernel is given the GPU's tensors themselves
+    INTERCEPTED = 2  # `intercept` is asked first, with the GPU's tensors
+    SUBSTITUTED = 4  # `substitute` stands for the CPU's kernel
+    SYNCS = 8  # the host waits for the stream
+    DRAWS = 16  # the operator takes a generator
 
 
-def is_faking() -> bool:
-    """Fake tensors hold no data, and have a way of their own to be on a GPU."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
-
-
-def _run(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+@native.hook
+def plan(name: str, *values: Any) -> int:
+    """Raises what CUDA would raise, skips what cannot run, and else returns the flags."""
     __tracebackhide__ = True
-    operands = operands_of(operator, args, kwargs)
-    if operator.is_foreach and len({tag and tag.place for _, tag, _, _ in operands}) > 1:
-        return _run_on_several_devices(operator, operands, args, kwargs)
-    place, firm = placement.common(operator, operands) if operands else placement.guess()
-    source = place
-    if (device := kwargs.get("device")) is not None:
-        asked = thread.asked if device == CPU_DEVICE else gpus.place_of(device)
-        if asked is not None:
-            place, firm, kwargs = asked, True, {**kwargs, "device": CPU_DEVICE}
-        elif device != CPU_DEVICE:
-            return operator.kernel(*args, **kwargs)
-    if kwargs.get("pin_memory"):  # from a hook inside a call, where the function mode is off
-        result = operator.kernel(*args, **{**kwargs, "pin_memory": False})
-        memory.tag(result, CPU)
-        return result
-    if place != CPU:
-        _require_kernel(operator)
-        if firm and operator.name in _FLOAT_KERNELS:
-            _refuse_integers(_FLOAT_KERNELS[operator.name], operands)
-    if operator.is_random and firm:
-        at = operator.generator_at
-        with generators.drawing(place, args[at] if at < len(args) else kwargs.get("generator")):
-            result = operator.kernel(*args, **kwargs)
-    else:
-        result = operator.kernel(*args, **kwargs)
-    if operator.is_transfer:
-        non_blocking = args[2] if len(args) > 2 else kwargs.get("non_blocking", False)
-        if operator.name == "_to_copy":
-            pinned = non_blocking and source != CPU
-            if place != CPU or pinned or not firm:
-                memory.tag(result, place, firm)
-        effects.record_copy(operator, operands[-1][0], result, non_blocking)
-    else:
-        effects.record(operator, operands, result, place, firm)
-    return result
+    call = OperatorCall(name, values)
+    if name in kernels.ON_GPU:
+        return Plan.INTERCEPTED.value
+    if not _has_memory_to_touch(call.operator):
+        return Plan.DIRECT.value
+    flags = Plan(0)
+    if cuda_errors.check(call):
+        flags |= Plan.INTERCEPTED
+    if _substitute_for(call):
+        flags |= Plan.SUBSTITUTED
+    elif _is_quantized(call):
+        unsupported.skip(f"the quantized kernel {name}")
+    elif not _has_kernel(name, _CPU_KEYS) and call.operator not in RUN_WHOLE:
+        if not _has_kernel(name, _COMPOSITE_KEYS):
+            unsupported.skip(f"the CUDA-only kernel {name}")
+        return (flags | Plan.DIRECT).value
+    cuda_errors.check_devices(call)
+    if syncs(call):
+        flags |= Plan.SYNCS
+    if "generator" in call.arguments:
+        flags |= Plan.DRAWS
+    return flags.value
 
 
-def _run_on_several_devices(
-    operator: Operator, operands: list[Operand], args: Any, kwargs: dict[str, Any]
-) -> Any:
-    """The tensors of a foreach operator need to agree only with those at the same index."""
+@native.hook
+def intercept(name: str, *values: Any) -> tuple[Any, ...] | None:
     __tracebackhide__ = True
-    result = operator.kernel(*args, **kwargs)
-    for index in range(len(args[0]) if isinstance(args[0], list) else len(args[1])):
-        own = [operand for operand in operands if operand[3] in (index, None)]
-        if operator.name == "_foreach_copy_":
-            effects.record_copy(operator, own[1][0], own[0][0], len(args) > 2 and args[2])
-        else:
-            effects.record(
-                operator, own, result and result[index], *placement.common(operator, own)
-            )
-    return result
+    call = OperatorCall(name, values)
+    if name in kernels.ON_GPU:
+        return call.run(kernels.ON_GPU[name])
+    cuda_errors.check(call)
+    return None
 
 
-def _refuse_integers(kernel: str, operands: list[Operand]) -> None:
+@native.hook
+def substitute(name: str, *values: Any) -> tuple[Any, ...]:
     __tracebackhide__ = True
-    kind = _INTEGERS.get(operands[0][0].dtype)
-    if kind and all(each[0].layout == torch.strided and each[0].numel() for each in operands):
-        raise NotImplementedError(f"\"{kernel}\" not implemented for '{kind}'")
+    call = OperatorCall(name, values)
+    return call.run(_substitute_for(call))
 
 
-def _require_kernel(operator: Operator) -> None:
-    __tracebackhide__ = True
-    if not operator.has_kernel:
-        unsupported.skip(f"the CUDA-only kernel {operator.overload.name()}")
+@native.hook
+def touches_memory(name: str) -> bool:
+    """Whether a CPU operator reads its tensors itself, and not through other operators."""
+    if name == "aten::copy_":
+        return True
+    return _has_kernel(name, ("CPU",)) and _has_memory_to_touch(operator_named(name))
+
+
+@native.hook
+def needs_driver(name: str) -> bool:
+    """Whether the CUDA kernel of an operator outside ATen is compiled code that would launch."""
+    namespace, _, rest = name.partition("::")
+    in_python = f"{namespace}/{rest}/CUDA" in torch.library._impls
+    return namespace != "c10d" and not in_python
+
+
+def _has_kernel(name: str, keys: tuple[str, ...]) -> bool:
+    return any(torch._C._dispatch_has_kernel_for_dispatch_key(name, key) for key in keys)
+
+
+def _has_memory_to_touch(operator: Any) -> bool:
+    name = operator._schema.name.removeprefix("aten::")
+    changes_layout = torch.Tag.inplace_view in operator.tags
+    return not (operator.is_view or changes_layout or name in _FOR_ANY_DEVICE)
+
+
+def _is_quantized(call: OperatorCall) -> bool:
+    makes_one = call.namespace == "aten" and call.name.startswith(("quantize_", "_empty_affine_"))
+    return makes_one or any(tensor.is_quantized for _, tensor in call.tensors())
+
+
+def _substitute_for(call: OperatorCall) -> Callable[..., Any] | None:
+    """Our own kernel, or else torch's decomposition of an operator that only CUDA has."""
+    if own := kernels.on_host(call):
+        return own
+    is_random = torch.Tag.nondeterministic_seeded in call.operator.tags
+    if is_random or _has_kernel(call.operator.name(), _CPU_KEYS + _COMPOSITE_KEYS):
+        return None
+    return torch._decomp.decomposition_table.get(call.operator)
+
+
+def syncs(call: OperatorCall) -> bool:
+    """Whether the host has to wait, for a value or for the size of a result."""
+    if call.name in _INDEXING:
+        # For the count of a mask, and for the copy of an index from the CPU.
+        indices = [index for index in call["indices"] if index is not None]
+        is_mask = [index.dtype in (torch.bool, torch.uint8) for index in indices]
+        values: Any = call.arguments.get("values")
+        # canDispatchToMaskedFill() in ATen/native/TensorAdvancedIndexingUtils.h
+        fills = is_mask == [True] and values is not None and values.is_cpu
+        return any(index.is_cpu for index in indices) or (any(is_mask) and not fills)
+    if call.arguments.get("output_size") is not None or call.name == "_ctc_loss":
+        return False
+    tags = call.operator.tags
+    return torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags

@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import gpus
-
 
 def broadcast(tensor: Tensor, devices: list[int]) -> list[Tensor]:
     return [tensor.cuda(device) for device in devices]
@@ -26,4 +24,6 @@ def scatter(
 
 
 def gather(tensors: list[Tensor], dim: int, destination: int) -> Tensor:
-    return torch.cat([tensor.to(gpus.device_at(destination)) for tensor in tensors], dim)
+    return torch.cat(
+        [tensor.to("cpu" if destination == -1 else destination) for tensor in tensors], dim
+    )

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import functools
-import inspect
+import re
 import sys
 import unittest
 from collections.abc import Callable
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
 
-from . import memory
+_DRIVER_CALL = r"_(?:cuda|nccl)_[a-z]\w*"
 
 
 def skip(feature: str) -> NoReturn:
@@ -41,21 +42,21 @@ class Runtime(SimpleNamespace):
         return skipping(f"the CUDA runtime's {name}()")
 
 
-def driver_calls() -> dict[str, str]:
-    """Each C function that `torch.cuda` calls, with the name of a function that calls it."""
-    found = {}
-    for module in (torch.cuda, torch.cuda.memory, torch.cuda.nccl, torch.cuda.tunable):
-        for name, function in vars(module).items():
-            if inspect.isfunction(function) and function.__module__ == module.__name__:
-                for called in inspect.unwrap(function).__code__.co_names:
-                    if called.startswith(("_cuda_", "_nccl_")):
-                        found[called] = f"{module.__name__}.{name}()"
-    return found
+def driver_calls() -> dict[str, Callable[..., NoReturn]]:
+    """A function that skips for each of `torch._C` that calls the driver.
+
+    A CPU build lacks them, but its type stubs declare them.
+    """
+    stubs = Path(torch.__file__).with_name("_C").joinpath("__init__.pyi").read_text("utf-8")
+    names = re.findall(rf"\ndef ({_DRIVER_CALL})", stubs)
+    names += (name for name in vars(torch._C) if re.fullmatch(_DRIVER_CALL, name))
+    return {name: skipping(f"the driver call torch._C.{name}()") for name in names}
 
 
 def exporting(plain: Callable[..., Any]) -> Callable[..., Any]:
     """`Tensor.__dlpack__`."""
 
+    @functools.wraps(plain)
     def export(tensor: torch.Tensor, **options: Any) -> Any:
         __tracebackhide__ = True
         if tensor.is_cuda:
@@ -65,32 +66,16 @@ def exporting(plain: Callable[..., Any]) -> Callable[..., Any]:
     return export
 
 
-def compile_off_gpus(
-    plain: Callable[..., Any], unsimulated: Callable[[], Any]
-) -> Callable[..., Any]:
-    """`torch.compile`, whose result runs only while nothing is on a GPU."""
-
-    def guarded(compiled: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(compiled)
-        def run(*args: Any, **kwargs: Any) -> Any:
-            __tracebackhide__ = True
-            if memory.is_in_use():
-                skip("torch.compile, which makes Triton kernels")
-            with unsimulated():
-                return compiled(*args, **kwargs)
-
-        return run
+def building_extensions(plain: Callable[..., Any]) -> Callable[..., Any]:
+    """`_jit_compile`, behind `load` and `load_inline` of `torch.utils.cpp_extension`."""
 
     @functools.wraps(plain)
-    def compile(model: Any = None, **options: Any) -> Any:
-        if model is None:
-            return functools.partial(compile, **options)
-        compiled = plain(model, **options)
-        if options.get("disable"):
-            return compiled
-        if isinstance(compiled, torch.nn.Module):
-            compiled.forward = guarded(compiled.forward)
-            return compiled
-        return guarded(compiled)
+    def build(name: str, sources: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        is_cuda_file = sys.modules[plain.__module__]._is_cuda_file
+        files = [sources] if isinstance(sources, str) else sources
+        if kwargs.get("with_cuda") or any(map(is_cuda_file, files)):
+            skip(f"the CUDA extension {name}, or build it")
+        return plain(name, sources, *args, **kwargs)
 
-    return compile
+    return build

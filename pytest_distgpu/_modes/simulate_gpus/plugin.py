@@ -76,7 +76,7 @@ class _Threads:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self) -> Generator[None, None, None]:
         __tracebackhide__ = True
-        from ..._simulate.accesses import StreamRace
+        from ..._simulate.races import StreamRace, raise_unraised
 
         caught: list[BaseException] = []
         outer = threading.excepthook
@@ -89,7 +89,8 @@ class _Threads:
 
         threading.excepthook = catch
         try:
-            return (yield)
+            yield
+            raise_unraised()
         finally:
             threading.excepthook = outer
             if caught:  # also the likely cause, if the test has failed

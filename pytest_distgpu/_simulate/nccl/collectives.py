@@ -1,13 +1,12 @@
 """Each of NCCL's operations, as blocking calls of gloo's.
 
-A function here takes the arguments of its c10d operator by name. It raises what NCCL's process
+A function here takes the arguments of its c10d operator by name, with CPU aliases for its
+tensors. It raises what NCCL's process
 group would raise at the call, and returns a function that does the work.
 """
 
 from __future__ import annotations
 
-import sys
-import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,17 +15,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import unsupported
+from .. import native
 
 Job = Callable[[], object]
-_c10d: Any = torch._C._distributed_c10d
 _Op: Any = dist.ReduceOp
-_REDUCING_OPTIONS = (
-    _c10d.AllreduceOptions,
-    _c10d.AllreduceCoalescedOptions,
-    _c10d.ReduceOptions,
-    _c10d.ReduceScatterOptions,
-)
 _MISSING_DTYPES = {torch.int16: "Short"}
 
 
@@ -93,13 +85,8 @@ def _reduction(reduce_op: Any, tensor: Tensor) -> _Reduction:
         return _Reduction(op)
     if not tensor.is_floating_point():
         raise TypeError("PreMulSum Data type must be half, float, bfloat16 or double")
-    # The dispatcher does not pass on the factor, so it is read from the caller's options.
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        for value in frame.f_locals.values():
-            given = value.reduceOp if isinstance(value, _REDUCING_OPTIONS) else value
-            if type(given) is _Op and given.op == op:
-                return _Reduction(op, given.__getstate__()[1])
-    unsupported.skip("a PREMUL_SUM that C++ code asks for")
+    factor = native.premul_factor(reduce_op)
+    return _Reduction(op, native.host_alias(factor) if isinstance(factor, Tensor) else factor)
 
 
 def _in_turn(jobs: Sequence[Job]) -> Job:

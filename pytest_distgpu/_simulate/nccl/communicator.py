@@ -16,7 +16,7 @@ from urllib.parse import quote
 import torch
 import torch.distributed as dist
 
-from .. import gpus
+from .. import gpus, order
 from .collectives import Job
 
 
@@ -30,7 +30,7 @@ class Communicator:
 
     def __init__(self, gloo: Any, store: Any) -> None:
         self.gloo = gloo
-        self.name = object()  # as a stream
+        self._streams: dict[tuple[int, int | None], int] = {}
         self.batch: list[Any] | None = None  # the handles of the calls that are being coalesced
         self._store = store
         self._used: list[str] = []  # the GPUs of this rank's calls, in order of first use
@@ -43,6 +43,12 @@ class Communicator:
     @property
     def is_idle(self) -> bool:
         return not self._queue
+
+    def stream(self, gpu: int, peer: int | None) -> int:
+        """NCCL's own stream for the group's calls on a GPU, or for the plain messages of a pair."""
+        if (gpu, peer) not in self._streams:
+            self._streams[gpu, peer] = order.new_nccl_stream(gpu)
+        return self._streams[gpu, peer]
 
     def enqueue(self, job: Job) -> None:
         with self._lock:

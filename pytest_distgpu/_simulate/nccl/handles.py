@@ -1,31 +1,29 @@
-"""The `Work` of each NCCL call, and the order that a wait for it brings.
+"""The `Work` of each call on GPU tensors, and the order that a wait for it brings.
 
-Unlike on a GPU, a wait blocks the host. It still orders only the current streams.
+Unlike on a GPU, a wait blocks the host. It still orders only the current stream.
 """
 
 from __future__ import annotations
 
-import copy
+import contextlib
+import functools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from .. import streams
-from ..streams import order
+from ..._check.stream_order import HOST
+from .. import native, order
 
 _Work: Any = dist.Work
-_then = torch._C.Future.then
 _from_future = torch._C._distributed_c10d._create_work_from_future  # type: ignore[attr-defined]
-ANY_GROUP = "communication"  # a stream that follows all calls, for a wait whose call is unknown
 
 
 class _Thread(threading.local):
-    in_job = False  # the waits are for gloo calls of our own
     handle: Any = None  # kept alive on its way through C++, so that Python gets the same object
 
 
@@ -36,55 +34,82 @@ _failed: dict[Call, None] = {}  # and not yet raised
 
 
 class Call:
-    """One NCCL call. `follows` is the event that a wait for it stands for."""
+    """One call, which has been given to `stream`."""
 
-    def __init__(self, follows: Any, is_message: bool, is_barrier: bool) -> None:
-        self.follows, self.is_message, self.is_barrier = follows, is_message, is_barrier
+    def __init__(self, stream: int, is_message: bool, is_barrier: bool) -> None:
+        self.stream, self.is_message, self.is_barrier = stream, is_message, is_barrier
+        self.gpu = order.id_and_gpu(stream)[1]
+        self.follows = order.record(stream)  # the event that a wait for it stands for
         self.gate: Any = torch._C.Future([])
-        self._ended = threading.Event()
+        self._future: Any = None
+        self._outputs: list[torch.Tensor] = []
         self._error: Exception | None = None
+        _open[self] = None
 
     def open(self, outputs: list[torch.Tensor]) -> Any:
-        """Returns the call's handle."""
-        handle = _thread.handle = _from_future(_then(self.gate, lambda _: self._value(outputs)))
-        _calls[handle], _open[self] = self, None
+        """Returns the handle of an async call. Its future orders the streams that C++ waits on."""
+        self._future, self._outputs = torch._C.Future([torch.device("cuda", self.gpu)]), outputs
+        handle = _thread.handle = _from_future(self._future)
+        _calls[handle] = self
         return handle
 
     def run(self, *jobs: Callable[[], object] | None) -> None:
         __tracebackhide__ = True
-        _thread.in_job = True
         try:
             with torch.inference_mode():
                 for job in filter(None, jobs):
                     job()
         except Exception as error:
             self._error, _failed[self] = error, None
-        finally:
-            _thread.in_job = False
+        future, outputs, self._future, self._outputs = self._future, self._outputs, None, []
+        if future is not None:
+            with _current(self.stream):
+                future.set_result(outputs)
+        del _open[self], future, outputs
         self.gate.set_result(None)
-        del _open[self]
-        self._ended.set()
 
     def finish(self, timeout: timedelta | None = None) -> None:
         """Blocks until the call has ended, and raises its error."""
         __tracebackhide__ = True
-        if not self._ended.is_set() and not timeout:
-            # In `Work.wait`, which tells a rank's watcher that it waits for peers.
-            outer, _thread.in_job = _thread.in_job, True
-            try:
-                _from_future(self.gate).wait()
-            finally:
-                _thread.in_job = outer
-        if not self._ended.wait(timeout.total_seconds() if timeout else None):
-            raise dist.DistBackendError(f"Watchdog caught collective operation timeout: {timeout}")
+        if timeout:
+            ended = threading.Event()
+            self.gate.add_done_callback(lambda _: ended.set())
+            if not ended.wait(timeout.total_seconds()):
+                raise dist.DistBackendError(
+                    f"Watchdog caught collective operation timeout: {timeout}"
+                )
+        elif not self.gate.done():
+            _from_future(self.gate).wait()  # `Work.wait` tells a rank's watcher that it waits
         if self._error:
             _failed.pop(self, None)
             raise self._error
 
-    def _value(self, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        if self._error:
-            raise copy.copy(self._error)  # raising the error itself adds us to its traceback
-        return outputs
+    def wait(self, timeout: timedelta | None = None) -> None:
+        """Ends the call, and makes the current stream follow it."""
+        __tracebackhide__ = True
+        self.finish(timeout)
+        order.wait(order.current(self.gpu), self.follows)
+        if self.is_barrier:  # lenient: libraries count on a barrier to cover every stream
+            order.synchronize_gpu(self.gpu)
+
+
+@contextlib.contextmanager
+def _current(stream: int) -> Iterator[None]:
+    stream_id, gpu = order.id_and_gpu(stream)
+    before = native.get_stream(gpu)
+    native.set_stream(gpu, stream_id)
+    try:
+        yield
+    finally:
+        native.set_stream(gpu, before)
+
+
+@functools.cache
+def finished() -> Any:
+    """The handle of a call that there is nothing to wait for."""
+    future: Any = torch._C.Future([])
+    future.set_result([])
+    return _from_future(future)
 
 
 class Batch(_Work):  # type: ignore[misc]
@@ -107,30 +132,11 @@ class Batch(_Work):  # type: ignore[misc]
         return torch.futures.collect_all([handle.get_future() for handle in self._handles])
 
 
-def synchronize(index: int | None = None) -> None:
-    """The host waits for all streams. Those of other GPUs too, which can only hide a race."""
+def finish_calls(stream: int | None) -> None:
+    """Before the host waits for a stream, or for all: raises the error of a call that failed."""
     __tracebackhide__ = True
-    for call in [*_open, *_failed]:
+    for call in [*_open, *_failed] if stream is None else list(_failed):
         call.finish()
-    order.synchronize()
-
-
-def before_any_call() -> None:
-    for stream in streams.all_current():
-        order.wait(ANY_GROUP, order.record(stream))
-
-
-def after_any_wait() -> None:
-    """For a wait whose call we cannot tell: the current streams follow all calls so far."""
-    __tracebackhide__ = True
-    for call in list(_failed):
-        call.finish()
-    _follow(order.record(ANY_GROUP))
-
-
-def _follow(event: Any) -> None:
-    for stream in streams.all_current():
-        order.wait(stream, event)
 
 
 def waiting(plain: Callable[..., Any]) -> Callable[..., Any]:
@@ -138,18 +144,11 @@ def waiting(plain: Callable[..., Any]) -> Callable[..., Any]:
 
     def wait(handle: Any, timeout: timedelta = timedelta(0)) -> Any:
         __tracebackhide__ = True
-        if _thread.in_job:
-            return plain(handle, timeout)
         if (call := _calls.get(handle)) is None:
-            result = plain(handle, timeout)
-            after_any_wait()
-            return result
+            return plain(handle, timeout)
         if _thread.handle is handle:
             _thread.handle = None
-        call.finish(timeout)
-        _follow(call.follows)
-        if call.is_barrier:
-            order.synchronize()  # lenient: libraries count on a barrier to cover every stream
+        call.wait(timeout)
         return True
 
     return wait
@@ -161,7 +160,7 @@ def polling(plain: Callable[[Any], bool]) -> Callable[[Any], bool]:
     def is_completed(handle: Any) -> bool:
         completed = plain(handle)
         if completed and (call := _calls.get(handle)):
-            streams.host_waits(call.follows)
+            order.wait(HOST, call.follows)
         return completed
 
     return is_completed
@@ -177,15 +176,3 @@ def getting_future(plain: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return plain(handle)
 
     return get_future
-
-
-def waiting_for_future(plain: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """`Future.wait`."""
-
-    def wait(future: Any) -> Any:
-        __tracebackhide__ = True
-        result = plain(future)
-        after_any_wait()
-        return result
-
-    return wait

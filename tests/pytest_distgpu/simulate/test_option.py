@@ -60,11 +60,11 @@ def test_it_cannot_stand_in_for_required_gpus(make_suite):
 
 
 def test_an_unknown_torch_is_refused(make_suite):
-    older = "import torch\ndel torch._C._skip_one_hop_torch_function"
+    older = "import torch\ndel torch.cuda._raw_device_uuid_nvml"
     suite = make_suite({"test_it.py": PLAIN, "older_torch.py": older})
     done = suite.run("-p", "older_torch", "--distgpu-simulate-gpus=2")
     assert done.code == pytest.ExitCode.USAGE_ERROR
-    assert "which has no torch._C._skip_one_hop_torch_function" in done.output
+    assert "which has no torch.cuda._raw_device_uuid_nvml" in done.output
 
 
 def test_nothing_is_imported_without_the_option(make_suite):

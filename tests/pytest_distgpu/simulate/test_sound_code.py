@@ -1,6 +1,9 @@
 """Code that is right on GPUs passes on simulated ones. Each inner test is a case here."""
 
+import importlib.util
 import re
+import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -17,6 +20,7 @@ SAMPLE = [
     "test_all_reduce_sum_cuda_async",
     "test_all_to_all_single_unequal_split_cuda",
     "test_batch_isend_irecv_nccl",
+    "test_ddp_compile_static_graph",
     "test_ddp_join_model_equivalence",
     "test_all_gather_object_default_pg",
     "test_reduce_scatter_v_cuda",
@@ -50,3 +54,14 @@ def test_the_summary_says_simulated(sound):
     assert "GPUs were simulated (--distgpu-simulate-gpus=4); no test ran on a real" in sound.output
     assert "tests on simulated cuda with nccl" in sound.output
     assert " on cuda " not in sound.output
+    assert "ran its graphs without Inductor's code generation" in sound.output
+
+
+def test_triton_kernels(make_suite):
+    # ci/env puts Triton there, since beside torch it would slow down every import of Dynamo.
+    extra = Path(sys.prefix, "extra")
+    if not (extra / "triton").exists() and not importlib.util.find_spec("triton"):
+        pytest.skip("Triton is not installed")
+    suite = make_suite(SUITES / "triton_kernels.py")
+    options = ["--distgpu-simulate-gpus=1", "-o", f"pythonpath={shlex.quote(str(extra))}"]
+    suite.run(*options).assert_all_passed(4)

@@ -7,6 +7,8 @@ import pytest
 ERRORS = {
     "set_device_forgotten": "DistBackendError: NCCL error: invalid usage. Duplicate GPU detected",
     "set_device_forgotten_after_a_barrier": "rank 0 and rank 1 both on CUDA device cuda:0",
+    "visible_devices_set_late": "Duplicate GPU detected",
+    "race_in_another_library": "in total at careless.py:5: return x.sum().item()",
     "cpu_tensor": "RuntimeError: No backend type associated with device type cpu",
     "model_left_on_cpu": "RuntimeError: Expected all tensors to be on the same device",
     "no_such_device": "AcceleratorError: CUDA error: invalid device ordinal",
@@ -21,25 +23,38 @@ RACES = {
     "event_recorded_too_early": "may still be writing",
     "download_is_not_awaited": "the host reads a tensor",
     "pinned_buffer_is_refilled": "the host writes a tensor",
+    "freed_while_in_use": "Call record_stream() on the freed tensor",
+    "layer_on_a_side_stream": "in forward at torch/nn/modules/linear.py",
     "other_thread": "writes a tensor (float32 [4]) that the default stream of cuda:0 may",
     "collective_on_a_side_stream": "writes it in all_reduce",
 }
 UNSUPPORTED = {
-    "cuda_graph": "CUDA graphs",
-    "graph_in_a_thread": "CUDA graphs",
-    "graph_pool": "CUDA graphs",
-    "runtime_call": "the CUDA runtime's cudaHostRegister()",
+    "memory_pool": "CUDA memory pools",
+    "pool_in_a_thread": "CUDA memory pools",
+    "runtime_call": "the CUDA runtime's cudaStreamCreate()",
+    "gpu_time": "a test of GPU time",
+    "extension": "the CUDA extension fused",
+    "symmetric_memory": "symmetric memory",
+    "half_fft": "a Fourier transform in half precision",
     "shared_event": "CUDA IPC",
-    "custom_kernel": "the CUDA-only kernel suite::fused",
     "cuda_only_operator": "the CUDA-only kernel aten::_fused_dropout",
-    "driver_call": "torch.cuda.current_blas_handle()",
-    "compile": "torch.compile, which makes Triton kernels",
+    "driver_call": "the driver call torch._C._cuda_getCurrentBlasHandle()",
 }
+LIBRARY = """\
+import torch
+
+def total(x):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        return x.sum().item()
+"""
 
 
 @pytest.fixture(scope="module")
 def wrong(make_suite):
-    return make_suite(Path(__file__).parent / "suites" / "wrong").run("--distgpu-simulate-gpus=2")
+    suite = make_suite(Path(__file__).parent / "suites" / "wrong")
+    suite.write({f"site-packages/{name}.py": LIBRARY for name in ("careless", "forgiven")})
+    options = ["-o", "pythonpath=site-packages", "-o", "distgpu_allow_races_in=forgiven"]
+    return suite.run("--distgpu-simulate-gpus=2", *options)
 
 
 @pytest.mark.parametrize("name", ERRORS)
@@ -64,3 +79,20 @@ def test_skip_names_the_feature(wrong, name):
     outcome = wrong[f"test_{name}"]
     assert outcome.status == "skipped"
     assert f"simulated GPUs cannot run {UNSUPPORTED[name]}" in outcome.text
+
+
+@pytest.mark.parametrize("name", ["in_an_allowed_library", "in_torch", "without_strict"])
+def test_a_race_that_is_let_through(wrong, name):
+    assert wrong[f"test_race_{name}"].status == "passed", wrong.output
+
+
+def test_allowed_races_are_listed(wrong):
+    listed = [line for line in wrong.output.splitlines() if "failed no test" in line]
+    assert any("race in forgiven" in line and "sum at forgiven.py:5" in line for line in listed)
+    assert any("race in torch" in line and "sharded_grad_scaler.py" in line for line in listed)
+
+
+def test_a_rank_is_warned_off_the_gpu_of_another(wrong):
+    assert wrong["test_checkpoint_lands_on_another_ranks_gpu"].status == "passed"
+    line = wrong.line("load")
+    assert f"test_it.py:{line}: UserWarning: rank 1 allocates on cuda:0" in wrong.output

@@ -109,6 +109,7 @@ def test_moves_copy():
 def test_printing():
     assert repr(torch.ones(1, device=1)) == "tensor([1.], device='cuda:1')"
     assert torch.ones(1, device=1).type() == "torch.cuda.FloatTensor"
+    assert isinstance(torch.ones(1).type(torch.cuda.HalfTensor), torch.cuda.HalfTensor)
 
 
 def test_gradients_go_home():
@@ -122,12 +123,6 @@ def test_gradients_of_a_copy_and_of_a_number_go_home():
     source, scale = torch.ones(2, requires_grad=True), torch.tensor(3.0, requires_grad=True)
     (torch.zeros(2, device=1).copy_(source) * scale).sum().backward()
     assert (source.grad + scale.grad).numpy().tolist() == [5, 5]
-
-
-def test_attention_with_a_kernel_that_the_cpu_lacks():
-    x = torch.ones(1, 1, 2, 8, device=1)
-    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.EFFICIENT_ATTENTION):
-        torch.testing.assert_close(F.scaled_dot_product_attention(x, x, x), x)
 
 
 def test_ctc_loss_takes_lengths_from_the_cpu():
@@ -195,6 +190,53 @@ def test_training_matches_cpu(options):
         torch.testing.assert_close(found.cpu(), expected)
 
 
+def test_backward_has_a_thread_for_each_gpu():
+    x, seen = torch.ones(2, device=1, requires_grad=True), []
+    x.register_hook(lambda _: seen.extend([threading.get_ident(), torch.cuda.current_device()]))
+    x.square().sum().backward()
+    assert (seen[0] != threading.get_ident(), seen[1]) == (True, 1)
+
+
+def test_fused_adam_with_a_scaler_and_clipping_does_not_sync(syncs_raise):
+    with torch.device("cuda"):
+        model, x = nn.Linear(2, 1), torch.ones(2)
+    optimizer, scaler = torch.optim.Adam(model.parameters(), fused=True), torch.amp.GradScaler()
+    before = model.bias.clone()
+    scaler.scale(model(x).sum()).backward()
+    scaler.unscale_(optimizer)
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    scaler.step(optimizer)
+    torch.cuda.set_sync_debug_mode("default")
+    assert (before - model.bias).item() == pytest.approx(1e-3, rel=1e-3)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_fused_recurrent_cells_match_the_cpu(kind):
+    host, x = kind(2, 3), torch.randn(4, 2, 2)
+    results = []
+    for model, batch in (host, x), (copy.deepcopy(host).cuda(), x.cuda()):
+        output = model(batch)[0]
+        grads = torch.autograd.grad(output.square().sum(), list(model.parameters()))
+        results.append([each.cpu() for each in (output, *grads)])
+    torch.testing.assert_close(*results)
+
+
+def test_dtypes_that_only_cuda_takes():
+    x = torch.arange(4, device=0)
+    assert x.histc(2, 0, 3).tolist() == [2, 2]
+    half = x.half().view(2, 2).requires_grad_()
+    (weights := half.softmax(1, dtype=torch.float32))[:, 0].sum().backward()
+    assert (weights.dtype, half.grad.dtype) == (torch.float32, torch.float16)
+    assert torch.mm(half.data, half.data, torch.float32).tolist() == [[2, 3], [6, 11]]
+
+
+def test_a_gpu_number_fills_a_cpu_tensor():
+    number, host = torch.ones(3, device=0).sum(), torch.zeros(3)
+    host[:2] = number
+    assert (host.tolist(), torch.zeros(1).fill_(number).item()) == ([3, 3, 0], 3)
+    assert torch.linspace(number - 2, number, 3).tolist() == [1, 2, 3]
+
+
 def test_one_optimizer_for_two_gpus():
     first, second = nn.Linear(2, 2).to(0), nn.Linear(2, 1).to(1)
     optimizer = torch.optim.AdamW([*first.parameters(), *second.parameters()])
@@ -242,6 +284,26 @@ def test_each_gpu_has_a_generator():
     own = torch.Generator("cuda").manual_seed(1)
     assert torch.rand(3, device=0, generator=own).tolist() == first
     assert isinstance(torch.default_generator, torch.Generator)
+
+
+def test_graph_safe_generator_state():
+    torch.cuda.init()
+    generator = torch.cuda.default_generators[0]
+    saved = generator.graphsafe_get_state().clone_state()
+    first = torch.rand(3, device=0).tolist()
+    generator.graphsafe_set_state(saved)
+    assert torch.rand(3, device=0).tolist() == first
+    assert saved.get_offset() == generator.get_offset()
+
+
+def test_registered_host_memory_is_pinned():
+    host, runtime = torch.ones(4), torch.cuda.cudart()
+    torch.cuda.check_error(runtime.cudaHostRegister(host.data_ptr(), host.nbytes, 0))
+    assert host[1:].is_pinned()
+    torch.cuda.check_error(runtime.cudaHostUnregister(host.data_ptr()))
+    assert not host.is_pinned()
+    with pytest.raises(RuntimeError, match="does not correspond to a registered memory region"):
+        torch.cuda.check_error(runtime.cudaHostUnregister(host.data_ptr()))
 
 
 def test_checkpoint_repeats_dropout():
@@ -303,9 +365,29 @@ def test_memory_is_counted():
     assert torch.accelerator.memory_allocated(3) == before + 512
     del view
     assert torch.cuda.memory_allocated(3) == before
-    assert torch.cuda.max_memory_allocated(3) == before + 4096
+    assert torch.cuda.max_memory_allocated(3) == before + 4096 + 512  # both, while it moved
     assert torch.cuda.mem_get_info(3)[0] == 80 * 2**30 - before
     assert "Allocated memory" in torch.cuda.memory_summary(3)
+
+
+@pytest.mark.gpu(4, gpu_memory="1MiB")
+def test_running_out_of_memory_can_be_survived():
+    kept = torch.empty(600 << 10, dtype=torch.uint8, device=2)
+    for too_much in (kept.neg, lambda: torch.empty(1 << 50, device=2)):
+        with pytest.raises(torch.OutOfMemoryError, match=r"CUDA out of memory.* of 1\.00 MiB"):
+            too_much()
+    assert torch.cuda.get_device_properties(2).total_memory == 1 << 20
+    kept.untyped_storage().resize_(0)
+    assert torch.ones(600 << 10, dtype=torch.uint8, device=2).sum(dtype=torch.uint8).item() == 0
+
+
+def test_a_memory_fraction_is_a_limit():
+    torch.cuda.set_per_process_memory_fraction(0.001, 2)
+    try:
+        with pytest.raises(torch.OutOfMemoryError, match=r"81\.92 MiB allowed"):
+            torch.empty(100 << 20, dtype=torch.uint8, device=2)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0, 2)
 
 
 def test_other_threads():
@@ -322,6 +404,40 @@ def test_custom_operator_with_a_cpu_kernel():
         return x + torch.ones(2, device=x.device) * x
 
     assert twice(torch.ones(2, device=1)).device == CUDA[1]
+
+
+def test_custom_operator_with_a_cuda_kernel_in_python():
+    with torch.library._scoped_library("suite_python", "DEF") as library:
+        library.define("negate(Tensor x) -> Tensor")
+        library.impl("negate", torch.neg, "CUDA")
+        assert torch.ops.suite_python.negate(torch.ones(1, device=1)).tolist() == [-1]
+
+
+def test_streams_come_from_a_pool():
+    assert len({torch.cuda.Stream(1) for _ in range(100)}) == 32
+    assert torch.cuda.Stream(priority=-1).priority == -1
+
+
+@pytest.mark.parametrize("fix", ["record_stream", "wait_stream"])
+def test_memory_is_freed_safely(fix):
+    x, main, side = torch.ones(4, device=0), torch.cuda.current_stream(), torch.cuda.Stream()
+    side.wait_stream(main)
+    with side:
+        y = x * 2
+    x.record_stream(side) if fix == "record_stream" else main.wait_stream(side)
+    del x
+    zeros = torch.zeros(4, device=0)
+    side.synchronize()
+    assert (y + zeros).tolist() == [2] * 4
+
+
+def test_a_sleep_alone_is_timed():
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    torch.cuda._sleep(198_000_000)
+    end.record()
+    end.synchronize()
+    assert start.elapsed_time(end) == 100
 
 
 def test_ordered_streams():
@@ -395,6 +511,8 @@ def test_no_sync_is_noticed(syncs_raise):
         x = torch.ones(2).pin_memory().cuda(non_blocking=True)
         x[x > 0] = 2
         x[x.long() - 1] *= x.sum()
+        F.one_hot(x.long(), 9)
+        x.repeat_interleave(x.long(), output_size=10)
     torch.cuda.set_sync_debug_mode("default")
     assert x.tolist() == [2, 8]
 
@@ -414,18 +532,23 @@ REFUSED = {
     "size_on_gpu": (lambda x: torch.arange(x.sum()) < x, RuntimeError, "cpu and cuda:0"),
     "one_hot": (lambda x: F.one_hot(x.long()).numpy(), TypeError, "can't convert cuda:0"),
     "new": (lambda x: x.new(2) + torch.ones(2), RuntimeError, "cuda:0 and cpu"),
-    "integers": (
-        lambda x: x.long()[None] @ x.long()[:, None],
-        RuntimeError,
-        "\"addmm_cuda\" not implemented for 'Long'",
-    ),
     "lengths": (
         lambda x: nn.utils.rnn.pack_padded_sequence(x[None], x.long()),
         RuntimeError,
         "should be a 1D CPU int64 tensor, but got 1D cuda:0 Long tensor",
     ),
+    "cpu_gradient": (
+        lambda x: (x.requires_grad_() * 2).backward(torch.ones(2)),
+        RuntimeError,
+        "expected device cuda:0 but got cpu",
+    ),
+    "freed": (
+        lambda x: (x.untyped_storage().resize_(0), x + 1),
+        RuntimeError,
+        "illegal memory access",
+    ),
     "cpu_grad": (lambda x: setattr(x, "grad", x.cpu()), RuntimeError, "with device type 'cpu' to"),
-    "other_grad": (lambda x: setattr(x, "grad", x.to(1)), RuntimeError, "with index '1' to"),
+    "other_grad": (lambda x: setattr(x, "grad", x.to(1)), RuntimeError, "located on device with"),
     "generator": (
         lambda x: x.normal_(generator=torch.Generator()),
         RuntimeError,
@@ -439,3 +562,10 @@ def test_refused(name):
     action, kind, words = REFUSED[name]
     with pytest.raises(kind, match=words):
         action(torch.ones(2, device=0))
+
+
+@pytest.mark.parametrize("source", ["cpu", "cuda:0", "cuda:1"])
+@pytest.mark.parametrize("target", ["cpu", "cuda:0"])
+def test_fill_takes_a_value_from_any_device(source, target):
+    filled = torch.zeros(2, device=target).fill_(torch.tensor(3.0, device=source))
+    assert (filled.device, filled.tolist()) == (torch.device(target), [3, 3])

@@ -11,8 +11,9 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffload, FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B
-from torch.distributed.tensor import Shard, rand
+from torch.distributed.pipelining import Schedule1F1B, SplitPoint, pipeline
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor, rand
+from torch.distributed.tensor.experimental import context_parallel
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
@@ -84,14 +85,70 @@ def test_random_shards_differ(with_comms):
     assert x[0].tolist() != x[1].tolist()
 
 
+def test_dropout_on_a_dtensor_differs_by_shard(with_comms):
+    torch.manual_seed(0)
+    mesh = init_device_mesh("cuda", (2,))
+    ones = DTensor.from_local(torch.ones(1, 256, device="cuda"), mesh, [Shard(0)])
+    first, second = nn.functional.dropout(ones).full_tensor()
+    assert 64 < (first == 0).sum() < 192
+    assert not torch.equal(first, second)
+
+
+def test_fsdp2_from_the_meta_device(with_comms):
+    torch.manual_seed(0)
+    layer = fully_shard(nn.Linear(4, 8, device="meta")).to_empty(device="cuda")
+    layer.reset_parameters()
+    first, second = layer.weight.full_tensor().chunk(2)
+    assert 0 < first.abs().max() <= 0.5
+    assert not torch.equal(first, second)
+
+
+def attention_inputs():
+    torch.manual_seed(0)
+    inputs = [torch.randn(1, 2, 16, 8, device="cuda", dtype=torch.float16) for _ in range(3)]
+    return inputs, nn.functional.scaled_dot_product_attention(*inputs, is_causal=True)
+
+
+def test_attention_over_sharded_heads(with_comms):
+    (inputs, expected), mesh = attention_inputs(), init_device_mesh("cuda", (2,))
+    sharded = [distribute_tensor(each, mesh, [Shard(1)]) for each in inputs]
+    found = nn.functional.scaled_dot_product_attention(*sharded, is_causal=True)
+    assert found.placements == (Shard(1),)
+    torch.testing.assert_close(found.full_tensor(), expected)
+
+
+def test_context_parallel(with_comms):
+    (inputs, expected), mesh = attention_inputs(), init_device_mesh("cuda", (2,))
+    with context_parallel(mesh, buffers=[*inputs, expected], buffer_seq_dims=[2] * 4):
+        found = nn.functional.scaled_dot_product_attention(*inputs, is_causal=True)
+        assert found.shape == (1, 2, 8, 8)
+        torch.testing.assert_close(found, expected, atol=2e-3, rtol=0)
+
+
+@pytest.mark.gpu(4)
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_ddp_over_two_gpus(with_comms, rank):
+    first, second = 2 * rank, 2 * rank + 1
+    torch.cuda.set_device(first)
+    model = make_model()
+    model[0].to(first), model[2].to(second)
+    model[2].register_forward_pre_hook(lambda _, args: args[0].to(second))
+    train(DistributedDataParallel(model), BATCH.chunk(2)[rank].to(first))
+    torch.testing.assert_close(model[2].bias.cpu(), train(make_model(), BATCH)[2].bias)
+
+
 def test_pipeline(with_comms, rank):
     model = make_model().cuda()
-    stage = PipelineStage(model[:2] if rank == 0 else model[2:], rank, 2, with_comms.device)
+    split = {"2": SplitPoint.BEGINNING}
+    stage = pipeline(model, (BATCH[:2].cuda(),), split_spec=split).build_stage(
+        rank, with_comms.device
+    )
     schedule, batch = Schedule1F1B(stage, 2, nn.functional.mse_loss), BATCH.cuda()
     if rank == 0:
         train(stage.submod, None, lambda: schedule.step(batch))
     else:
         train(stage.submod, None, lambda: schedule.step(target=torch.zeros_like(batch)))
+    model.load_state_dict(stage.submod.state_dict(), strict=False)
     for index, parameter in enumerate(model.parameters()):
         dist.broadcast(parameter.data, index // 2)
     assert_trained(model)

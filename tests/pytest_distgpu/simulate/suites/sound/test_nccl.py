@@ -56,6 +56,24 @@ def test_reductions(nccl, rank, op, dtype, expected):
     assert x.float().tolist() == [expected] * 2
 
 
+def test_premul_sum_holds_no_buffer(nccl):
+    before = torch.cuda.memory_allocated()
+    dist.all_reduce(filled(1), dist._make_nccl_premul_sum(filled(0.5, 1)))
+    assert torch.cuda.memory_allocated() == before
+
+
+def test_a_graph_replays_its_collectives(nccl, rank):
+    x, graph = filled(0), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = x + rank
+        dist.all_reduce(y)
+        dist.all_reduce(y, async_op=True).wait()
+    for value in 1, 2:
+        x.fill_(value)
+        graph.replay()
+        assert y.tolist() == [4 * value + 2] * 2
+
+
 def test_rooted(nccl, rank):
     x, parts = filled(rank + 1), [filled(0), filled(0)]
     dist.reduce(x, 1)
@@ -178,6 +196,7 @@ def test_sync_batch_norm(with_comms, rank):
     torch.testing.assert_close([each.cpu() for each in found], expected)
 
 
+@pytest.mark.filterwarnings("ignore:rank 1 allocates on cuda")
 @pytest.mark.world_size(2, backend="gloo", device="cuda")
 def test_gloo_takes_gpu_tensors(with_comms):
     x = filled(1, device=0)  # and lets ranks share a GPU
@@ -205,8 +224,16 @@ def test_refused_at_the_call(with_comms):
         dist.broadcast(x.short(), 0)
     with pytest.raises(RuntimeError, match="does not support recvAnysource"):
         dist.irecv(x)
-    with pytest.raises(RuntimeError, match="sparse"):
+    with pytest.raises(RuntimeError, match="NCCL does not support all_reduce with sparse"):
         dist.all_reduce(x.to_sparse())
+
+
+@pytest.mark.world_size(2, backend="gloo", device="cuda", check=False)
+def test_gloo_reduces_a_sparse_gpu_tensor(with_comms):
+    x = torch.eye(2, device=with_comms.device).mul(with_comms.rank + 1).to_sparse()
+    dist.all_reduce(x)
+    assert x.is_cuda
+    assert x.to_dense().tolist() == [[3, 0], [0, 3]]
 
 
 @pytest.mark.world_size(2, backend="nccl")

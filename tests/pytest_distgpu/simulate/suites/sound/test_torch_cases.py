@@ -21,14 +21,17 @@ class TestFSDP(common_fsdp.FSDPTest):
 
 
 class TestSharded(harness.ShardedTensorTestBase):
-    @harness.with_comms(init_rpc=False)
+    @harness.with_comms
     @skip_if_lt_x_gpu(4)
     @requires_nccl()
     def test_gather(self):
         spec = ChunkShardingSpec(0, [f"rank:{index}/cuda:{index}" for index in range(4)])
-        sharded = sharded_tensor.full(spec, (8, 2), 1.0)
+        sharded = sharded_tensor.full(spec, (8, 2), 1.0, init_rrefs=True)
         (shard,) = sharded.local_shards()
         self.assertEqual(shard.tensor.device, torch.device("cuda", self.rank))
+        (remote,) = sharded.remote_shards()[(self.rank + 1) % 4]
+        self.assertEqual(remote.to_here().tensor, shard.tensor)  # by the device map
+        torch.distributed.barrier()
         shard.tensor.mul_(self.rank)
         whole = torch.zeros(8, 2, device="cuda:0") if self.rank == 0 else None
         sharded.gather(0, whole)

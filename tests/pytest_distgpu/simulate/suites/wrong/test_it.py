@@ -1,11 +1,15 @@
 """Programs that fail, hang or race on GPUs, and those that cannot be simulated."""
 
 import contextlib
+import os
 import threading
+import types
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed import fsdp
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 two_ranks = pytest.mark.world_size(2, backend="nccl", timeout=60)
 one_gpu = pytest.mark.gpu
@@ -113,10 +117,70 @@ def test_collective_on_a_side_stream(with_comms):
         x.sum()  # line: second collective_on_a_side_stream
 
 
+@one_gpu
+def test_freed_while_in_use():
+    x, side = torch.ones(4, device="cuda"), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        x.sum()  # line: first freed_while_in_use
+    del x
+    torch.zeros(4, device="cuda")  # line: second freed_while_in_use
+
+
+@one_gpu
+def test_layer_on_a_side_stream():
+    layer = torch.nn.Linear(2, 2, False, "cuda")  # line: first layer_on_a_side_stream
+    with torch.cuda.stream(torch.cuda.Stream()):
+        layer(torch.ones(2, device="cuda"))  # line: second layer_on_a_side_stream
+
+
+@one_gpu
+def test_race_in_another_library():
+    import careless
+
+    careless.total(torch.ones(4, device="cuda"))
+
+
+@one_gpu
+def test_race_in_an_allowed_library():
+    import forgiven
+
+    assert forgiven.total(torch.ones(4, device="cuda")) == 4
+
+
+@pytest.mark.world_size(1, device="cuda", strict=False)
+def test_race_without_strict():
+    test_read_before_write_ends()
+
+
 @two_ranks
-def test_cuda_graph(with_comms):
+def test_race_in_torch(with_comms):
+    layer, offload = torch.nn.Linear(4, 4), fsdp.CPUOffload(offload_params=True)
+    model = fsdp.FullyShardedDataParallel(layer, device_id=with_comms.device, cpu_offload=offload)
+    scaler = ShardedGradScaler()
+    scaler.scale(model(torch.ones(1, 4, device="cuda")).sum()).backward()
+    scaler.unscale_(types.SimpleNamespace(param_groups=[{"params": list(model.parameters())}]))
+
+
+@two_ranks
+def test_checkpoint_lands_on_another_ranks_gpu(with_comms, tmp_path):
+    if with_comms.rank == 0:
+        torch.save(torch.ones(1, device="cuda"), tmp_path / "saved")
+    dist.barrier()
+    torch.load(tmp_path / "saved")  # line: load
+
+
+@two_ranks
+def test_visible_devices_set_late(rank):
+    torch.cuda.init()
+    os.environ["CUDA_VISIBLE_DEVICES"] = str(rank)
+    test_set_device_forgotten()
+
+
+@two_ranks
+def test_memory_pool(with_comms):
     with contextlib.suppress(Exception):
-        torch.cuda.CUDAGraph()
+        torch.cuda.MemPool()
 
 
 @one_gpu
@@ -131,34 +195,44 @@ def test_other_thread():
 
 
 @one_gpu
-def test_graph_in_a_thread():
-    (thread := threading.Thread(target=torch.cuda.CUDAGraph)).start()
+def test_pool_in_a_thread():
+    (thread := threading.Thread(target=torch.cuda.MemPool)).start()
     thread.join()
 
 
 @one_gpu
-def test_graph_pool():
-    torch.cuda.graph_pool_handle()
+def test_runtime_call():
+    torch.cuda.cudart().cudaStreamCreate(0)
 
 
 @one_gpu
-def test_runtime_call():
-    host = torch.ones(1)
-    torch.cuda.cudart().cudaHostRegister(host.data_ptr(), host.nbytes, 0)
-    torch.cuda.cudart().cudaHostUnregister(host.data_ptr())
+def test_gpu_time():
+    torch.cuda._sleep(10**9)
+    assert not torch.cuda.current_stream().query()
+
+
+@one_gpu
+def test_extension(tmp_path):
+    from torch.utils.cpp_extension import load_inline
+
+    load_inline("fused", "", cuda_sources="// none", build_directory=str(tmp_path))
+
+
+@one_gpu
+def test_symmetric_memory():
+    import torch.distributed._symmetric_memory as symmetric
+
+    symmetric.empty(4, device="cuda")
+
+
+@one_gpu
+def test_half_fft():
+    torch.fft.rfft(torch.ones(4, dtype=torch.float16, device="cuda"))
 
 
 @one_gpu
 def test_shared_event():
     torch.cuda.Event(interprocess=True).ipc_handle()
-
-
-@one_gpu
-def test_custom_kernel():
-    library = torch.library.Library("suite", "FRAGMENT")
-    library.define("fused(Tensor x) -> Tensor")
-    library.impl("fused", torch.neg, "CUDA")
-    torch.ops.suite.fused(torch.ones(1, device="cuda"))
 
 
 @one_gpu
@@ -169,8 +243,3 @@ def test_cuda_only_operator():
 @one_gpu
 def test_driver_call():
     torch.cuda.current_blas_handle()
-
-
-@one_gpu
-def test_compile():
-    torch.compile(lambda x: x + 1)(torch.ones(1, device="cuda"))

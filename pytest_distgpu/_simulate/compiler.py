@@ -1,0 +1,36 @@
+"""`torch.compile` on simulated GPUs. Dynamo and AOTAutograd trace, and their graphs run."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from .._core import notices
+
+
+def without_code_generation(plain: Callable[..., Any]) -> Callable[..., Any]:
+    """Inductor's `compile_fx`, which every route to it calls. It would make Triton kernels."""
+
+    @functools.wraps(plain)
+    def compile_fx(graph: Any, inputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        if not _uses_a_gpu(graph, inputs):
+            return plain(graph, inputs, *args, **kwargs)
+        from torch._dynamo.backends.debugging import aot_eager
+
+        notices.add(
+            "torch.compile traced with Dynamo and AOTAutograd, and ran its graphs without "
+            "Inductor's code generation"
+        )
+        return aot_eager(graph, list(inputs))
+
+    return compile_fx
+
+
+def _uses_a_gpu(graph: Any, inputs: Sequence[Any]) -> bool:
+    traced = [node.meta.get("example_value", node.meta.get("val")) for node in graph.graph.nodes]
+    values = tree_leaves([*inputs, *traced])
+    return any(isinstance(value, torch.Tensor) and value.is_cuda for value in values)

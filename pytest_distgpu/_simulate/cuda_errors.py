@@ -1,0 +1,207 @@
+"""The errors that CUDA's kernels raise and the CPU's do not.
+
+Each row of `REFUSALS` names its source, under aten/src/ATen/native/ in torch. The programs in
+tests/pytest_distgpu/simulate/suites/sound/test_cuda_errors.py meet each row, on real GPUs too.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .calls import OperatorCall, is_written
+
+_HEADERS = Path(torch.__file__).parent / "include/ATen/ops"
+_MAY_BE_ON_CPU = {
+    *("lengths", "batch_sizes", "input_lengths", "target_lengths", "scalars"),
+    "cpu_nested_shape_example",
+}
+_INDEXING = ("index", "_index_put_impl_")
+_TYPE_NAMES = {
+    **{torch.uint8: "Byte", torch.int8: "Char", torch.int16: "Short", torch.int32: "Int"},
+    **{torch.int64: "Long", torch.bool: "Bool", torch.float16: "Half", torch.float32: "Float"},
+    **{torch.bfloat16: "BFloat16", torch.float64: "Double"},
+}
+# The names that CUDA's kernels have in torch's errors.
+_PRODUCTS = {
+    **dict.fromkeys(("mm", "addmm"), "addmm_cuda"),
+    **dict.fromkeys(("bmm", "baddbmm"), "baddbmm_cuda"),
+    **{"addmv": "addmv_impl_cuda", "dot": "dot"},
+}
+_NONDETERMINISTIC = {
+    "_adaptive_avg_pool2d_backward": "adaptive_avg_pool2d_backward_cuda",
+    "_adaptive_avg_pool3d_backward": "adaptive_avg_pool3d_backward_cuda",
+    "adaptive_max_pool2d_backward": "adaptive_max_pool2d_backward_cuda",
+    "avg_pool3d_backward": "avg_pool3d_backward_cuda",
+    "fractional_max_pool2d_backward": "fractional_max_pool2d_backward_cuda",
+    "fractional_max_pool3d_backward": "fractional_max_pool3d_backward_cuda",
+    "upsample_linear1d_backward": "upsample_linear1d_backward_out_cuda",
+    "upsample_bilinear2d_backward": "upsample_bilinear2d_backward_out_cuda",
+    "upsample_bicubic2d_backward": "upsample_bicubic2d_backward_out_cuda",
+    "upsample_trilinear3d_backward": "upsample_trilinear3d_backward_out_cuda",
+    "grid_sampler_2d_backward": "grid_sampler_2d_backward_cuda",
+    "grid_sampler_3d_backward": "grid_sampler_3d_backward_cuda",
+    "_ctc_loss_backward": "ctc_loss_backward_gpu",
+}
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """`find` returns the error of a call, if it has one. With no `operators`, it judges all."""
+
+    operators: Collection[str]
+    find: Callable[[OperatorCall], Exception | None]
+    source: str
+
+
+def _not_implemented(kernel: str, dtype: torch.dtype) -> Exception:
+    return NotImplementedError(f"\"{kernel}\" not implemented for '{_TYPE_NAMES[dtype]}'")
+
+
+def _product_of_integers(call: OperatorCall) -> Exception | None:
+    tensors = [tensor for argument, tensor in call.tensors() if not argument.is_out]
+    dtype = tensors[-1].dtype
+    if dtype.is_floating_point or dtype not in _TYPE_NAMES:
+        return None
+    if not all(tensor.layout == torch.strided and tensor.numel() for tensor in tensors):
+        return None
+    return _not_implemented(_PRODUCTS[call.name.rstrip("_")], dtype)
+
+
+def _norm_of_mixed_dtypes(call: OperatorCall) -> Exception | None:
+    expected = call["input"].dtype
+    for tensor in call["weight"], call["bias"]:
+        if tensor is not None and tensor.dtype != expected and call["input"].numel():
+            names = _TYPE_NAMES.get(expected, expected), _TYPE_NAMES.get(tensor.dtype, tensor.dtype)
+            return RuntimeError("expected scalar type {} but found {}".format(*names))
+    return None
+
+
+def _unscaling_bfloat16(call: OperatorCall) -> Exception | None:
+    if any(gradient.dtype == torch.bfloat16 for gradient in call["self"]):
+        return _not_implemented("_amp_foreach_non_finite_check_and_unscale_cuda", torch.bfloat16)
+    return None
+
+
+def _nondeterministic(call: OperatorCall) -> Exception | None:
+    if not torch.are_deterministic_algorithms_enabled():
+        return None
+    text = (
+        f"{_NONDETERMINISTIC[call.name]} does not have a deterministic implementation, but you set "
+        "'torch.use_deterministic_algorithms(True)'."
+    )
+    return (
+        UserWarning(text)
+        if torch.is_deterministic_algorithms_warn_only_enabled()
+        else RuntimeError(text)
+    )
+
+
+def _only_for_the_cpu(call: OperatorCall) -> Exception | None:
+    if call.namespace != "aten" or not _is_only_for_the_cpu(call.name):
+        return None
+    return NotImplementedError(
+        f"Could not run '{call.operator.name()}' with arguments from the 'CUDA' backend. torch has "
+        "this operator only for the CPU."
+    )
+
+
+@functools.cache
+def _is_only_for_the_cpu(name: str) -> bool:
+    """Every build ships a header for each kernel that native_functions.yaml lists."""
+    root = name.strip("_") if name.startswith("__") else name.removesuffix("_")
+    keys = ("cpu", "cuda", "compositeimplicitautograd", "compositeexplicitautogradnonfunctional")
+    on_cpu, *elsewhere = ((_HEADERS / f"{root}_{key}_dispatch.h").exists() for key in keys)
+    return on_cpu and not any(elsewhere)
+
+
+REFUSALS = (
+    Refusal(_PRODUCTS, _product_of_integers, "cuda/Blas.cpp"),
+    Refusal(
+        ("native_layer_norm", "native_group_norm"),
+        _norm_of_mixed_dtypes,
+        "cuda/layer_norm_kernel.cu, cuda/group_norm_kernel.cu",
+    ),
+    Refusal(
+        ("_amp_foreach_non_finite_check_and_unscale",), _unscaling_bfloat16, "cuda/AmpKernels.cu"
+    ),
+    Refusal(_NONDETERMINISTIC, _nondeterministic, "alertNotDeterministic() in cuda/"),
+    Refusal((), _only_for_the_cpu, "native_functions.yaml"),
+)
+
+
+def check(call: OperatorCall) -> bool:
+    """Raises what CUDA would raise. Returns whether it warned, which it does on every call."""
+    __tracebackhide__ = True
+    warned = False
+    for row in REFUSALS:
+        if row.operators and call.name.rstrip("_") not in row.operators:
+            continue
+        error = row.find(call)
+        if isinstance(error, Warning):
+            warnings.warn(error, stacklevel=4)
+            warned = True
+        elif error:
+            raise error
+    return warned
+
+
+def check_devices(call: OperatorCall) -> None:
+    """Raises if the tensors are on several devices, as ATen/core/adaption.cpp does.
+
+    TensorIterator takes a CPU tensor with no dimensions as a number.
+    """
+    __tracebackhide__ = True
+    first = None
+    for argument, tensor in call.tensors():
+        is_index = call.name in _INDEXING and argument.name == "indices"
+        if tensor.is_cpu and (is_index or _may_be_on_cpu(call, argument, tensor)):
+            continue
+        first = first or tensor.device
+        if tensor.device == first:
+            continue
+        if is_index:
+            raise RuntimeError(
+                "indices should be either on cpu or on the same device as the indexed tensor "
+                f"({first})"
+            )
+        raise RuntimeError(
+            "Expected all tensors to be on the same device, but found at least two devices, "
+            f"{first} and {tensor.device}! (when checking argument {argument.name} of {call.name})"
+        )
+
+
+def _may_be_on_cpu(call: OperatorCall, argument: torch.Argument, tensor: torch.Tensor) -> bool:
+    if isinstance(call[argument.name], list):
+        return tensor.shape == (0,)  # which cat() skips
+    return argument.name in _MAY_BE_ON_CPU or (tensor.dim() == 0 and not is_written(argument))
+
+
+def recurrent_layer(operator: Any) -> Callable[..., Any]:
+    """`lstm`, `gru` and their like, whose backward cuDNN refuses after a pass in eval mode.
+
+    The source is _cudnn_rnn_backward_input() in cudnn/RNN.cpp.
+    """
+    train_at = [argument.name for argument in operator._schema.arguments].index("train")
+
+    def refuse(gradient: torch.Tensor) -> None:
+        __tracebackhide__ = True
+        raise RuntimeError("cudnn RNN backward can only be called in training mode")
+
+    def run(*args: Any) -> Any:
+        __tracebackhide__ = True
+        results = operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args)
+        by_cudnn = torch.backends.cudnn.enabled and args[0].dtype != torch.bfloat16
+        if by_cudnn and not args[train_at]:
+            for result in results:
+                if result.requires_grad:
+                    result.register_hook(torch.utils.hooks.unserializable_hook(refuse))
+        return results
+
+    return run

@@ -1,0 +1,57 @@
+"""Runs Triton kernels in Triton's own interpreter, on the memory of simulated GPUs.
+
+Kernels stay `JITFunction`s, which they would not with TRITON_INTERPRET=1, so Dynamo can trace them.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from . import graphs, native, order
+
+
+def _interpreted(kernel: Any) -> Any:
+    # Not on import: the interpreter needs NumPy, and Triton is often installed without it.
+    return importlib.import_module("triton.runtime.interpreter").InterpretedFunction(kernel.fn)
+
+
+def launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+    """`JITFunction.run`."""
+    __tracebackhide__ = True
+    if warmup:
+        return
+    stream = order.current(native.get_gpu())
+    if capture := graphs.capture_of(stream):
+        args, kwargs = tree_map(graphs.held, (args, kwargs))
+        capture.add(
+            stream, functools.partial(launch, kernel, *args, grid=grid, warmup=False, **kwargs)
+        )
+        return
+    # Nothing says which tensors a kernel writes, so only what it may read is checked.
+    for value in tree_leaves((args, kwargs)):
+        if _is_on_gpu(value):
+            native.touch(value, False, stream, kernel.fn.__name__)
+    args, kwargs = tree_map_only(_is_on_gpu, native.host_alias, (args, kwargs))
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        _interpreted(kernel).run(*args, grid=grid, warmup=False, **kwargs)
+
+
+def call(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    """`JITFunction.__call__`, by which one kernel calls another."""
+    __tracebackhide__ = True
+    return _interpreted(kernel)(*args, **kwargs)
+
+
+def _is_on_gpu(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_cuda
+
+
+def first_config(plain: Callable[[Any, Any], list[Any]]) -> Callable[[Any, Any], list[Any]]:
+    """`Autotuner.prune_configs`. Time means nothing here, so the first that is left will do."""
+    return lambda tuner, kwargs: list(plain(tuner, kwargs))[:1]

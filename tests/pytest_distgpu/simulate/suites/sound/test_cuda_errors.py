@@ -1,0 +1,97 @@
+"""One program for each error that CUDA raises and the CPU does not. They hold on real GPUs too."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def unscale(device):
+    found, scale = torch.zeros(1, device=device), torch.ones(1, device=device)
+    torch._amp_foreach_non_finite_check_and_unscale_([scale.bfloat16()], found, scale)
+
+
+def through_lstm_in_eval(device):
+    nn.LSTM(2, 2).to(device).eval()(torch.ones(3, 1, 2, device=device))[0].sum().backward()
+
+
+def ones(device, *shape, dtype=torch.float32):
+    return torch.ones(shape, dtype=dtype, device=device)
+
+
+MIXED = "expected scalar type BFloat16 but found Float"
+REFUSED = {
+    "mm": (lambda d: ones(d, 2, 2).long().matrix_power(2), "\"addmm_cuda\" not .* for 'Long'"),
+    "bmm": (lambda d: torch.bmm(*[ones(d, 1, 2, 2).int()] * 2), "\"baddbmm_cuda\" not .* 'Int'"),
+    "mv": (lambda d: ones(d, 2, 2).long() @ ones(d, 2).long(), "not implemented for 'Long'"),
+    "dot": (lambda d: ones(d, 2).long() @ ones(d, 2).long(), "not implemented for 'Long'"),
+    "layer_norm": (lambda d: nn.LayerNorm(4, device=d)(ones(d, 2, 4).bfloat16()), MIXED),
+    "group_norm": (lambda d: nn.GroupNorm(2, 4, device=d)(ones(d, 2, 4, 4).bfloat16()), MIXED),
+    "unscale": (unscale, "not implemented for 'BFloat16'"),
+    "histogram": (lambda d: torch.histogram(ones(d, 4), 2), "from the 'CUDA' backend"),
+    "rnn_in_eval": (through_lstm_in_eval, "RNN backward can only be called in training mode"),
+}
+
+
+def ctc_loss(x):
+    return F.ctc_loss(
+        x.view(8, 1, 8), torch.ones(1, 1, dtype=torch.long, device=x.device), [8], [1]
+    )
+
+
+NONDETERMINISTIC = {
+    "adaptive_avg_pool2d": lambda x: F.adaptive_avg_pool2d(x[0], 3),
+    "adaptive_avg_pool3d": lambda x: F.adaptive_avg_pool3d(x, 3),
+    "adaptive_max_pool2d": lambda x: F.adaptive_max_pool2d(x[0], 3),
+    "avg_pool3d": lambda x: F.avg_pool3d(x, 2),
+    "fractional_max_pool2d": lambda x: F.fractional_max_pool2d(x[0], 2, 2),
+    "fractional_max_pool3d": lambda x: F.fractional_max_pool3d(x, 2, 2),
+    "upsample_linear1d": lambda x: F.interpolate(x[0, 0], 8, mode="linear"),
+    "grid_sampler_2d": lambda x: F.grid_sample(x[0], x[0, ..., :2], align_corners=True),
+    "ctc_loss": ctc_loss,
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_refused_only_on_a_gpu(name):
+    program, words = REFUSED[name]
+    program("cpu")
+    with pytest.raises(RuntimeError, match=words):
+        program("cuda")
+
+
+@pytest.mark.parametrize("name", NONDETERMINISTIC)
+def test_no_deterministic_backward(deterministic, name):
+    x = torch.rand(1, 1, 4, 4, 4, requires_grad=True)
+    NONDETERMINISTIC[name](x).sum().backward()
+    with pytest.raises(RuntimeError, match=f"{name}.* does not have a deterministic"):
+        NONDETERMINISTIC[name](x.cuda()).sum().backward()
+
+
+def test_no_attention_kernel():
+    x = torch.ones(1, 1, 2, 8, device="cuda")
+    only_flash = nn.attention.sdpa_kernel(nn.attention.SDPBackend.FLASH_ATTENTION)
+    with only_flash, pytest.raises(RuntimeError, match="No available kernel"):
+        F.scaled_dot_product_attention(x, x, x)
+
+
+@pytest.mark.parametrize("kind", [torch.cuda.Event, torch.Event])
+def test_elapsed_time_too_early(kind):
+    start, end = kind(enable_timing=True), kind(enable_timing=True)
+    start.record()
+    torch.cuda.synchronize()
+    x = torch.ones(512, 512, device="cuda")
+    for _ in range(20):  # to keep a real GPU busy
+        x = x.exp().log()
+    end.record()
+    with pytest.raises(RuntimeError, match="Both events must be completed"):
+        start.elapsed_time(end)

@@ -1,0 +1,45 @@
+"""Triton kernels, which run in Triton's interpreter."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+pytestmark = pytest.mark.gpu
+
+
+@triton.jit
+def doubled(values):
+    return 2 * values
+
+
+@triton.autotune([triton.Config({"BLOCK": 4}), triton.Config({"BLOCK": 8})], key=["count"])
+@triton.jit
+def double_less_largest(source, target, count, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(source + at, at < count)
+    tl.store(target + at, doubled(values) - tl.max(tl.load(source + tl.arange(0, 4))), at < count)
+
+
+def launch(x):
+    y = torch.empty_like(x)
+    double_less_largest[lambda meta: (triton.cdiv(6, meta["BLOCK"]),)](x, y, 6)
+    return y
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_kernel(device):
+    assert launch(torch.arange(6.0, device=device)).tolist() == [-3, -1, 1, 3, 5, 7]
+
+
+def test_kernel_in_a_graph():
+    x, graph = torch.zeros(6, device=0), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = launch(x)
+    x += 1
+    graph.replay()
+    assert y.tolist() == [1] * 6
+
+
+def test_kernel_in_compiled_code():
+    assert torch.compile(launch, fullgraph=True)(torch.ones(6, device=0)).tolist() == [1] * 6
