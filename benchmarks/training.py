@@ -126,7 +126,7 @@ def report(title, figures, unit, targets):
 
 def compare_time(width):
     times = launch(step_times, 2, width)[0]
-    targets = [("our FSDP", SHARDED[1:], 0.8 if width == 64 else 1.0)]
+    targets = [("our FSDP", SHARDED[1:], 0.8 if width == 64 else 0.9)]
     report(f"step, width {width}", times, "ms", [*targets, ("our DDP", ["torch DDP"], 1.0)])
 
 

@@ -23,6 +23,7 @@ from ._training import (
     SizeWrapPolicy,
     full_state_dict,
     load_full_state_dict,
+    local_shard,
 )
 
 __all__ = [
@@ -44,6 +45,7 @@ __all__ = [
     "full_state_dict",
     "load_checkpoint",
     "load_full_state_dict",
+    "local_shard",
     "save_checkpoint",
     "shard_tensor",
     "sharded_tensor",

@@ -33,6 +33,9 @@ class Pending:
             self._works, self._result = (), lambda: result
         return self._result()
 
+    def is_done(self) -> bool:
+        return all(work.is_completed() for work in self._works)
+
 
 def all_gather(shard: torch.Tensor, group: Group = None) -> Pending:
     """Stacks the members' shards, which have one shape, into `(group size, *shard.shape)`."""
@@ -84,6 +87,15 @@ def all_reduce(tensor: torch.Tensor, group: Group = None, op: Any = dist.ReduceO
     if _size(group) == 1 or not tensor.numel():
         return Pending((), lambda: tensor)
     return Pending([dist.all_reduce(tensor, op, group, async_op=True)], lambda: tensor)
+
+
+def broadcast(tensor: torch.Tensor, source: int, group: Group = None) -> Pending:
+    """Overwrites a contiguous tensor with that of the member whose index is `source`."""
+    if not tensor.numel():
+        return Pending((), lambda: tensor)
+    raw = tensor.view(-1).view(torch.uint8)  # no backend takes every dtype
+    work = dist.broadcast(raw, _members(group)[source], group, async_op=True)
+    return Pending([work], lambda: tensor)
 
 
 def all_gather_objects(value: Any, group: dist.ProcessGroup) -> list[Any]:

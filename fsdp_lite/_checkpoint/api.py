@@ -9,7 +9,7 @@ from pathlib import Path
 from torch import nn
 from torch.optim import Optimizer
 
-from .._training.stamps import adopt_state
+from .._training.optimizer_state import adopt_state
 from .extra import Extra, Stateful
 from .ranks import Ranks
 

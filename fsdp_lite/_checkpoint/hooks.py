@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from .._training import DDP, FSDP
-from .._training.guards import plain
+from .._training.fsdp_tensor import FSDPTensor, View
 from .pieces import Key, Piece
 from .reader import Reader
 
@@ -108,14 +108,9 @@ def _memory_of(value: object) -> object:
     """Equal for a tensor and its `detach()`, which is what a state dict holds. Otherwise None."""
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
         return None
-    local = plain(value)
-    return (
-        local.untyped_storage()._cdata,
-        local.storage_offset(),
-        local.shape,
-        local.stride(),
-        local.dtype,
-    )
+    if isinstance(value, FSDPTensor):
+        return value._run, View.of(value)
+    return value.untyped_storage()._cdata, View.of(value)
 
 
 def _load(module: nn.Module, state: dict[str, Any], expected: set[str], prefix: str) -> list[str]:

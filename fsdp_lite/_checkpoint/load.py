@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
-from .._training.optimizers import follow_state
 from .._training.rollback import restored_on_error
 from . import directory, generators, optimizer_state
 from .extra import Extra
@@ -38,7 +38,7 @@ def load(
         lambda: (state.read(reader), state.hooks.read(reader), extra.read(reader))
     )
     resumes = optimizer is not None and reader.same_size
-    random_states = ranks.together(lambda: reader.value(generators.KEY) if resumes else {})
+    random_states: Any = ranks.together(lambda: reader.value(generators.KEY) if resumes else {})
 
     # The user's own code goes first, since it may still refuse.
     with (
@@ -53,8 +53,6 @@ def load(
         ranks.together(lambda: optimizer.load_state_dict(packed) if optimizer else None)
     # Also over what hooks have loaded, which they may have rounded.
     ranks.together(lambda: state.apply_tensors(staged, state.all_names))
-    if optimizer is not None and any(shard.sharded for shard in state.shards.values()):
-        follow_state(optimizer)
     return True
 
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from .._training import buffers
 from .._training.flat import home_of
-from .._training.guards import plain as unmarked
+from .._training.fsdp_tensor import FSDPTensor
 from .._training.rollback import has_extra_state
 from .._training.shards import LocalShard, local_shards, plain_buffers, plain_modules
 from .hooks import WRAPPER_PARTS, Hooks
@@ -73,14 +73,12 @@ class ModelState:
 
     def contents(self) -> dict[Key, Any]:
         found: dict[str, Any] = {
-            name: Piece(
-                unmarked(shard.parameter), tuple(shard.shape), shard.start, self.sharers(name)
-            )
+            name: Piece.of(shard.parameter)
             for name, shard in self.shards.items()
             if name not in self.tied
         }
         for name, holder in self._holders.items():
-            found[name] = Piece.whole(buffers.exact(*holder))
+            found[name] = Piece.of(buffers.exact(*holder))
         for name, module in self._with_extra_state.items():
             found[name] = Piece.if_tensor(module.get_extra_state())
         return {("model", name): content for name, content in found.items()}
@@ -128,7 +126,7 @@ class ModelState:
         }
         for name, shard in self.shards.items():
             reader.require_one_tensor("model", ("model", name), self.sharers(name))
-            part = reader.run(("model", name), shard.start, shard.parameter.numel())
+            part = reader.run(("model", name), shard.start, shard.count)
             first = staged.setdefault(self.first_name(name), part)
             if first is not part and not torch.equal(
                 first.view(torch.uint8), part.view(torch.uint8)
@@ -168,7 +166,11 @@ class ModelState:
     def apply_tensors(self, staged: dict[str, Any], names: Collection[str]) -> None:
         for name in dict.fromkeys(self.first_name(name) for name in names if name in self.shards):
             parameter = self.shards[name].parameter
-            parameter.copy_(staged[name].view(parameter.shape))
+            if isinstance(parameter, FSDPTensor):
+                parameter._run.shard.copy_(staged[name])
+                torch.autograd.graph.increment_version(parameter)
+            else:
+                parameter.copy_(staged[name].view(parameter.shape))
         for name in filter(self._holders.__contains__, names):
             module, key = self._holders[name]
             buffer, value = module.get_buffer(key), staged[name]

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from .._training.guards import plain
-from .._training.stamps import SCALARS, STAMP
+from .._training.fsdp_tensor import FSDPTensor, Run
+from .._training.optimizer_state import SCALARS, STAMP
 from .model_state import ModelState
 from .pieces import Key, Piece, Sharers
 from .reader import Reader
@@ -61,21 +61,11 @@ def contents(
             "parameter or group. Save the model alone, and the optimizer by its own means."
         )
     for index, state in packed["state"].items():
-        shard, sharers = model.shards[names[index]], model.sharers(names[index])
+        sharers = model.sharers(names[index])
         for field, value in state.items():
             key = ("optimizer", "state", names[index], field)
-            if isinstance(value, torch.Tensor) and value.shape == shard.parameter.shape:
-                found[key] = Piece(plain(value), tuple(shard.shape), shard.start, sharers)
-            elif not shard.sharded:
-                found[key] = Piece.if_tensor(value)
-            elif not _is_scalar(value):
-                raise ValueError(
-                    f"Cannot save {type(optimizer).__name__}: its state {field!r} of "
-                    f"{names[index]!r} has neither one value nor one for each element, so its "
-                    "shards cannot be joined. Use an elementwise optimizer, such as AdamW."
-                )
-            elif shard.parameter.numel() or not shard.shape.numel():  # empty shards may lag
-                found[key] = Piece.if_tensor(value)
+            found[key] = Piece.if_tensor(value)
+            if sharers and _is_scalar(value):
                 scalar = value.item() if isinstance(value, torch.Tensor) else value
                 common[key] = sharers, repr(scalar)
     return found, common
@@ -83,7 +73,7 @@ def contents(
 
 def _is_scalar(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
-        return not value.dim()
+        return not (value.dim() or isinstance(value, FSDPTensor))
     return value is None or isinstance(value, (int, float, str))
 
 
@@ -116,17 +106,20 @@ def read(reader: Reader, model: ModelState, optimizer: Optimizer) -> dict[str, A
         shard = model.shards[name]
         reader.require_one_tensor("optimizer", key, model.sharers(name))
         if shape == tuple(shard.shape) and (shape or field not in scalars):
-            flat = reader.run(key, shard.start, shard.parameter.numel())
-            # With the parameter's strides, which fused optimizers take for granted.
-            value = torch.empty_like(plain(shard.parameter), dtype=flat.dtype, device="cpu")
-            value.copy_(flat.view(value.shape))
+            value = _like(shard.parameter, reader.run(key, shard.start, shard.count))
         else:
             value = reader.value(key)
-            if shard.sharded and not _is_scalar(value):
-                problem = f"the state {field!r} of {name!r} cannot be split into shards"
-                raise reader.mismatch("optimizer", [problem], "Load it into an unsharded model.")
         state.setdefault(indices[name], {})[field] = value
     return {"state": state, "param_groups": packed_groups}
+
+
+def _like(parameter: torch.Tensor, flat: torch.Tensor) -> torch.Tensor:
+    """State with one value for each element, from this rank's part of them."""
+    if isinstance(parameter, FSDPTensor):
+        return FSDPTensor.of(Run(flat, parameter._run.cut), parameter.shape)
+    # With the parameter's strides, which fused optimizers take for granted.
+    value = torch.empty_like(parameter, dtype=flat.dtype, device="cpu")
+    return value.copy_(flat.view(value.shape))
 
 
 def _saved_groups(

@@ -1,15 +1,19 @@
-"""Runs of a flattened tensor, and the rectangular chunks that they are stored as."""
+"""Runs of a flattened tensor, and the keys that they are stored under."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
+
+from .._boxes import Shape as Shape
+from .._training import dispatch
+from .._training.fsdp_tensor import FSDPTensor, whole_run
+from .._training.guards import unguarded
 
 Key = tuple[str | int, ...]
-Shape = tuple[int, ...]
 # The global ranks whose pieces make up one tensor. Empty for a value that a rank has to itself.
 Sharers = tuple[int, ...]
 
@@ -26,12 +30,21 @@ class Piece:
     sharers: Sharers = ()
 
     @classmethod
-    def whole(cls, tensor: torch.Tensor) -> Piece:
-        return cls(tensor.detach(), tuple(tensor.shape))
+    def of(cls, tensor: torch.Tensor) -> Piece:
+        """What this rank holds of it. Only a slice or transpose of a sharded one is gathered."""
+        if run := whole_run(tensor):
+            group = run.cut.live_groups().shard
+            assert group is not None
+            sharers = tuple(dist.get_process_group_ranks(group))
+            return cls(run.shard, tuple(tensor.shape), run.cut.edges.span.start, sharers)
+        if isinstance(tensor, FSDPTensor):
+            tensor = dispatch.gather(tensor, "save_checkpoint")
+        with unguarded():
+            return cls(tensor.detach(), tuple(tensor.shape))
 
     @classmethod
     def if_tensor(cls, value: object) -> object:
-        return cls.whole(value) if isinstance(value, torch.Tensor) else value
+        return cls.of(value) if isinstance(value, torch.Tensor) else value
 
 
 def dotted(key: Key) -> str:
@@ -49,27 +62,6 @@ def split_rank(stored: Key) -> tuple[Key, int | None]:
     if stored[0] == _BY_RANK:
         return stored[2:], int(stored[1])
     return stored, None
-
-
-def chunks(shape: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Shape]]:
-    """Offsets and sizes of the few boxes, each itself a run, that make up a run, in order."""
-    if start >= stop:
-        return
-    if not shape:
-        yield (), ()
-        return
-    inner = shape[1:]
-    row = math.prod(inner)
-    while start < stop:
-        index, within = divmod(start, row)
-        if not within and (rows := (stop - start) // row):
-            yield (index, *[0] * len(inner)), (rows, *inner)
-            start += rows * row
-        else:
-            end = min(row, stop - index * row)
-            for offsets, sizes in chunks(inner, within, end):
-                yield (index, *offsets), (1, *sizes)
-            start = index * row + end
 
 
 def flat_index(shape: Sequence[int], offsets: Sequence[int]) -> int:

@@ -19,7 +19,8 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
-from .pieces import Key, Shape, Sharers, chunks, dotted, of_rank
+from .._boxes import chunks
+from .pieces import Key, Shape, Sharers, dotted, of_rank
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from .._training.fsdp_tensor import FSDPTensor, View
 from .pieces import Key, dotted
 
 _BLOCK_BYTES = 16 << 20
@@ -52,7 +53,10 @@ def decode(raw: bytes, *, keep_on_gpu: bool = False) -> Any:
 def digest(value: object) -> bytes:
     """Equal for equal values. Their pickles also depend on devices, identities and set order."""
     hasher = hashlib.sha256(type(value).__name__.encode())
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, FSDPTensor):
+        run = value._run
+        hasher.update(digest((run.shard, run.cut.edges, str(View.of(value)))))
+    elif isinstance(value, torch.Tensor):
         hasher.update(digest((str(value.dtype), tuple(value.shape), vars(value))))
         hasher.update(elements_digest(value))
     elif isinstance(value, dict):

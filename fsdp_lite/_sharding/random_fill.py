@@ -42,7 +42,7 @@ def fill_random(
         # checks on an empty tensor.
         draw(local.new_empty(1), torch.Generator(local.device))
     if not consistent:
-        draw(local, generator)
+        draw(local, _generator_of_shard(local, layout, generator))
         copy_from_leader(local, layout, layout.mesh_dims(Replicate))
         return
     own = generator or _default_generator(local.device)
@@ -56,6 +56,16 @@ def fill_random(
     whole = local.new_empty(layout.shape)
     draw(whole, own if in_step else torch.Generator(local.device).set_state(state))
     local.copy_(take_local(whole, layout))
+
+
+def _generator_of_shard(
+    local: Tensor, layout: Layout, generator: torch.Generator | None
+) -> torch.Generator | None:
+    """Gives each shard a stream of its own, or ranks with one seed would draw equal shards."""
+    if layout.parts == 1:
+        return generator
+    seed = local.new_empty((), dtype=torch.int64).random_(2**62, generator=generator)
+    return torch.Generator(local.device).manual_seed(int(seed) + dist.get_rank())
 
 
 def _default_generator(device: torch.device) -> torch.Generator:

@@ -2,6 +2,7 @@
 
 from .ddp import DDP, DistributedDataParallel
 from .fsdp import FSDP, FullyShardedDataParallel
+from .fsdp_tensor import local_shard
 from .options import MixedPrecision, ModuleWrapPolicy, ShardingStrategy, SizeWrapPolicy
 from .state import full_state_dict, load_full_state_dict
 
@@ -16,4 +17,5 @@ __all__ = [
     "SizeWrapPolicy",
     "full_state_dict",
     "load_full_state_dict",
+    "local_shard",
 ]

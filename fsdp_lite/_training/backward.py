@@ -11,9 +11,10 @@ import torch
 
 from . import engine
 from .flat import Flat
+from .fsdp_tensor import attributes
 from .gradients import Grads, Reducer
-from .guards import guard_shards, unguarded
-from .shard_tensor import attributes
+from .guards import guard_parameters
+from .precision import resume_rounding
 from .tape import Call, Region, Tape, Visit, live_tapes
 
 
@@ -83,6 +84,7 @@ class Backward:
             if found := tape.visit_at(flat, position):
                 call, visit = found
                 self.reach(tape, position)
+                resume_rounding(call.rounds_to)
                 if visit not in self._recomputing:
                     self._recomputing[visit] = attach(Origin(tape, call, visit, closes=False))
                 return self._recomputing[visit]
@@ -95,15 +97,14 @@ class Backward:
                 if event.is_exit:
                     for visit in event.call.visits:
                         visit.release()  # fetched out of turn
-        with unguarded():
-            self.reducer.finish()
+        self.reducer.finish()
 
     def _latest_first(self) -> list[Tape]:
         return sorted(self._cursors, key=lambda tape: -tape.serial)
 
     def _play(self, tape: Tape, position: int) -> None:
         cursor = self._cursors[tape]
-        with torch.no_grad(), unguarded():
+        with torch.no_grad():
             while cursor.position > position:
                 cursor.position -= 1
                 event = tape.events[cursor.position]
@@ -168,8 +169,8 @@ def attach(origin: Origin) -> list[torch.Tensor]:
         )
     parameters = origin.visit.flat.parameters
     # A call under no_grad may turn gradients on further in.
-    with torch.enable_grad(), unguarded():
-        guard_shards(origin.visit.flat)
+    with torch.enable_grad():
+        guard_parameters(origin.visit.flat)
         weights = list(_Weights.apply(origin, *parameters))  # type: ignore[no-untyped-call]
     for weight, parameter in zip(weights, parameters, strict=True):
         # `_is_param` is how a plain tensor passes isinstance(..., nn.Parameter).
@@ -178,7 +179,7 @@ def attach(origin: Origin) -> list[torch.Tensor]:
 
 
 class _Weights(torch.autograd.Function):
-    """Shards in, weights out. Its node holds no data, and gets all of a visit's gradients."""
+    """Parameters in, weights out. Its node holds no data, and gets all of a visit's gradients."""
 
     @staticmethod
     def forward(ctx: Any, origin: Origin, *shards: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -194,8 +195,7 @@ class _Weights(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *arrived: torch.Tensor | None) -> tuple[None, ...]:
         origin: Origin = ctx.origin
-        with unguarded():
-            wanted = _wanted(ctx)
+        wanted = _wanted(ctx)
         grads: Grads = [None] * len(arrived)
         for index, grad in enumerate(arrived):
             if grad is not None and wanted[index]:
@@ -204,6 +204,8 @@ class _Weights(torch.autograd.Function):
         origin.reach()
         backward = current()
         backward.reducer.add(origin.visit.flat, grads)
+        if torch.is_grad_enabled():
+            backward.reducer.creates_graph = True
         if origin.closes and origin.call.entered is not None and origin.call.exited is not None:
             backward.reach(origin.tape, origin.call.entered)
         return (None,) * (1 + len(arrived))
@@ -218,5 +220,5 @@ def _wanted(ctx: Any) -> list[bool]:
     except RuntimeError:
         raise RuntimeError(
             "torch.autograd.grad() cannot return the gradients of FSDP's parameters. Call "
-            "backward(), and read them inside FSDP.summon_full_params(model, with_grads=True)."
+            "backward(), and read each parameter's `.grad`."
         ) from None

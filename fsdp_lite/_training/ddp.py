@@ -11,14 +11,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from . import checks, engine
+from . import checks, engine, order
 from .buckets import Buckets, Round
 from .groups import choose_groups
 from .guards import NOT_REDUCED
+from .optimizers import step_checks, watch_optimizers
 from .options import ShardingStrategy
+from .outsiders import note_wrapped
 from .slots import flats_of
 from .structures import modules_in, on_backward
 
@@ -63,6 +64,10 @@ class DistributedDataParallel(nn.Module):
         options = [f"bucket_cap_mb={float(bucket_cap_mb)}", f"{broadcast_buffers=}"]
         self._groups.require_same(options + checks.describe(tensors), tensors[0][1].device)
         self._groups.broadcast(tensor for _, tensor in tensors)
+        order.join(self._groups, tensors[0][1].device)
+        for parameter in module.parameters():
+            note_wrapped(parameter, self._groups)
+        _guard_optimizers()
 
         self.module = module
         self.training = module.training
@@ -100,7 +105,6 @@ class DistributedDataParallel(nn.Module):
 
         The next backward outside averages the sum.
         """
-        _guard_optimizers()
         _accumulating.add(self)
         before, self._syncs = self._syncs, False
         try:
@@ -183,10 +187,11 @@ DDP = DistributedDataParallel
 
 @functools.cache
 def _guard_optimizers() -> None:
-    register_optimizer_step_pre_hook(_require_reduced)
+    watch_optimizers()
+    step_checks.append(_require_reduced)
 
 
-def _require_reduced(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+def _require_reduced(optimizer: torch.optim.Optimizer) -> None:
     """A step on each rank's own gradients would part the replicas for good."""
     for unreduced in [wrapper._unreduced for wrapper in _accumulating if wrapper._unreduced]:
         for group in optimizer.param_groups:

@@ -55,6 +55,17 @@ def running_node_number() -> int | None:
     return None if node is None else node_number(node)
 
 
+def never_compile(*functions: Any) -> None:
+    """Keeps torch.compile from taking these, or what they call, for frames of the user's code.
+
+    It is what `torch._dynamo.eval_frame.skip_code` does, which would import the compiler.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for function in functions:
+        frames.set_code_exec_strategy(function.__code__, skip)
+
+
 def require_visible_hooks() -> None:
     if not hasattr(_autograd, "_top_saved_tensors_default_hooks"):
         raise RuntimeError(

@@ -3,7 +3,7 @@
 unit     a module wrapped by FSDP, less the units inside it
 flat     parameters of one unit and one dtype, end to end, cut into one equal chunk for each rank
 chunk    this rank's part of a flat
-shard    the part of one parameter that lies in the chunk: the optimizer's nn.Parameter
+shard    the part of one parameter that lies in the chunk; an FSDPTensor shows it as the whole
 buffer   a whole flat, gathered for a while
 weight   a full-shaped parameter in a buffer: what the module's code sees
 """
@@ -25,12 +25,20 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _collectives
 from . import order
+from .cut import Cut, Edges
+from .fsdp_tensor import (
+    MOVE_BEFORE_WRAPPING,
+    FSDPTensor,
+    Run,
+    WriteCount,
+    become_sharded,
+    whole_run,
+)
 from .groups import Groups, is_free_to_read
-from .guards import unguarded
+from .guards import settled
 from .options import MixedPrecision
 from .order import SAME_UNITS, Step
-from .shard_tensor import mark, marked_alias
-from .tags import Cut, Role, Tag
+from .outsiders import note_wrapped
 
 _TAGS = 127  # every dtype but bool holds 1..127 exactly
 _homes: Any = WeakIdKeyDictionary()
@@ -52,7 +60,7 @@ class Place:
 
 
 class Flat:
-    """Takes over the parameters: each keeps its identity, and its data becomes its shard."""
+    """Takes over the parameters: each keeps its identity, and if sharded becomes an FSDPTensor."""
 
     def __init__(
         self,
@@ -73,7 +81,7 @@ class Flat:
         self.names = [""] * len(parameters)
         self.syncs = True  # False under no_sync()
         self.summoned: list[nn.Parameter] | None = None
-        self.guarded = [False] * len(parameters)  # see guards.guard_shards()
+        self.guarded = [False] * len(parameters)  # see guards.guard_parameters()
 
         dtype = parameters[0].dtype
         low = precision if dtype.is_floating_point else MixedPrecision()
@@ -82,8 +90,12 @@ class Flat:
         self.chunk_size, self.places = _lay_out(parameters, groups, device)
         edges = [0, *(edge for place in self.places for edge in place.local), self.chunk_size]
         self._local_sizes = [end - start for start, end in itertools.pairwise(edges)]
-        self.cuts = [_cut_of(place, self.chunk_size, groups) for place in self.places]
-        self._gradient_tags = [Tag(cut, Role.GRADIENT) for cut in self.cuts]
+        self.cuts = [
+            Cut(Edges.within(self.chunk_size, p.offset, p.shape.numel(), groups), groups, device)
+            for p in self.places
+        ]
+        self._writes = WriteCount()
+        self._gradient_writes = WriteCount(is_of_gradients=True)
         self._offsets = [place.offset for place in self.places]
 
         whole = torch.zeros(self.chunk_size * groups.shard_count, dtype=dtype, device=device)
@@ -96,12 +108,18 @@ class Flat:
         self.chunk = self.own_part(whole).clone() if self.sharded else whole
         self._shards = self.split(self.chunk)
         self._addresses = [shard.data_ptr() for shard in self._shards]
+        self._left: set[int] = set()  # see _leave_chunk()
+        self._runs = [
+            Run(*pair, self._writes) for pair in zip(self._shards, self.cuts, strict=True)
+        ]
         for index, parameter in enumerate(parameters):
             parameter.grad = None
-            parameter.data = self._shards[index]
             if self.sharded:
-                mark(parameter, Tag(self.cuts[index], Role.PARAMETER))
+                become_sharded(parameter, self._runs[index])
+            else:
+                parameter.data = self._shards[index]
             _homes[parameter] = weakref.ref(self), index
+            note_wrapped(parameter, groups)
         _flats.add(self)
 
     def own_part(self, buffer: torch.Tensor) -> torch.Tensor:
@@ -113,9 +131,30 @@ class Flat:
             return chunk.split_with_sizes(self._local_sizes)[1::2]
         return [place.within(chunk) for place in self.places]
 
+    def shard(self, index: int) -> torch.Tensor:
+        """This rank's part of a parameter: flat if it is sharded, and else in its own shape."""
+        parameter = self.parameters[index]
+        return parameter._run.shard if isinstance(parameter, FSDPTensor) else parameter.data
+
+    def grad_shard(self, index: int) -> torch.Tensor | None:
+        """This rank's part of a parameter's gradient, shaped like `shard()`, in its memory."""
+        parameter = self.parameters[index]
+        if parameter.grad is None:
+            return None
+        grad = settled(parameter.grad)
+        if not self.sharded:
+            return grad.detach()
+        run = whole_run(grad)
+        if run is None or run.cut != self.cuts[index]:  # the program has assigned another tensor
+            parameter.grad = torch.empty_like(parameter).copy_(grad.detach())
+            return self.grad_shard(index)
+        return run.shard
+
     def set_grad(self, index: int, shard: torch.Tensor) -> None:
-        grad = marked_alias(shard, self._gradient_tags[index]) if self.sharded else shard
-        self.parameters[index].grad = grad
+        if self.sharded:
+            run = Run(shard, self.cuts[index], self._gradient_writes)
+            shard = FSDPTensor.of(run, self.places[index].shape)
+        self.parameters[index].grad = shard
 
     def join(self, fulls: Sequence[torch.Tensor | None]) -> torch.Tensor:
         """A new buffer from full-shaped tensors, with zeros for None and between them."""
@@ -132,18 +171,14 @@ class Flat:
 
     def cut(self, full: torch.Tensor, index: int) -> torch.Tensor:
         """This rank's part of a tensor that has the full shape of a parameter."""
-        if not self.sharded:
-            return full
-        start = self.places[index].start
-        return full.reshape(-1)[start : start + self._shards[index].numel()]
+        return self.cuts[index].take(full) if self.sharded else full
 
     def index_at(self, offset: int) -> int:
         return max(bisect.bisect_right(self._offsets, offset) - 1, 0)
 
     def start_gather(self, dtype: torch.dtype, call: str = "") -> _collectives.Pending:
         """`call` names the method that asks for it, if that is not forward or backward."""
-        with unguarded():
-            self._reclaim_shards()
+        self._follow_data()
         return self.start_gather_of(self.chunk.to(dtype), call)
 
     def start_gather_of(self, chunk: torch.Tensor, call: str) -> _collectives.Pending:
@@ -155,7 +190,10 @@ class Flat:
             step = Step(f"summon {self.serial}", doing, call, routine=False)
         else:
             step = Step(f"gather {self.serial}", f"needs {self.unit_name}")
-        return order.start(group, step, lambda: _collectives.all_gather(chunk, group))
+        # An elementwise write sends nothing, so this is where one that a rank made alone shows.
+        writes = self._writes.count + self._gradient_writes.count
+        self._writes.count = self._gradient_writes.count = 0
+        return order.start(group, step.after(writes), lambda: _collectives.all_gather(chunk, group))
 
     def finish_gather(self, pending: _collectives.Pending) -> torch.Tensor:
         buffer = pending.wait().view(-1)
@@ -185,22 +223,45 @@ class Flat:
             torch.where(part != self.chunk.to(part.dtype), part, self.chunk, out=self.chunk)
         elif self.sharded:
             self.chunk.copy_(part)
+        for index in self._strays():
+            self.shard(index).copy_(self._shards[index])
 
-    def _reclaim_shards(self) -> None:
-        """Follows `parameter.data = ...`, which points a shard away from the chunk."""
-        for index, parameter in enumerate(self.parameters):
-            if parameter.data_ptr() == self._addresses[index]:
-                continue
-            shard = self._shards[index]
-            was, now = ((tuple(t.shape), t.dtype, str(t.device)) for t in (shard, parameter))
+    def _strays(self) -> list[int]:
+        """The parameters that `parameter.data = ...` has pointed away from the chunk."""
+        if self.sharded:
+            return [i for i, shard in enumerate(self._shards) if self.shard(i) is not shard]
+        pairs = enumerate(zip(self.parameters, self._addresses, strict=True))
+        return [index for index, (parameter, at) in pairs if parameter.data_ptr() != at]
+
+    def _follow_data(self) -> None:
+        """Brings the chunk up to date with what was assigned to `parameter.data`."""
+        strays = self._strays()
+        for index in strays:
+            was, now = (
+                (tuple(tensor.shape), tensor.dtype, str(tensor.device))
+                for tensor in (self._shards[index], self.shard(index))
+            )
             if was != now:
-                raise RuntimeError(
-                    f"the shard of {self.names[index]!r} has changed from {was} to {now}. Move "
-                    "and cast a model before wrapping it, and set its weights inside "
-                    "FSDP.summon_full_params() or with load_full_state_dict()."
-                )
-            shard.copy_(parameter.detach())
-            parameter.data = shard
+                problem = f"{self.names[index]!r} has changed from {was} to {now}"
+                raise RuntimeError(f"{problem}. {MOVE_BEFORE_WRAPPING}")
+        if any(index not in self._left for index in strays):
+            self._leave_chunk(strays)
+        for index in strays:
+            self._shards[index].copy_(self.shard(index))
+
+    def _leave_chunk(self, strays: list[int]) -> None:
+        """Lets an earlier alias keep its values, as in `backup = p.data; p.data = average`."""
+        self._left.update(strays)
+        if self.sharded:
+            for index in strays:
+                if self._runs[index].shard is self._shards[index]:
+                    self._runs[index].shard = self._shards[index].clone()
+            return
+        # Plain aliases cannot be redirected, so all parameters stay behind in the old chunk.
+        self.chunk = self.chunk.clone()
+        self._shards = self.split(self.chunk)
+        self._addresses = [shard.data_ptr() for shard in self._shards]
+        self._left.update(range(len(self._shards)))
 
 
 def home_of(parameter: torch.Tensor) -> tuple[Flat, int] | None:
@@ -232,12 +293,3 @@ def _lay_out(
         start = min(max(low - offset, 0), numel)
         places.append(Place(shape, strides, offset, (first, last), start))
     return size, places
-
-
-def _cut_of(place: Place, chunk_size: int, groups: Groups) -> Cut:
-    """The key fixes every rank's shard, so that all ranks agree on whether two cuts are equal."""
-    numel = place.shape.numel()
-    first_rank = place.offset // chunk_size if numel else 0
-    head = min(numel, (first_rank + 1) * chunk_size - place.offset) if numel else 0
-    edges = first_rank, head, min(chunk_size, numel - head)
-    return Cut(tuple(place.shape), (tuple(place.shape), groups.shard_index, *edges), groups)

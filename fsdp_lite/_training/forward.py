@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from . import backward, engine, optimizers
+from . import backward, engine, order, precision
 from .flat import Flat
 from .saving import Saver
 from .structures import on_backward
@@ -49,6 +49,7 @@ class _Forward:
     def call(self, unit: Unit, function: Callable[[], Any]) -> Any:
         checkpoint = engine.outermost_checkpoint()
         call = Call(None if checkpoint is None else self._regions[checkpoint])
+        call.rounds_to = precision.active_dtype()
         if not self._recomputes:
             unit.nested = bool(self._frames)
         # Backward starts with the outermost unit, and follows a recomputation at once.
@@ -79,6 +80,10 @@ class _Forward:
         """Gathers another unit's flat for the rest of the running call, whose code reads it."""
         self._attach(self._visit(flat), closes=False)
         return self.weights[flat]
+
+    @property
+    def rounds_to(self) -> torch.dtype | None:
+        return self._frames[-1].call.rounds_to
 
     def drop_prefetched(self) -> None:
         while self._prefetched:
@@ -120,6 +125,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_running: list[_Forward] = []  # in any thread
 
 
 def in_forward() -> bool:
@@ -133,12 +139,14 @@ def run(unit: Unit, function: Callable[[], Any], *, training: bool = False) -> A
         backward.current().catch_up()
     else:
         backward.running.clear()
-        optimizers.recover()
+        order.set_stepping(False)  # no hook runs after a step that raised
     first_node = engine.next_node_number()
     forward = _thread.forward = _Forward(unit.order)
+    _running.append(forward)
     try:
         output = forward.call(unit, function)
     finally:
+        _running.remove(forward)
         _thread.forward = None
     forward.drop_prefetched()
     unit.order = forward.order
@@ -153,11 +161,16 @@ def run(unit: Unit, function: Callable[[], Any], *, training: bool = False) -> A
 
 
 def weights_of(flat: Flat) -> Sequence[torch.Tensor] | None:
-    """What the model's code is to see now. None means the shards."""
+    """What the model's code is to see now. None means the parameters themselves."""
     if flat.summoned is not None:
         return flat.summoned
     if (forward := _thread.forward) is not None:
         return forward.weights.get(flat) or forward.borrow(flat)
-    if engine.running_node_number() is not None:
-        return backward.current().weights_to_recompute(flat)
-    return None
+    if engine.running_node_number() is None:
+        return None
+    # A backward inside forward, which on a GPU runs in another thread than that forward.
+    for forward in _running[::-1]:
+        if weights := forward.weights.get(flat):
+            precision.resume_rounding(forward.rounds_to)
+            return weights
+    return backward.current().weights_to_recompute(flat)

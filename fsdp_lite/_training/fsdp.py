@@ -13,8 +13,9 @@ from . import checks, engine, forward, gradients
 from .groups import GroupArgument, choose_groups
 from .meta import InitFunction
 from .options import MixedPrecision, ShardingStrategy, WrapPolicy
+from .precision import RoundAtWeights, has_other_floats
 from .slots import CANNOT_COPY, flats_of, slots_of, stored_parameters
-from .structures import map_floats, modules_in
+from .structures import modules_in
 from .summon import summoned
 from .wrapping import Options, Plan
 
@@ -25,7 +26,7 @@ class FullyShardedDataParallel(nn.Module):
     """Splits a module's parameters, gradients and optimizer state among the ranks.
 
     Every rank starts from the first rank's parameters and buffers. Each parameter keeps its name
-    and its identity, and outside forward holds this rank's part of its elements.
+    and its identity, and has the whole tensor's shape and meaning; this rank stores a part of it.
 
     Args:
         process_group: The ranks; by default all. For HYBRID_SHARD, the pair
@@ -34,8 +35,6 @@ class FullyShardedDataParallel(nn.Module):
         param_init_fn: Called with each module that has tensors on the meta device, once they have
             storage, to set them. By default, the module's `reset_parameters()`.
         device_id: Where parameters and buffers are moved, one unit at a time.
-        strict_shards: Raises an error, not a warning, for an operation outside forward that may
-            take a shard for the whole tensor, such as `p[0]` or `p.grad.topk(k)`.
     """
 
     _unit: forward.Unit
@@ -51,7 +50,6 @@ class FullyShardedDataParallel(nn.Module):
         mixed_precision: MixedPrecision | None = None,
         param_init_fn: InitFunction | None = None,
         device_id: torch.device | str | int | None = None,
-        strict_shards: bool = False,
     ) -> None:
         engine.require_visible_hooks()
         checks.require_module(module)
@@ -78,10 +76,6 @@ class FullyShardedDataParallel(nn.Module):
         plan.replace_units(wrap)
         self._adopt(module, units[module], precision)
         self._name_flats()
-        if strict_shards:
-            for flat in flats_of(self.modules()):
-                for cut in flat.cuts:
-                    cut.strict = True
 
     def _adopt(self, module: nn.Module, unit: forward.Unit, precision: MixedPrecision) -> None:
         nn.Module.__init__(self)
@@ -115,9 +109,14 @@ class FullyShardedDataParallel(nn.Module):
         module = self.module
         if not (forward.in_forward() or engine.in_backward()):
             self._require_all_sharded()
-        if self._input_dtype is not None and not self._is_summoned():
-            args, kwargs = map_floats(lambda x: x.to(self._input_dtype), (args, kwargs))
-        return forward.run(self._unit, lambda: module(*args, **kwargs), training=module.training)
+        dtype = self._input_dtype
+        rounding: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+        if dtype and has_other_floats((args, kwargs), dtype) and not self._is_summoned():
+            rounding = RoundAtWeights(dtype)
+        with rounding:
+            return forward.run(
+                self._unit, lambda: module(*args, **kwargs), training=module.training
+            )
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -151,9 +150,9 @@ class FullyShardedDataParallel(nn.Module):
     def summon_full_params(
         module: nn.Module, *, with_grads: bool = False
     ) -> contextlib.AbstractContextManager[None]:
-        """Inside, the parameters at and below `module` are whole. Every rank enters it.
+        """Inside, the parameters at and below `module` are plain tensors. Every rank enters it.
 
-        On leaving, each rank keeps what it has written to its own part of them.
+        On leaving, each that has changed takes its values from the first rank that changed it.
         """
         flats = flats_of(module.modules())
         return summoned(flats, "summon_full_params()", with_grads=with_grads, writeback=True)

@@ -13,15 +13,22 @@ import torch
 import torch.distributed as dist
 
 from .. import _collectives
+from .._checksum import quick_checksum
 from . import order
-from .flat import Flat, home_of
+from .flat import Flat
 from .groups import Groups, is_free_to_read
-from .guards import PendingGrad, plain, require_reduced, unguarded
+from .guards import PendingGrad, refuse_second_derivative
 from .order import SAME_UNITS, Step
 
 Grads = list[torch.Tensor | None]
 
 _CLIPPING = Step("clip", "calls clip_grad_norm_()", "clip_grad_norm_()")
+
+_PARTED = (
+    "the ranks' copies of the parameters have come to differ. Something has changed them on some "
+    "ranks only, or by values that differ between ranks, such as random ones. Make such a change "
+    "inside FSDP.summon_full_params(model), from which every rank takes the same values."
+)
 
 # Flats with sums left by no_sync(). Not weak: ranks collect garbage at different times.
 _deferred: dict[Flat, None] = {}
@@ -41,6 +48,7 @@ class Reducer:
     """
 
     def __init__(self) -> None:
+        self.creates_graph = False  # backward(create_graph=True)
         self._sums: dict[Flat, Grads] = {}
         self._running: _Reduction | None = None
         self._between_replicas: _Reduction | None = None
@@ -86,6 +94,15 @@ class Reducer:
         self._collect()  # what that passed on to the replicas
         for flats, result in votes:
             self._settle_unclaimed(flats, result)
+        if self.creates_graph:
+            self._refuse_second_derivatives()
+
+    def _refuse_second_derivatives(self) -> None:
+        """A loss would otherwise take these gradients for constants."""
+        for flat in self._used:
+            for parameter in flat.parameters:
+                if parameter.grad is not None:
+                    parameter.grad.requires_grad_().register_hook(refuse_second_derivative)
 
     def _collect(self) -> None:
         """Moves each reduction under way one stage on."""
@@ -108,39 +125,58 @@ class Reducer:
         if not _divides_first(flat):
             chunk /= flat.groups.size
         for index, shard in enumerate(flat.split(chunk)):
-            parameter = flat.parameters[index]
             if (flat, index) in self._unclaimed:
                 shard += self._unclaimed.pop((flat, index))
-            if parameter.grad is not None:
-                plain(parameter.grad).add_(shard)
+            if (earlier := flat.grad_shard(index)) is not None:
+                earlier.add_(shard)
             elif reduction.used[index]:
                 flat.set_grad(index, shard)
             else:
                 self._unclaimed[flat, index] = shard
 
     def _vote(self, groups: Groups, flats: list[Flat]) -> torch.Tensor:
-        """Whether any rank used each parameter; then the bounds of a digest of the order."""
+        """Whether any rank used each parameter; then the bounds of two checksums.
+
+        The first is of the weights, if they have replicas, and the second of the units' order.
+        """
         digest = zlib.crc32(repr([flat.serial for flat in flats]).encode())
         flags = [used for flat in flats for used in self._used[flat]]
-        votes = flats[0].chunk.new_ones(len(flags) + 2, dtype=torch.int64)
+        votes = flats[0].chunk.new_ones(len(flags) + 4, dtype=torch.int64)
         if not all(flags):
-            votes[:-2].copy_(torch.tensor(flags, device="cpu"), non_blocking=True)
+            votes[:-4].copy_(torch.tensor(flags, device="cpu"), non_blocking=True)
+        weights = votes[-4:-2].zero_()
         votes[-2].fill_(digest)
         votes[-1].fill_(-digest)
         step = Step(f"vote {digest}", "ends its backward")
-        for group in groups.both:
-            vote = functools.partial(_collectives.all_reduce, votes, group, dist.ReduceOp.MAX)
-            order.start(group, step, vote).wait()
+
+        def vote(group: dist.ProcessGroup) -> None:
+            highest = functools.partial(_collectives.all_reduce, votes, group, dist.ReduceOp.MAX)
+            order.start(group, step, highest).wait()
+
+        if groups.replicate is not None:
+            for flat in flats:
+                weights[0].add_(quick_checksum(flat.chunk))
+            weights[1].sub_(weights[0])
+            vote(groups.replicate)
+            # Each shard has another checksum, so only the verdict goes on to the shard group.
+            weights[0].copy_(weights.sum() != 0)
+            weights[1].zero_()
+        if groups.shard is not None:
+            vote(groups.shard)
         return votes
 
     def _settle_unclaimed(self, flats: list[Flat], votes: torch.Tensor) -> None:
         if not (self._unclaimed or is_free_to_read(votes)):
             torch._assert_async(votes[-1] == -votes[-2], SAME_UNITS)
+            if flats[0].groups.replicate is not None:
+                torch._assert_async(votes[-4] == 0, _PARTED)
             return
-        *anywhere, highest, lowest = votes.tolist()
+        *anywhere, have_parted, _, highest, lowest = votes.tolist()
         if highest != -lowest:
             names = ", ".join(flat.unit_name for flat in flats)
             raise RuntimeError(f"this rank's backward ran {names}; another's did not. {SAME_UNITS}")
+        if have_parted:
+            raise RuntimeError(_PARTED)
         keys = [(flat, index) for flat in flats for index in range(len(flat.parameters))]
         for key, used in zip(keys, anywhere, strict=True):
             if used and key in self._unclaimed:
@@ -200,9 +236,7 @@ def _resume(parameter: torch.Tensor) -> torch.Tensor | None:
     pending = parameter.grad
     if not isinstance(pending, PendingGrad):
         return None
-    parameter.grad = None
-    if pending.earlier is not None and (home := home_of(parameter)):
-        home[0].set_grad(home[1], plain(pending.earlier))
+    parameter.grad = pending.earlier
     return pending.unreduced
 
 
@@ -221,11 +255,8 @@ def clip(flats: Sequence[Flat], max_norm: float, norm_type: float) -> torch.Tens
     norms: dict[dist.ProcessGroup | None, list[torch.Tensor]] = {}
     for flat in flats:
         found = norms.setdefault(flat.groups.shard, [zero])
-        with unguarded():
-            held = [parameter.grad for parameter in flat.parameters]
-        for marked in held:
-            require_reduced(marked)
-            if marked is not None and (grad := plain(marked)).numel():
+        for index in range(len(flat.parameters)):
+            if (grad := flat.grad_shard(index)) is not None and grad.numel():
                 grads.append(grad)
                 dtype = torch.promote_types(grad.dtype, torch.float32)
                 found.append(torch.linalg.vector_norm(grad, norm_type, dtype=dtype).to(zero))

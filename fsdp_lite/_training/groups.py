@@ -46,6 +46,18 @@ class Groups:
     def size(self) -> int:
         return self.shard_count * (1 if self.replicate is None else self.replicate.size())
 
+    @property
+    def index(self) -> int:
+        """Of this rank among all of them, counted one shard group after another."""
+        replica = 0 if self.replicate is None else self.replicate.rank()
+        return replica * self.shard_count + self.shard_index
+
+    def path_from(self, index: int) -> list[tuple[dist.ProcessGroup, int]]:
+        """The broadcasts, as groups and sources, that take that rank's value to all the others."""
+        replica, shard = divmod(index, self.shard_count)
+        path = [(self.shard, shard), (self.replicate, replica)]
+        return [(group, source) for group, source in path if group is not None]
+
     def all_reduce(self, tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM) -> None:
         for group in self.both:
             dist.all_reduce(tensor, op, group)
@@ -81,15 +93,6 @@ class Groups:
                             "every rank must wrap the same model with the same options, but "
                             f"rank {first} has {one} where rank {rank} has {other}"
                         )
-
-
-def collective_count() -> object:
-    """Changes whenever this rank makes a collective, on any group."""
-    try:
-        groups: Any = dist.distributed_c10d._world.pg_map
-        return sum(group._get_sequence_number_for_group() for group in groups)
-    except RuntimeError:  # a backend that does not count may have made one at any time
-        return object()
 
 
 def is_free_to_read(tensor: torch.Tensor) -> bool:

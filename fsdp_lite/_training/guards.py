@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
+from torch.utils import _pytree as pytree
 from torch.utils.hooks import unserializable_hook
 
 from . import engine
@@ -13,7 +15,7 @@ from . import engine
 if TYPE_CHECKING:
     from .flat import Flat
 
-# Inside, shards are plain tensors: for our own code, which knows what they are.
+# Inside, `__torch_function__` of a tensor subclass is not called.
 unguarded: Any = torch._C.DisableTorchFunctionSubclass
 
 NOT_REDUCED = (
@@ -23,58 +25,68 @@ NOT_REDUCED = (
 
 _ALIASES = {torch.Tensor.detach, torch.Tensor.data.__get__}  # type: ignore[attr-defined]
 _ZEROING = {torch.Tensor.zero_, torch._foreach_zero_}
+_DESCRIBING = ("__get__", "requires_grad_", "size", "numel", "dim")
 
 
 class PendingGrad(torch.Tensor):
-    """The `.grad` of a shard after a backward under no_sync(). It can only be zeroed.
+    """The `.grad` of a parameter after a backward under no_sync(). It can only be zeroed.
 
     It carries this rank's own sum, so `zero_grad()` discards that, as in plain training.
     """
 
-    unreduced: torch.Tensor | None  # full-shaped
+    unreduced: torch.Tensor | None  # whole
     earlier: torch.Tensor | None  # the `.grad` that this one stands in for
+    _parameter: weakref.ref[torch.Tensor]
 
     @classmethod
     def of(cls, parameter: torch.Tensor) -> PendingGrad:
-        earlier = parameter.grad
-        data = torch.zeros_like(parameter) if earlier is None else plain(earlier)
-        grad = torch.Tensor._make_subclass(cls, data)
-        grad.unreduced, grad.earlier = None, earlier
+        grad = torch.Tensor._make_subclass(cls, parameter.new_zeros(()).expand(parameter.shape))
+        grad.unreduced, grad.earlier = None, parameter.grad
+        grad._parameter = weakref.ref(parameter)
         return grad
 
     @classmethod
     def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+        cls,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
     ) -> Any:
         with unguarded():
-            if func in _ZEROING:
-                for grad in args[0] if isinstance(args[0], list | tuple) else args[:1]:
-                    if isinstance(grad, cls):
-                        grad.unreduced, grad.earlier = None, plain(grad)
-            elif func in _ALIASES:
+            if func in _ALIASES:
                 return args[0]
-            elif func.__name__ not in ("__get__", "requires_grad_", "size", "numel", "dim"):
-                for value in args:
-                    for grad in value if isinstance(value, list | tuple) else [value]:
-                        require_reduced(grad)
+            if func in _ZEROING:
+                args = pytree.tree_map_only(cls, cls._discard, args)
+            elif func.__name__ not in _DESCRIBING:
+                args, kwargs = pytree.tree_map_only(cls, settled, (args, kwargs))
             return func(*args, **(kwargs or {}))
+
+    def _discard(self) -> torch.Tensor:
+        """Drops the sum, and gives the parameter an ordinary gradient again."""
+        parameter = self._parameter()
+        if self.earlier is None:
+            self.earlier = torch.zeros_like(self if parameter is None else parameter)
+        if parameter is not None and parameter.grad is self:
+            parameter.grad = self.earlier
+        self.unreduced = None
+        return self.earlier
 
     def __repr__(self) -> str:  # type: ignore[override]
         return "<gradient not yet reduced>"
 
 
-def plain(grad: torch.Tensor) -> torch.Tensor:
-    with unguarded():
-        return grad.detach()
-
-
-def require_reduced(grad: object) -> None:
-    if isinstance(grad, PendingGrad) and grad.unreduced is not None:
+def settled(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor itself, or what a PendingGrad stands for. Raises if that is not yet reduced."""
+    if not isinstance(tensor, PendingGrad):
+        return tensor
+    if tensor.unreduced is not None or tensor.earlier is None:
         raise RuntimeError(NOT_REDUCED)
+    return tensor.earlier
 
 
-def guard_shards(flat: Flat) -> None:
-    """A shard gets its gradient from us. Autograd must neither add one nor expect to see one."""
+def guard_parameters(flat: Flat) -> None:
+    """A parameter gets its gradient from us. Autograd must neither add nor expect one."""
     for index, parameter in enumerate(flat.parameters):
         if not parameter.requires_grad:
             continue
@@ -82,10 +94,22 @@ def guard_shards(flat: Flat) -> None:
             flat.guarded[index] = True
             parameter.register_hook(_refusal(flat.names, index))
         if engine.gradient_hook_count(parameter) > 1:
-            raise RuntimeError(
-                f"{flat.names[index]!r} has a gradient hook, which FSDP cannot call. Edit the "
-                "gradients after backward, inside FSDP.summon_full_params(model, with_grads=True)."
-            )
+            raise RuntimeError(has_gradient_hook(flat.names[index]))
+
+
+def has_gradient_hook(name: str) -> str:
+    return (
+        f"{name!r} has a gradient hook, which FSDP cannot call. Remove it, and edit the gradient "
+        "after backward."
+    )
+
+
+@unserializable_hook  # type: ignore[untyped-decorator]
+def refuse_second_derivative(grad: torch.Tensor) -> NoReturn:
+    raise RuntimeError(
+        "cannot differentiate through the `.grad` of a parameter under FSDP, since its reduction "
+        "keeps no graph. Second derivatives by the input work, with torch.autograd.grad()."
+    )
 
 
 def _refusal(names: list[str], index: int) -> Callable[[torch.Tensor | None], None]:
@@ -93,8 +117,8 @@ def _refusal(names: list[str], index: int) -> Callable[[torch.Tensor | None], No
         if grad is not None:
             raise RuntimeError(
                 f"the loss uses {names[index]!r} outside the model's forward, or through a "
-                "reference taken before it; there it is only this rank's shard. Compute that term "
-                "inside forward, from the module's attribute. For an L2 penalty, use the "
+                "reference taken before it, where FSDP cannot average its gradient. Compute that "
+                "term inside forward, from the module's attribute. For an L2 penalty, use the "
                 "optimizer's weight_decay."
             )
 

@@ -1,170 +1,163 @@
-"""Checks each optimizer step: that the optimizer can work on shards, and that its state is ours."""
+"""What happens around each step of an optimizer that holds a wrapper's parameters.
+
+Any optimizer is right on FSDPTensors. These hooks check its state and its other parameters, and
+let torch's elementwise optimizers step directly on the shards, which saves half of a small step.
+"""
 
 from __future__ import annotations
 
-import enum
 import functools
-import itertools
-import re
-import sys
 import weakref
-from collections.abc import Sequence
-from types import FrameType
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 from torch.optim import optimizer as torch_optimizer
 
-from . import watch
-from .guards import plain, require_reduced, unguarded
-from .shard_tensor import ShardTensor, plain_class
-from .stamps import STAMP, adopt_state, is_torchs, stamp_state
-from .tags import LocalNumber
+from . import order
+from .fsdp_tensor import FSDPTensor, Run, whole_run
+from .optimizer_state import ELEMENTWISE, adopt_state
+from .outsiders import Outsiders
 
-# Shards refuse these optimizers' arithmetic, but cannot see into a fused kernel.
-_NEED_MATRICES = {"adafactor", "muon", "shampoo", "zeroredundancyoptimizer"}
-_NEED_NORMS = {"lamb", "larc", "lars", "lbfgs", "novograd"}
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
-# For each optimizer that has our hooks: whether it has been checked since it last loaded a state.
-_checked: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
-# Those with Need.NORMS that were seen to all-reduce a sum.
-_proven: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-_unmarked: list[tuple[torch.Tensor, type[torch.Tensor]]] = []
+_ORIGINALS = "_fsdp_lite_originals"  # on a stand-in optimizer: the parameter of each shard
 
 
-class Need(enum.Enum):
-    NOTHING = enum.auto()
-    NORMS = enum.auto()  # a variant such as ShardedLAMB, which may all-reduce them
-    WHOLE_TENSORS = enum.auto()
+@dataclass
+class _Record:
+    """What is known of one optimizer."""
+
+    is_adopted: bool = False  # adopt_state() has run since it last loaded a state
+    outsiders: Outsiders = field(default_factory=Outsiders)
+
+
+step_checks: list[Callable[[Optimizer], None]] = []  # more that are called before each step
+_records: weakref.WeakKeyDictionary[Optimizer, _Record] = weakref.WeakKeyDictionary()
 
 
 @functools.cache
-def guard_optimizers() -> None:
+def watch_optimizers() -> None:
     torch_optimizer.register_optimizer_step_pre_hook(_begin_step)
     torch_optimizer.register_optimizer_step_post_hook(_end_step)
     # As DTensor does, or optimizers would not choose their batched kernels on a GPU.
-    torch_optimizer._foreach_supported_types.append(ShardTensor)
+    torch_optimizer._foreach_supported_types.append(FSDPTensor)
+    torch.utils._foreach_utils._foreach_supported_types.append(FSDPTensor)
 
 
-def _begin_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+def _begin_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Arguments | None:
     if torch.compiler.is_dynamo_compiling():
-        torch.compiler.disable(_begin_step)(optimizer, args, kwargs)
-        return
-    recover()
-    watch.steps[:] = watch.running()
-    groups = optimizer.param_groups
-    shards = [p for group in groups for p in group["params"] if isinstance(p, ShardTensor)]
-    stamped = any(STAMP in group for group in groups)
-    if not (shards or stamped):
-        return
-    if shards and not getattr(optimizer, "supports_shards", False):
-        _watch(optimizer, shards, sys._getframe(1))
-    if stamped or not _checked.get(optimizer):
+        torch.compiler.disable(_check)(optimizer)
+        return None
+    _check(optimizer)
+    has_closure = any(argument is not None for argument in (*args[1:], *kwargs.values()))
+    if has_closure or type(optimizer) not in ELEMENTWISE or _has_other_hooks(optimizer):
+        return None
+    stand_in = _on_shards(optimizer)
+    # `step` runs on the arguments that a hook returns: see Optimizer.profile_hook_step.
+    return None if stand_in is None else ((stand_in, *args[1:]), kwargs)
+
+
+def _check(optimizer: Optimizer) -> None:
+    record = _records.get(optimizer)
+    if record is None:
+        record = _records[optimizer] = _Record()
+        # A wrapper such as Lookahead may skip Optimizer.__init__, and load through the one inside.
+        if hasattr(optimizer, "_optimizer_load_state_dict_post_hooks"):
+            optimizer.register_load_state_dict_post_hook(_note_load)
+    if not record.is_adopted:
         adopt_state(optimizer)
-        follow_state(optimizer)
-        _checked[optimizer] = True
-    if _runs_only_torchs_code(optimizer, (*args[1:], *kwargs.values())):
-        # They are elementwise, and checking each operation would double the time of a small step.
-        with unguarded():
-            grads = [grad for shard in shards if (grad := shard.grad) is not None]
-        for grad in grads:
-            require_reduced(grad)
-        for tensor in itertools.chain(shards, grads):
-            _unmarked.append((tensor, type(tensor)))
-            tensor.__class__ = plain_class(type(tensor))
-
-
-def _watch(optimizer: Optimizer, shards: Sequence[torch.Tensor], frame: FrameType) -> None:
-    """One that needs norms has its first step to show that it all-reduces them."""
-    need = named_need(optimizer)
-    if need is Need.WHOLE_TENSORS:
-        raise _needs_whole_tensors(optimizer)
-    if is_torchs(optimizer):
-        return
-    is_nested = any(step.optimizer is optimizer for step in watch.steps)
-    on_trial = need is Need.NORMS and not is_nested and optimizer not in _proven
-    before = [(shard, plain(shard).to("cpu", copy=True)) for shard in shards] if on_trial else []
-    watch.steps.append(watch.WatchedStep(optimizer, frame, before))
-
-
-def _end_step(optimizer: Optimizer, *_: Any) -> None:
-    if torch.compiler.is_dynamo_compiling():
-        torch.compiler.disable(_end_step)(optimizer)
-        return
-    recover()
-    for group in optimizer.param_groups:
-        group.pop(STAMP, None)  # only now, since an optimizer inside this one may share the groups
-    if not (watch.steps and watch.steps[-1].optimizer is optimizer):
-        return
-    step = watch.steps.pop()
-    if step.first_sum:
-        _store_plain_numbers(optimizer)
-    if not any(shard.grad is not None for shard, _ in step.before):
-        return
-    if step.completed_a_sum():
-        _proven.add(optimizer)
-        return
-    for shard, values in step.before:
-        plain(shard).copy_(values)
-    raise _needs_whole_tensors(optimizer)
-
-
-def _store_plain_numbers(optimizer: Optimizer) -> None:
-    """`torch.load()` would refuse a state dict with a LocalNumber."""
-    for holder in (*optimizer.param_groups, *getattr(optimizer, "state", {}).values()):
-        if isinstance(holder, dict):
-            holder.update({k: float(v) for k, v in holder.items() if isinstance(v, LocalNumber)})
-
-
-def recover() -> None:
-    """Guards the shards again. Each forward calls it, as no hook runs after a step that raised."""
-    while _unmarked:
-        tensor, cls = _unmarked.pop()
-        tensor.__class__ = cls
-
-
-def _runs_only_torchs_code(optimizer: Optimizer, arguments: tuple[Any, ...]) -> bool:
-    return (
-        is_torchs(optimizer)
-        and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
-        and all(argument is None for argument in arguments)  # no closure
-    )
-
-
-def named_need(optimizer: object) -> Need:
-    """Goes by the names of its class and the bases, and their words: FusedLAMB, AdaFactor."""
-    return _need(tuple(base.__name__ for base in type(optimizer).mro()))
-
-
-@functools.cache
-def _need(names: tuple[str, ...]) -> Need:
-    runs = set()
-    for name in names:
-        words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
-        for start, stop in itertools.combinations(range(len(words) + 1), 2):
-            runs.add("".join(words[start:stop]).lower())
-    if runs & _NEED_MATRICES or _NEED_NORMS.intersection(map(str.lower, names)):
-        return Need.WHOLE_TENSORS
-    return Need.NORMS if runs & _NEED_NORMS else Need.NOTHING
-
-
-def _needs_whole_tensors(optimizer: Optimizer) -> RuntimeError:
-    return RuntimeError(
-        f"{type(optimizer).__name__} needs whole parameters, and FSDP gives it shards. "
-        "Use an elementwise optimizer (SGD, Adam, AdamW, ...), or NO_SHARD. If it does "
-        "all-reduce what it needs, give it the attribute `supports_shards = True`."
-    )
-
-
-def follow_state(optimizer: Optimizer) -> None:
-    """From now on, what the optimizer saves is stamped, and what it loads is checked."""
-    # A wrapper such as Lookahead may skip Optimizer.__init__, and leave saving to the one inside.
-    if optimizer not in _checked and hasattr(optimizer, "_optimizer_state_dict_post_hooks"):
-        _checked[optimizer] = False
-        optimizer.register_state_dict_post_hook(stamp_state)
-        optimizer.register_load_state_dict_post_hook(_note_load)
+        record.is_adopted = True
+    for check in step_checks:
+        check(optimizer)
+    record.outsiders.check(optimizer)
+    order.set_stepping(True)
 
 
 def _note_load(optimizer: Optimizer) -> None:
-    _checked[optimizer] = False
+    if record := _records.get(optimizer):
+        record.is_adopted = False
+
+
+def _end_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if torch.compiler.is_dynamo_compiling():
+        torch.compiler.disable(order.set_stepping)(False)
+        return
+    order.set_stepping(False)
+    stand_in = args[0]
+    originals = vars(stand_in).get(_ORIGINALS)
+    if originals is None:
+        return
+    torch.autograd.graph.increment_version(list(originals.values()))
+    for shard, state in stand_in.state.items():
+        parameter = originals.get(shard)
+        if parameter is None:
+            optimizer.state[shard] = state
+            continue
+        own = optimizer.state[parameter]
+        for name, value in state.items():
+            if not (isinstance(value, torch.Tensor) and value.dim()):
+                own[name] = value
+            elif (run := whole_run(own.get(name))) is None or run.shard is not value:
+                own[name] = FSDPTensor.of(Run(value, parameter._run.cut), parameter.shape)
+
+
+def _has_other_hooks(optimizer: Optimizer) -> bool:
+    """Whether a hook could change what the stand-in has copied, or read its state too early."""
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or next(reversed(torch_optimizer._global_optimizer_pre_hooks.values())) is not _begin_step
+        or next(iter(torch_optimizer._global_optimizer_post_hooks.values())) is not _end_step
+    )
+
+
+def _on_shards(optimizer: Optimizer) -> Optimizer | None:
+    """A stand-in that holds the shards of the parameters, gradients and state, if all line up.
+
+    The optimizer itself is not changed, so a step that raises leaves nothing to undo.
+    """
+    originals: dict[torch.Tensor, torch.Tensor] = {}
+    groups = []
+    state: dict[torch.Tensor, dict[str, Any]] = defaultdict(dict)
+    for group in optimizer.param_groups:
+        if group.get("differentiable"):
+            return None
+        groups.append({**group, "params": []})
+        for parameter in group["params"]:
+            if parameter.grad is None:
+                continue
+            own, stand_in = optimizer.state.get(parameter), parameter
+            if isinstance(parameter, FSDPTensor):
+                shards = _shards(parameter, [parameter, parameter.grad, *(own or {}).values()])
+                if shards is None or not shards[1].dim():
+                    return None
+                stand_in = shards[0].detach()
+                stand_in.grad = shards[1]
+                originals[stand_in] = parameter
+                own = own and dict(zip(own, shards[2:], strict=True))
+            groups[-1]["params"].append(stand_in)
+            if own:
+                state[stand_in] = own
+    if not originals:
+        return None
+    copy = object.__new__(type(optimizer))
+    vars(copy).update(vars(optimizer), param_groups=groups, state=state, **{_ORIGINALS: originals})
+    return copy
+
+
+def _shards(parameter: FSDPTensor, values: list[Any]) -> list[Any] | None:
+    """The shard of each value that is sharded like the parameter. Single numbers stay."""
+    cut, shards = parameter._run.cut, []
+    for value in values:
+        if run := whole_run(value):
+            if run.cut is not cut and run.cut != cut:
+                return None
+            value = run.shard
+        elif isinstance(value, torch.Tensor) and (value.dim() or type(value) is not torch.Tensor):
+            return None
+        shards.append(value)
+    return shards

@@ -37,7 +37,7 @@ class MixedPrecision:
     buffer_dtype: torch.dtype | None = None
     """To which floating-point buffers are cast, once. State dicts keep their own dtype."""
     cast_forward_inputs: bool = True
-    """Casts each unit's floating-point arguments to `param_dtype`, which rounds them."""
+    """Rounds a wider argument to `param_dtype` at the operation where it meets a weight."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.cast_forward_inputs, bool):

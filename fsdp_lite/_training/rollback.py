@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .guards import plain, unguarded
+from .fsdp_tensor import FSDPTensor
 
 
 def has_extra_state(module: nn.Module) -> bool:
@@ -32,18 +32,22 @@ def restored_on_error(modules: Sequence[nn.Module]) -> Iterator[None]:
     ]
     values += [parameter for module in modules for parameter in module._parameters.values()]
     containers = [(v, v.copy()) for v in values if type(v) in (dict, OrderedDict, list, set)]
-    with unguarded():
-        found = dict.fromkeys(v for v in values if isinstance(v, torch.Tensor) and not v.is_meta)
-        tensors = [(t, t.data, plain(t).to("cpu", copy=True)) for t in found]
+    counts = [v._run.writes for v in values if isinstance(v, FSDPTensor)]
+    writes = [(counter, counter.count) for counter in counts if counter is not None]
+    values = [v._run.shard if isinstance(v, FSDPTensor) else v for v in values]
+    found = dict.fromkeys(v for v in values if isinstance(v, torch.Tensor) and not v.is_meta)
+    tensors = [(t, t.data, t.detach().to("cpu", copy=True)) for t in found]
     try:
         yield
     except BaseException:
         for module, state in extra_states:
             with contextlib.suppress(Exception):  # it may be what raised in the first place
                 module.set_extra_state(state)
+        for counter, count in writes:  # the ranks may have come to different points
+            counter.count = count
         for container, contents in containers:
             _refill(container, contents)
-        with unguarded(), torch.inference_mode():
+        with torch.inference_mode():
             for tensor, data, saved in tensors:
                 tensor.data = data
                 if not _unchanged(data, saved):  # some, such as expanded ones, cannot be written

@@ -18,8 +18,9 @@ from .slots import stored_parameters
 class LocalShard:
     parameter: nn.Parameter  # the one that the optimizer holds
     shape: torch.Size  # of the whole parameter
-    start: int  # of this rank's `parameter.numel()` elements, in the flattened whole
-    sharded: bool  # False when each rank holds all of it, in its full shape
+    start: int  # of this rank's elements, in the flattened whole
+    count: int  # of this rank's elements
+    sharded: bool  # False when each rank holds all of it
 
 
 def plain_modules(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -54,7 +55,7 @@ def plain_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
 def _local_shard(parameter: nn.Parameter) -> LocalShard:
     home = home_of(parameter)
     if home is None:
-        return LocalShard(parameter, parameter.shape, 0, sharded=False)
+        return LocalShard(parameter, parameter.shape, 0, parameter.numel(), sharded=False)
     flat, index = home
     place = flat.places[index]
-    return LocalShard(parameter, place.shape, place.start, flat.sharded)
+    return LocalShard(parameter, place.shape, place.start, flat.shard(index).numel(), flat.sharded)

@@ -1,8 +1,10 @@
-"""Shows a module its weights while they are gathered, and its shards at other times."""
+"""Shows a module its weights while they are gathered, and its parameters at other times."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import torch
@@ -10,6 +12,7 @@ from torch import nn
 
 from .flat import Flat
 from .forward import in_forward, weights_of
+from .fsdp_tensor import MOVE_BEFORE_WRAPPING, FSDPTensor, Run
 
 CANNOT_COPY = (
     "cannot copy or pickle a module that FSDP has wrapped. Copy it before wrapping, or take its "
@@ -23,6 +26,7 @@ class Slots(dict[str, Any]):
     def __init__(self, parameters: dict[str, Any]) -> None:
         super().__init__(parameters)
         self.homes: dict[str, tuple[Flat, int]] = {}
+        self.is_hidden = False  # from Module._apply
 
     def __getitem__(self, name: str) -> Any:
         home = self.homes.get(name)
@@ -34,6 +38,8 @@ class Slots(dict[str, Any]):
         return self[name] if name in self else default  # noqa: SIM401
 
     def items(self) -> Any:
+        if self.is_hidden:
+            return {}.items()
         return {name: self[name] for name in self}.items()
 
     def values(self) -> Any:
@@ -74,12 +80,37 @@ def bind(module: nn.Module, name: str, home: tuple[Flat, int]) -> None:
         module.register_forward_pre_hook(_require_weights, prepend=True)
         module.register_state_dict_pre_hook(_require_whole)
         module._register_load_state_dict_pre_hook(_cut_to_shards, with_module=True)
+        vars(module)["_apply"] = functools.partial(_convert, weakref.ref(module))
     slots.homes[name] = home
 
 
 def _homes(module: nn.Module) -> dict[str, tuple[Flat, int]]:
     slots = slots_of(module)
     return slots.homes if slots else {}
+
+
+def _convert(
+    reference: weakref.ref[nn.Module],
+    fn: Callable[[torch.Tensor], torch.Tensor],
+    recurse: bool = True,
+) -> nn.Module:
+    """Stands for `Module._apply`, which `to()` calls, and which replaces unchanged parameters."""
+    module = reference()
+    slots = None if module is None else slots_of(module)
+    assert module is not None and slots is not None
+    for flat, index in slots.homes.values():
+        sample = flat.chunk.new_empty(0)
+        converted = fn(sample)
+        if (converted.dtype, converted.device) != (sample.dtype, sample.device):
+            raise RuntimeError(
+                f"cannot change {flat.names[index]!r} to {converted.dtype} on {converted.device}. "
+                f"{MOVE_BEFORE_WRAPPING}"
+            )
+    slots.is_hidden = True
+    try:
+        return type(module)._apply(module, fn, recurse)  # type: ignore[no-any-return]
+    finally:
+        slots.is_hidden = False
 
 
 def _require_weights(module: nn.Module, args: Any) -> None:
@@ -111,11 +142,13 @@ def _cut_to_shards(module: nn.Module, state: dict[str, Any], prefix: str, *rest:
         if not isinstance(value, torch.Tensor) or weights_of(flat) is not None:
             continue
         shape = flat.places[index].shape
-        if value.shape == shape:
-            state[prefix + name] = flat.cut(value, index)
-        else:
+        if value.shape != shape:
             state[prefix + name] = flat.parameters[index]
             errors.append(
                 f"size mismatch for {flat.names[index]}: the state has {tuple(value.shape)} and "
                 f"the model {tuple(shape)}."
             )
+        elif flat.sharded and not isinstance(value, FSDPTensor):
+            # Every rank has the state, so each can take its part with no communication.
+            run = Run(flat.cut(value.detach(), index), flat.cuts[index])
+            state[prefix + name] = FSDPTensor.of(run, shape)

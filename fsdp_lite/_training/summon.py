@@ -1,19 +1,26 @@
-"""Whole parameters outside forward."""
+"""Plain whole parameters outside forward."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.utils.hooks import unserializable_hook
 
+from .. import _collectives
+from .._checksum import checksum
+from . import order
 from .flat import Flat
 from .forward import in_forward
-from .guards import plain, require_reduced, unguarded
-from .shard_tensor import attributes
+from .fsdp_tensor import attributes
+from .order import Step
+
+_NO_GRADIENT = -1  # in place of a checksum
 
 
 @contextlib.contextmanager
@@ -24,56 +31,105 @@ def summoned(
     flats = [] if in_forward() else [flat for flat in flats if flat.summoned is None]
     try:
         for flat in flats:
-            with unguarded():
-                flat.summoned = _gather(flat, call, with_grads)
+            flat.summoned = _gather(flat, call, with_grads)
+        before = {flat: _checksums(flat, with_grads) for flat in flats if writeback}
         try:
             yield
-        finally:
-            for flat in flats if writeback else ():
-                with unguarded():
-                    _write_back(flat, with_grads)
+        except Exception:
+            # The other ranks may not come, and that must not hide this error.
+            with contextlib.suppress(RuntimeError):
+                _write_back(before, call, with_grads)
+            raise
+        _write_back(before, call, with_grads)
     finally:
         for flat in flats:
             flat.summoned = None
 
 
+@torch.no_grad()
 def _gather(flat: Flat, call: str, with_grads: bool) -> list[nn.Parameter]:
     buffer = flat.finish_gather(flat.start_gather(flat.chunk.dtype, call))
     wholes = []
-    for shard, place in zip(flat.parameters, flat.places, strict=True):
+    for parameter, place in zip(flat.parameters, flat.places, strict=True):
         # Each in its own storage, as savers of state dicts expect.
-        whole = nn.Parameter(place.within(buffer).clone(), shard.requires_grad)
-        vars(whole).update(attributes(shard))
+        whole = nn.Parameter(place.within(buffer).clone(), parameter.requires_grad)
+        vars(whole).update(attributes(parameter))
         if whole.requires_grad:
             whole.register_hook(_refuse_backward)
         wholes.append(whole)
     if with_grads:
         chunk = torch.zeros_like(flat.chunk)
-        for shard, part in zip(flat.parameters, flat.split(chunk), strict=True):
-            if shard.grad is not None:
-                require_reduced(shard.grad)
-                part.copy_(plain(shard.grad))
+        for index, part in enumerate(flat.split(chunk)):
+            if (grad := flat.grad_shard(index)) is not None:
+                part.copy_(grad)
         buffer = flat.start_gather_of(chunk, call).wait().view(-1)
-        for whole, shard, place in zip(wholes, flat.parameters, flat.places, strict=True):
-            if shard.grad is not None:
+        for whole, parameter, place in zip(wholes, flat.parameters, flat.places, strict=True):
+            if parameter.grad is not None:
                 whole.grad = place.within(buffer).clone()
     return wholes
 
 
+def _summoned_tensors(flat: Flat, with_grads: bool) -> list[torch.Tensor | None]:
+    """The whole parameters, and then their gradients."""
+    wholes = flat.summoned or []
+    return [*wholes, *(whole.grad for whole in wholes if with_grads)]
+
+
+def _checksums(flat: Flat, with_grads: bool) -> torch.Tensor:
+    """They show a write through `.data` too, which leaves no other sign."""
+    absent = flat.chunk.new_full((), _NO_GRADIENT, dtype=torch.int64)
+    tensors = _summoned_tensors(flat, with_grads)
+    return torch.stack([absent if t is None else checksum(t).to(absent) for t in tensors])
+
+
 @torch.no_grad()
-def _write_back(flat: Flat, with_grads: bool) -> None:
-    for index, whole in enumerate(flat.summoned or ()):
-        shard = flat.parameters[index]
-        # Only a write that autograd saw may fail the backward of an earlier forward.
-        (shard if whole._version else shard.data).copy_(flat.cut(whole, index))
-        if not with_grads:
+def _write_back(before: dict[Flat, torch.Tensor], call: str, with_grads: bool) -> None:
+    for flat, checksums in before.items():
+        written = _agree_on_writes(flat, checksums, call, with_grads)
+        count = len(flat.parameters)
+        for position, whole in written.items():
+            index = position % count
+            if position >= count:
+                flat.parameters[index].grad = None
+                if whole is not None:
+                    flat.set_grad(index, flat.cut(whole, index).clone())
+            elif whole is not None:
+                flat.shard(index).copy_(flat.cut(whole, index))
+                # Only a write that autograd saw may fail the backward of an earlier forward.
+                if whole._version:
+                    torch.autograd.graph.increment_version(flat.parameters[index])
+
+
+def _agree_on_writes(
+    flat: Flat, before: torch.Tensor, call: str, with_grads: bool
+) -> dict[int, torch.Tensor | None]:
+    """Each summoned tensor that some rank has changed, as the first such rank has it."""
+    groups, tensors = flat.groups, _summoned_tensors(flat, with_grads)
+    step = Step(f"leave {flat.serial}", f"comes to the end of {call}", call, routine=False)
+    now = _checksums(flat, with_grads)
+    nobody = 2 * groups.size
+    # Twice the rank's index, plus one if it has dropped the gradient.
+    claims = torch.where(now != before, 2 * groups.index + (now == _NO_GRADIENT), nobody)
+    lowest = torch.stack([claims, now, -now])
+    for group in groups.both:
+        reduce = functools.partial(_collectives.all_reduce, lowest, group, dist.ReduceOp.MIN)
+        order.start(group, step, reduce).wait()
+    written: dict[int, torch.Tensor | None] = {}
+    for position, (claim, low, minus_high) in enumerate(lowest.t().tolist()):
+        writer, has_dropped = divmod(claim, 2)
+        if claim == nobody:
             continue
-        if whole.grad is None:
-            shard.grad = None
-        elif shard.grad is None:
-            flat.set_grad(index, flat.cut(whole.grad, index).clone())
-        else:
-            plain(shard.grad).copy_(flat.cut(whole.grad, index))
+        whole = None if has_dropped else tensors[position]
+        if not has_dropped and low != -minus_high:
+            if whole is None:
+                whole = flat.chunk.new_empty(flat.places[position % len(flat.places)].shape)
+            sent = whole.detach().to(flat.chunk).contiguous()
+            for group, source in groups.path_from(writer):
+                send = functools.partial(_collectives.broadcast, sent, source, group)
+                order.start(group, step, send).wait()
+            whole.data = sent
+        written[position] = whole
+    return written
 
 
 @unserializable_hook  # type: ignore[untyped-decorator]

@@ -17,7 +17,6 @@ import torch
 from .._collectives import Pending
 from . import engine
 from .flat import Flat
-from .guards import unguarded
 
 live_tapes: weakref.WeakSet[Tape] = weakref.WeakSet()
 _serials = itertools.count()
@@ -31,9 +30,8 @@ class Visit:
         self.buffer: torch.Tensor | None = None
         self.reduces = False  # no earlier visit on the tape adds to this flat's gradients
         self._pending: Pending | None = None
-        with unguarded():
-            self._versions = [parameter._version for parameter in flat.parameters]
-            self.trains = any(parameter.requires_grad for parameter in flat.parameters)
+        self._versions = [parameter._version for parameter in flat.parameters]
+        self.trains = any(parameter.requires_grad for parameter in flat.parameters)
 
     @property
     def fetched(self) -> bool:
@@ -56,9 +54,7 @@ class Visit:
         self.buffer = self._pending = None
 
     def require_unchanged(self, index: int) -> None:
-        with unguarded():
-            version = self.flat.parameters[index]._version
-        if version != self._versions[index]:
+        if self.flat.parameters[index]._version != self._versions[index]:
             raise RuntimeError(
                 f"{self.flat.names[index]!r} has been modified by an inplace operation between "
                 "a forward and its backward. Step the optimizer after the backward."
@@ -97,6 +93,7 @@ class Call:
     """One call of a unit. Both positions are None if backward has no need of it."""
 
     region: Region | None
+    rounds_to: torch.dtype | None = None  # see precision.RoundAtWeights
     visits: list[Visit] = field(default_factory=list)
     entered: int | None = None  # position on the tape
     exited: int | None = None

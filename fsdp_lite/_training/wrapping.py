@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,11 +13,14 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from . import buffers, checks, forward, meta, order, slots
+from . import buffers, checks, engine, forward, meta, order, slots
 from .flat import Flat, home_of
+from .fsdp_tensor import hide_from_compiler
 from .groups import Groups
-from .optimizers import guard_optimizers
+from .guards import has_gradient_hook
+from .optimizers import watch_optimizers
 from .options import MixedPrecision, ShardingStrategy, WrapPolicy
+from .precision import round_rnn_inputs
 
 _next_serial = 0
 
@@ -62,7 +64,8 @@ class Plan:
     def shard(self) -> None:
         options = self._options
         self._agree_on_serials()
-        guard_optimizers()
+        watch_optimizers()
+        hide_from_compiler()
         on_meta = {m for m in self._names if any(t.is_meta for t in meta.own_tensors(m).values())}
         for parameter in self._holders:
             self._bind(parameter)  # if it is tied to a unit that was wrapped earlier
@@ -76,6 +79,10 @@ class Plan:
             if module in self._inner or module is self._root:
                 self._shard_unit(module)
         self._prepare_buffers()
+        if options.precision.param_dtype and options.precision.cast_forward_inputs:
+            for module in self._names:
+                if isinstance(module, nn.RNNBase):
+                    module.register_forward_pre_hook(round_rnn_inputs, with_kwargs=True)
 
     def replace_units(self, wrap: Callable[[nn.Module], nn.Module]) -> None:
         wrappers = {unit: wrap(unit) for unit in self.units[:-1]}
@@ -151,6 +158,8 @@ class Plan:
         options.groups.require_same(facts, self._device)
         first_at: dict[tuple[torch.device, int], tuple[str, torch.Tensor]] = {}
         for name, tensor in tensors:
+            if tensor in self._owners and engine.gradient_hook_count(tensor):
+                raise RuntimeError(has_gradient_hook(name))
             if tensor in self._owners and tensor.numel() and not tensor.is_meta:
                 other, first = first_at.setdefault(
                     (tensor.device, tensor.data_ptr()), (name, tensor)
@@ -170,11 +179,7 @@ class Plan:
 
     def _agree_on_serials(self) -> None:
         global _next_serial
-        highest = torch.tensor([_next_serial, secrets.randbits(62)], device=self._device)
-        self._options.groups.all_reduce(highest, dist.ReduceOp.MAX)
-        _next_serial, nonce = highest.tolist()
-        for group in self._options.groups.both:
-            order.join(group, nonce)
+        _next_serial = order.join(self._options.groups, self._device, _next_serial)
 
     def _shard_unit(self, unit: nn.Module) -> None:
         global _next_serial

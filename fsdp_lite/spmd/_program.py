@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from .._checksum import checksum
 from .._sharding.move import take_local
 from .._sharding.placements import ProcessMesh
 from .._sharding.tensor import ShardedTensor
@@ -56,13 +58,15 @@ class Program:
     def run(self, /, **inputs: Tensor | ShardedTensor) -> tuple[Any, dict[str, ShardedTensor]]:
         """Run forward and backward. Returns the result, and the gradients by input name.
 
-        Every rank of the world calls it. A plain tensor is the whole, and equal on all ranks.
+        Every rank of the world calls it. A plain tensor is the whole, and equal on all ranks,
+        which the first run checks.
         """
         listing = self._listing
         check_in_world(max(self.mesh.ranks), self.mesh)
         device = _check_inputs(listing.inputs, inputs)
         key = (default_group().rank(), device)
         if key not in self._prepared:
+            _require_equal_wholes(listing, inputs)
             self._prepared[key] = prepare(listing, *key)
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             tensors = Locals(
@@ -96,6 +100,43 @@ def _local(given: Tensor | ShardedTensor, value: Value) -> Tensor:
     if isinstance(given, ShardedTensor):
         return given._local
     return take_local(given.detach(), value.layout).contiguous()
+
+
+def _require_equal_wholes(listing: Listing, inputs: Mapping[str, Tensor | ShardedTensor]) -> None:
+    """Each rank takes its own part of a whole input, so unequal ones would give a mix of them."""
+    ordered = ((name, inputs[name]) for name in listing.inputs)
+    wholes = [(repr(name), given) for name, given in ordered if isinstance(given, Tensor)]
+    for constant in listing.constants.values():
+        wholes.append((f"a tensor of shape {tuple(constant.shape)} from outside", constant))
+    if not wholes or default_group().size() == 1:
+        return
+    sums = [str(checksum(whole).item()) for _, whole in wholes]
+    if unequal := [
+        name for (name, _), differs in zip(wholes, _compare(sums), strict=True) if differs
+    ]:
+        raise ValueError(
+            f"the ranks have different values for {', '.join(unequal)}, but a plain tensor is "
+            "the whole input. Pass the same on every rank, spread rank 0's with shard_tensor(), or "
+            "wrap each rank's own part with ShardedTensor.from_local()"
+        )
+
+
+def _compare(texts: list[str]) -> list[bool]:
+    """Whether each text differs between ranks.
+
+    They meet in the store, so that `run` makes only the collectives that the program lists.
+    """
+    store: Any = dist.distributed_c10d._get_default_store()
+    group = default_group()
+    turn = store.add(f"fsdp_lite/wholes/turns of {group.rank()}", 1)
+    prefix = f"fsdp_lite/wholes/{turn}"
+    first = store.compare_set(f"{prefix}/first", "", " ".join(texts)).decode().split()
+    unequal = [index for index, text in enumerate(texts) if first[index : index + 1] != [text]]
+    store.append(f"{prefix}/unequal", " " + " ".join(map(str, unequal)))
+    if store.add(f"{prefix}/count", 1) == group.size():
+        store.set(f"{prefix}/all", store.get(f"{prefix}/unequal"))
+    anywhere = store.get(f"{prefix}/all").decode().split()
+    return [str(index) in anywhere for index in range(len(texts))]
 
 
 def _check_inputs(specs: Mapping[str, Value], inputs: Mapping[str, Any]) -> torch.device:

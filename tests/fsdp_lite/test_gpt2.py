@@ -83,18 +83,14 @@ def test_generate_runs_on_summoned_weights(with_comms):
         assert torch.equal(model.generate(prompt, **options), plain.generate(prompt, **options))
 
 
-def test_lora_merges_on_summoned_weights_and_never_on_shards(with_comms):
+def test_lora_merges_into_sharded_weights(with_comms):
     def adapted():
         options = {"target_modules": ["c_attn"], "fan_in_fan_out": True, "init_lora_weights": False}
         return peft.get_peft_model(tiny_gpt2(), peft.LoraConfig(r=2, **options))
 
     plain, model = adapted(), by_block(adapted())
-    with pytest.raises(RuntimeError, match=r"lora_[AB].*summon_full_params"):
-        model.merge_adapter()
-    torch.testing.assert_close(full_state_dict(model), plain.state_dict(), rtol=0, atol=0)
     plain.merge_adapter()
-    with FSDP.summon_full_params(model):
-        model.merge_adapter()
+    model.merge_adapter()
     torch.testing.assert_close(full_state_dict(model), plain.state_dict())
 
 

@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from fsdp_lite import FSDP, full_state_dict, load_checkpoint, save_checkpoint
-from fsdp_lite._checkpoint.pieces import chunks
+from fsdp_lite._boxes import chunks
 
 # Never write these again: when the format changes, add a directory beside them.
 # Saved by `known_job` on 2 ranks under FSDP, after `known_step`.

@@ -129,18 +129,6 @@ def test_another_optimizer(with_comms, kit, saved, refused, tmp_path):
     refused(saved, job, "that the model does not")
 
 
-def test_state_that_shards_cannot_hold(with_comms, kit, refused, tmp_path):
-    job = kit.Job("ddp", optimizer=torch.optim.Adafactor).train([0])
-    save_checkpoint(tmp_path, job.model, job.optimizer)
-    refused(tmp_path, kit.Job(optimizer=torch.optim.Adafactor), "cannot be split into shards")
-
-    job = kit.Job().train([0])
-    state = job.optimizer.state[job.optimizer.param_groups[0]["params"][-1]]
-    state["odd"] = torch.ones(99)
-    with pytest.raises(ValueError, match="cannot be joined"):
-        save_checkpoint(tmp_path, job.model, job.optimizer)
-
-
 def test_ranks_that_disagree(with_comms, kit, saved, refused, tmp_path):
     job, rank = kit.Job().train([0]), with_comms.rank
     with pytest.raises(FileNotFoundError, match="same path on every rank"):

@@ -160,12 +160,14 @@ def test_groups_come_back_by_name_and_keep_their_implementation(tmp_path):
     torch.testing.assert_close(other.state[model.bias], optimizer.state[model.bias])
 
 
-def test_state_of_any_shape_works_for_a_model_that_is_not_sharded(kit, tmp_path):
-    job = kit.Job("plain", optimizer=torch.optim.Adafactor).train([0])
-    save_checkpoint(tmp_path, job.model, job.optimizer)
-    resumed = kit.Job("plain", optimizer=torch.optim.Adafactor, seed=1)
-    load_checkpoint(tmp_path, resumed.model, resumed.optimizer)
-    kit.assert_identical(resumed.train([1]).weights(), job.train([1]).weights())
+def test_state_of_any_shape_loads_under_another_wrapping(with_comms, kit, tmp_path):
+    factored = {"optimizer": torch.optim.Adafactor}
+    for saver, loader in [(("ddp",), ()), ((), ("ddp",))]:
+        job = kit.Job(*saver, **factored).train([0])
+        save_checkpoint(tmp_path, job.model, job.optimizer)
+        resumed = kit.Job(*loader, **factored, seed=1)
+        load_checkpoint(tmp_path, resumed.model, resumed.optimizer)
+        torch.testing.assert_close(resumed.train([1]).weights(), job.train([1]).weights())
 
 
 @pytest.mark.world_size(3)

@@ -213,6 +213,28 @@ def test_hooks_on_a_wrapper_run_and_see_the_loaded_weights(with_comms, tmp_path)
     assert seen == [1]
 
 
+def test_what_a_hook_computes_from_a_sharded_weight_loads_anywhere(with_comms, tmp_path):
+    def save_half(module, state, prefix, metadata):
+        state["weight"], state["transposed"] = state["weight"].half(), state["weight"].t()
+
+    def load(module, state, *rest):
+        module.loaded = state["weight"], state.pop("transposed")
+
+    def build(seed):
+        torch.manual_seed(seed)
+        model = nn.Linear(5, 3)
+        model.register_state_dict_post_hook(save_half)
+        model.register_load_state_dict_pre_hook(load)
+        return model
+
+    save_checkpoint(tmp_path, FSDP(build(0)))
+    weight = build(0).weight.detach()
+    for model in (build(1), FSDP(build(1))):
+        load_checkpoint(tmp_path, model)
+        torch.testing.assert_close(model.loaded, (weight.half(), weight.t()))
+        assert model.weight.tolist() == weight.tolist()
+
+
 def test_a_buffer_of_another_shape_that_no_hook_resizes_is_refused(tmp_path):
     save_checkpoint(tmp_path, nn.BatchNorm1d(3, affine=False))
     with pytest.raises(ValueError, match="size mismatch for running_mean"):

@@ -84,20 +84,20 @@ def test_consistent_init_takes_a_generator_and_ends_with_its_block(with_comms):
             pass
         assert_close(init.uniform_(tensor, generator=generator()).full_tensor(), expected)
         raise KeyError
-    first, second = init.uniform_(tensor, generator=generator()).full_tensor().chunk(2)
-    assert_close(first, second)
+    assert not torch.equal(init.uniform_(tensor, generator=generator()).full_tensor(), expected)
 
 
 @pytest.mark.world_size(3)
-def test_a_shard_comes_from_its_ranks_own_generator(with_comms):
+def test_shards_differ_though_the_ranks_share_a_seed(with_comms):
     tensor = empty(with_comms, [0, 1, 2], [Shard(0)], 4, 9)  # the last shard is empty
-    local = tensor.local_shards()[0].tensor
-    for initialise in WITHOUT_FANS:
-        torch.manual_seed(with_comms.rank)
-        expected = initialise(local.clone())
-        torch.manual_seed(with_comms.rank)
-        initialise(tensor)
-        assert torch.equal(local, expected), initialise
+    for initialise in WITHOUT_FANS[:4]:
+        found = []
+        for seed in (0, 0, 1):
+            torch.manual_seed(seed)
+            found.append(initialise(tensor).full_tensor())
+        assert torch.equal(found[0], found[1]), initialise
+        assert not torch.equal(found[0], found[2]), initialise
+        assert not torch.equal(*found[0].chunk(2)), initialise
     with record_collectives() as records:
         init.kaiming_uniform_(tensor)
     assert not records

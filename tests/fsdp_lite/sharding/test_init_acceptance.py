@@ -1,8 +1,8 @@
-"""Initialising a sharded tensor equals initialising its local shard."""
+"""Initialising a sharded tensor gives each rank a shard of its own, even from one seed."""
 
 import torch
 
-from fsdp_lite import ChunkShardingSpec, sharded_tensor
+from fsdp_lite import ChunkShardingSpec, consistent_init, sharded_tensor
 from pytest_distgpu.testcase import (
     DistributedTestCase,
     requires_nccl,
@@ -31,15 +31,18 @@ class TestShardedInit(DistributedTestCase):
             (shard,) = tensor.local_shards()
             self.assertEqual(shard.offsets, (2 * self.rank, 0))
             self.assertEqual(shard.tensor.device, torch.device(devices[self.rank]))
-            expected = shard.tensor.clone()
 
             torch.manual_seed(1234)
             initialise(tensor, **options)
-            torch.manual_seed(1234)
-            initialise(expected, **options)
+            self.assertTrue(shard.tensor.all())
+            self.assertEqual(len(tensor.full_tensor().unique()), 16)
 
-            self.assertTrue(expected.all())
-            self.assertEqual(tensor.local_shards()[0].tensor, expected)
+            torch.manual_seed(1234)
+            with consistent_init():
+                initialise(tensor, **options)
+            torch.manual_seed(1234)
+            expected = initialise(shard.tensor.new_empty(8, 2), **options)
+            self.assertEqual(shard.tensor, expected.chunk(4)[self.rank])
 
     @with_comms
     @skip_if_lt_x_gpu(4)

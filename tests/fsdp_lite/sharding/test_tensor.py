@@ -53,7 +53,8 @@ def test_constructors_allocate_only_the_shard(with_comms):
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             result = op(*args, **(kwargs or {}))
-            sizes.append(result.untyped_storage().nbytes())
+            if isinstance(result, torch.Tensor):
+                sizes.append(result.untyped_storage().nbytes())
             return result
 
     spec = on_cpu(1, [0, 1])

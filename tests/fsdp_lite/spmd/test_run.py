@@ -41,6 +41,16 @@ def assert_equals_one_process(result, function, inputs):
         assert_close([grads[name].full_tensor() for name in leaves], wanted, rtol=1e-4, atol=1e-5)
 
 
+def test_the_first_run_refuses_whole_tensors_that_differ_by_rank(with_comms):
+    inputs, outside = randoms(with_comms, x=(4, 2), y=(4, 2)), torch.full((2,), with_comms.rank)
+    program = trace_like(lambda x, y: x * y, MESH, inputs, x=[Shard(0)])
+    with pytest.raises(ValueError, match=r"different values for 'y'.*shard_tensor"):
+        program.run(x=inputs["x"], y=inputs["y"] + with_comms.rank)
+    program.run(**inputs)
+    with pytest.raises(ValueError, match=r"a tensor of shape \(2,\) from outside"):
+        trace_like(lambda x, y: x * y + outside, MESH, inputs).run(**inputs)
+
+
 def test_stack_acceptance(with_comms):
     def loss(x0, x1, y):
         return (torch.stack([x0, x1]) - y).mean()

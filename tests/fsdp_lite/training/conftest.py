@@ -6,7 +6,8 @@ import copy
 import pytest
 import torch
 
-from fsdp_lite import FSDP, full_state_dict
+from fsdp_lite import full_state_dict, local_shard
+from fsdp_lite._training.fsdp_tensor import FSDPTensor
 
 
 def mean_square(model, x):
@@ -45,18 +46,30 @@ class Twins:
 
     def step(self):
         """Compares the gradients, steps, and compares the weights."""
-        with FSDP.summon_full_params(self.wrapped, with_grads=True):
-            found = [p.grad for p in self.wrapped.parameters()]
-        for (name, parameter), grad in zip(self.plain.named_parameters(), found, strict=True):
-            assert (grad is None) == (parameter.grad is None), name
-            if grad is not None:
-                torch.testing.assert_close(
-                    grad.to_dense(), parameter.grad.to_dense(), msg=lambda m, n=name: f"{n}: {m}"
-                )
+        self._compare_own_parts(lambda parameter: parameter.grad)
         for optimizer in self.optimizers:
             optimizer.step()
             optimizer.zero_grad()
-        self.assert_same_state()
+        self._compare_own_parts(lambda parameter: parameter)
+
+    def _compare_own_parts(self, pick):
+        """Each rank checks what it holds, which is far quicker than gathering."""
+        pairs = zip(self.plain.named_parameters(), self.wrapped.parameters(), strict=True)
+        for (name, plain), wrapped in pairs:
+            expected, found = pick(plain), pick(wrapped)
+            assert (found is None) == (expected is None), name
+            if found is None:
+                continue
+            assert (found.shape, found.dtype) == (expected.shape, expected.dtype), name
+            own = self._own_part(found, wrapped)
+            part = self._own_part(expected, wrapped)
+            assert torch.allclose(own, part, 1e-7, 1e-7), f"{name}: {own} is not {part}"
+
+    def _own_part(self, tensor, parameter):
+        if isinstance(tensor, FSDPTensor):
+            return local_shard(tensor)
+        whole = tensor.detach().to_dense().flatten()
+        return whole[parameter._run.cut.edges.span] if isinstance(parameter, FSDPTensor) else whole
 
     def assert_same_state(self):
         torch.testing.assert_close(full_state_dict(self.wrapped), self.plain.state_dict())
@@ -66,6 +79,7 @@ class Twins:
             self.both(action, marked=marked)
             assert any(parameter.grad is not None for parameter in self.plain.parameters())
             self.step()
+        self.assert_same_state()
 
 
 @pytest.fixture

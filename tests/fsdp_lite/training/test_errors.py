@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 
 import pytest
 import torch
@@ -34,15 +35,14 @@ def trains_while_summoned(model):
         model(X).sum().backward()
 
 
-def trained(model):
-    model(X).sum().backward()
-    return model
+def differentiates_a_gradient(model):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch's, about a reference cycle
+        model(X).sum().backward(create_graph=True)
+    (model(X).sum() + model[0].weight.grad.square().sum()).backward()
 
 
 MISUSES = [
-    (lambda m: nn.utils.clip_grad_norm_(trained(m).parameters(), 1), "model.clip_grad_norm_"),
-    (lambda m: trained(m)[0].weight.grad.detach().norm(), "its norm is not the gradient's"),
-    (lambda m: torch.optim.LBFGS(m.parameters()).step(lambda: 0), "LBFGS needs whole parameters"),
     (lambda m: (m(X).sum() + m[0].weight.norm()).backward(), "uses '0.weight' outside"),
     (lambda m: torch.autograd.grad(m(X).sum(), list(m.parameters())), "cannot return the grad"),
     (lambda m: (m[0].bias.register_hook(print), m(X)), "'0.bias' has a gradient hook"),
@@ -54,6 +54,7 @@ MISUSES = [
     (lambda m: (m.append(nn.Linear(6, 1)), m(X)), "'3' got its parameters after"),
     (steps_before_backward, "modified by an inplace operation between a forward and its backward"),
     (changes_a_saved_activation, "needed for gradient computation has been modified"),
+    (differentiates_a_gradient, "cannot differentiate through the `.grad`"),
     (trains_while_summoned, "Run forward and backward outside it"),
 ]
 
@@ -86,7 +87,11 @@ def test_models_that_cannot_be_wrapped(with_comms):
     ]:
         with pytest.raises(ValueError, match=message):
             FSDP(module, **options)
-    assert aliased[0].weight.shape == (6, 6)
+    hooked = mlp()
+    hooked[1].bias.register_hook(print)
+    with pytest.raises(RuntimeError, match=r"'1\.bias' has a gradient hook"):
+        FSDP(hooked)
+    assert type(aliased[0].weight) is type(hooked[0].weight) is nn.Parameter
 
 
 def test_bad_options(with_comms):
@@ -103,7 +108,7 @@ def test_bad_options(with_comms):
             FSDP(model, **options)
     with pytest.raises(ValueError, match="only this rank in common"):
         FSDP(model, (with_comms.group, with_comms.group), **hybrid)
-    assert model[0].weight.shape == (6, 6)
+    assert type(model[0].weight) is nn.Parameter
 
 
 def test_bad_input_without_ranks():

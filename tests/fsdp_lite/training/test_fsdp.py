@@ -15,11 +15,11 @@ from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy
 
 from fsdp_lite import (
     FSDP,
-    MixedPrecision,
     ModuleWrapPolicy,
     ShardingStrategy,
     SizeWrapPolicy,
     full_state_dict,
+    local_shard,
 )
 from pytest_distgpu import assert_parity, record_collectives
 
@@ -41,7 +41,7 @@ def unit_names(model):
 
 
 def held(model):
-    return sum(parameter.numel() for parameter in model.parameters())
+    return sum(len(local_shard(parameter)) for parameter in model.parameters())
 
 
 def check_parity(comms, wrap):
@@ -56,9 +56,10 @@ def check_parity(comms, wrap):
 
 
 @pytest.mark.world_size(1, 3)
-@pytest.mark.parametrize("strategy", ShardingStrategy, ids=lambda strategy: strategy.name)
-def test_parity(with_comms, strategy):
-    check_parity(with_comms, functools.partial(by_layer, sharding_strategy=strategy))
+def test_parity(with_comms):
+    for strategy in ShardingStrategy:
+        print(strategy)
+        check_parity(with_comms, functools.partial(by_layer, sharding_strategy=strategy))
 
 
 @pytest.mark.world_size(2, 3)
@@ -69,9 +70,10 @@ def test_parity_with_the_collectives_of_large_units(with_comms, monkeypatch):
 
 @pytest.mark.world_size(2)
 @pytest.mark.gpu
-@pytest.mark.parametrize("strategy", ShardingStrategy, ids=lambda strategy: strategy.name)
-def test_parity_on_gpus(with_comms, strategy):
-    check_parity(with_comms, functools.partial(by_layer, sharding_strategy=strategy))
+def test_parity_on_gpus(with_comms):
+    for strategy in ShardingStrategy:
+        print(strategy)
+        check_parity(with_comms, functools.partial(by_layer, sharding_strategy=strategy))
 
 
 @pytest.mark.world_size(4)
@@ -99,7 +101,8 @@ def test_parameters_gradients_and_optimizer_state_are_split(with_comms):
     parameters = list(model.parameters())
     moments = [optimizer.state[p]["exp_avg"] for p in parameters]
     for tensors in (parameters, [p.grad for p in parameters], moments):
-        storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}
+        found = [local_shard(tensor).untyped_storage() for tensor in tensors]
+        storages = {storage.data_ptr(): storage.nbytes() for storage in found}
         assert sum(storages.values()) <= 4 * (634 / with_comms.world_size + 4)
     total = torch.tensor(held(model))
     dist.all_reduce(total)
@@ -144,8 +147,8 @@ def test_tied_parameters_go_to_the_nearest_common_unit(with_comms):
     pair = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Linear(8, 8, bias=False))
     pair[1].weight = pair[0].weight
     model = FSDP(nn.Sequential(pair), auto_wrap_policy=ModuleWrapPolicy({nn.Linear, nn.Sequential}))
-    with record_collectives() as once, FSDP.summon_full_params(model):
-        pass
+    with record_collectives() as once:
+        model.state_dict()
     with record_collectives() as calls:
         model(torch.randn(8))
     assert calls == once
@@ -224,7 +227,7 @@ def test_summon_keeps_what_is_written(twins):
             model[0].weight.data[:, 1] = 3
             model[0].weight.grad[2] = 0
             model[3].bias.grad = None
-    assert pair.wrapped[0].weight.numel() < 42
+    assert len(local_shard(pair.wrapped[0].weight)) < 42
     pair.step()
 
 
@@ -249,13 +252,6 @@ def test_updates_by_hand(twins):
     pair.assert_same_state()
 
 
-@pytest.mark.parametrize("how", ["foreach", "fused"])
-def test_batched_optimizers(twins, how):
-    pair = twins(mlp, by_layer)
-    pair.optimizers = [torch.optim.AdamW(m.parameters(), **{how: True}) for m in pair.models]
-    pair.train()
-
-
 def test_a_grad_scaler_skips_the_step_on_every_rank(with_comms):
     model = FSDP(nn.Linear(8, 1, bias=False).to(with_comms.device))
     before = full_state_dict(model)
@@ -267,55 +263,6 @@ def test_a_grad_scaler_skips_the_step_on_every_rank(with_comms):
     scaler.update()
     assert scaler.get_scale() == 2
     torch.testing.assert_close(full_state_dict(model), before)
-
-
-@pytest.mark.parametrize("strategy", [ShardingStrategy.FULL_SHARD, ShardingStrategy.NO_SHARD])
-@pytest.mark.parametrize("reduce_dtype", [None, torch.float32, torch.float16], ids=str)
-def test_mixed_precision(with_comms, strategy, reduce_dtype):
-    torch.manual_seed(0)
-    plain, x = mlp().to(with_comms.device), torch.randn(2, 4, 6, device=with_comms.device)
-    precision = MixedPrecision(torch.bfloat16, reduce_dtype)
-    model = by_layer(copy.deepcopy(plain), mixed_precision=precision, sharding_strategy=strategy)
-    with record_collectives() as calls:
-        output = model(x[with_comms.rank])
-        output.sum().backward()
-    sent = {call.dtype for call in calls if call.dtype.is_floating_point}
-    assert sent - {torch.bfloat16} == {reduce_dtype} - {None}
-    torch.testing.assert_close(full_state_dict(model), plain.state_dict(), rtol=0, atol=0)
-
-    low = plain.bfloat16()
-    assert torch.equal(output, low(x[with_comms.rank].bfloat16()))
-    grads = [torch.autograd.grad(low(rows.bfloat16()).sum(), low.parameters()) for rows in x]
-    dtype = reduce_dtype or torch.bfloat16
-    with FSDP.summon_full_params(model, with_grads=True):
-        for parameter, one, other in zip(model.parameters(), *grads, strict=True):
-            expected = (one.to(dtype) + other.to(dtype)).float() / 2
-            torch.testing.assert_close(parameter.grad, expected)
-
-
-def test_mixed_precision_with_buffers_and_batch_norm(with_comms):
-    model = nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
-    model.register_buffer("table", torch.ones(3))
-    model = FSDP(model, mixed_precision=MixedPrecision(torch.bfloat16, None, torch.bfloat16))
-    model(torch.randn(5, 6)).sum().backward()
-    dtypes = [buffer.dtype for buffer in model.buffers()]
-    assert dtypes == [torch.bfloat16, torch.float32, torch.float32, torch.int64]
-    assert model[1].running_mean.any()
-    assert all(parameter.grad.dtype == torch.float32 for parameter in model.parameters())
-
-
-class TimeEmbedding(nn.Linear):
-    def forward(self, t):
-        return super().forward(torch.stack([t.sin(), t.cos()], -1).to(self.weight.dtype))
-
-
-@pytest.mark.parametrize("casts", [True, False])
-def test_cast_forward_inputs(with_comms, casts):
-    torch.manual_seed(0)
-    plain, steps = nn.Sequential(TimeEmbedding(2, 2)), torch.tensor([997.0, 999.0, 1001.0])
-    precision = MixedPrecision(torch.bfloat16, cast_forward_inputs=casts)
-    model = by_layer(copy.deepcopy(plain), mixed_precision=precision)
-    assert torch.equal(model(steps), plain.bfloat16()(steps.bfloat16() if casts else steps))
 
 
 def test_autocast(with_comms):

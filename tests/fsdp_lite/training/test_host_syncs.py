@@ -97,6 +97,7 @@ def test_an_ordinary_step_on_gpus(with_comms, monkeypatch, wrap):
         loss.backward()
         if isinstance(model, FSDP):
             model.clip_grad_norm_(1.0)
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
     with pytest.raises(RuntimeError, match="synchroniz"):

@@ -133,7 +133,9 @@ def test_building_from_meta_holds_one_unit_at_a_time(with_comms):
     whole = []
 
     def init(module):
-        whole.append(sum(p.numel() == 64 and not p.is_meta for p in parameters))
+        whole.append(
+            sum(type(p) is nn.Parameter and p.dim() == 2 and not p.is_meta for p in parameters)
+        )
         module.to_empty(device="cpu", recurse=False)
         module.reset_parameters()
 

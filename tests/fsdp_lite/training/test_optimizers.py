@@ -1,48 +1,50 @@
-"""Optimizers step on shards only where that gives the plain result, and with their own state."""
+"""Any optimizer gives the plain result, and steps only with its own rank's state."""
 
 import copy
 import functools
-import io
-import math
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from fsdp_lite import FSDP, load_checkpoint, save_checkpoint
+from fsdp_lite import FSDP, ShardingStrategy, local_shard, save_checkpoint
 from fsdp_lite._training import order
-from fsdp_lite._training.optimizers import Need, named_need
+from fsdp_lite._training.optimizer_state import ELEMENTWISE, STAMP
+from pytest_distgpu import record_collectives
+
+RELEASED = Path(__file__).with_name("released_state")
 
 
 def layer():
     return nn.Linear(6, 6, bias=False)  # shards of equal size, which no size check tells apart
 
 
-@pytest.mark.parametrize(
-    ("need", "names"),
-    [
-        (Need.WHOLE_TENSORS, ["Lamb", "AdaFactor", "MuonWithAuxAdam", "DistributedShampoo"]),
-        (Need.NORMS, ["FusedLAMB", "Lamb8bit", "ShardedLars"]),
-        (Need.NOTHING, ["LambdaSGD", "ScalarSGD", "FusedAdam"]),
-    ],
-)
-def test_what_the_name_of_a_base_class_says(need, names):
-    subclasses = (type("Mine", (type(name, (), {}),), {}) for name in names)
-    assert {named_need(subclass()) for subclass in subclasses} == {need}
+class Scaled(nn.Linear):
+    """With a scalar parameter, and on each rank an empty shard."""
+
+    def __init__(self):
+        super().__init__(6, 3)
+        self.scale = nn.Parameter(torch.tensor(0.5))
+
+    def forward(self, x):
+        return super().forward(x) * self.scale
 
 
-class Scaled(torch.optim.Optimizer):
-    """Steps by a factor that it computes from each parameter."""
+class Lamb(torch.optim.Optimizer):
+    """Scales each update by the ratio of two norms, which it reads as numbers."""
 
-    def __init__(self, parameters, factor):
+    def __init__(self, parameters):
         super().__init__(parameters, {})
-        self.factor = factor
 
     @torch.no_grad()
     def step(self):
-        for parameter in self.param_groups[0]["params"]:
-            parameter.sub_(parameter.grad * self.factor(parameter))
+        for p in self.param_groups[0]["params"]:
+            moment = self.state[p].setdefault("moment", torch.zeros_like(p)).lerp_(p.grad, 0.1)
+            self.state[p]["trust"] = trust = p.norm() / moment.norm().clamp(min=1e-9)
+            p.sub_(moment, alpha=0.01 * min(trust.item(), 10))
 
 
 class Lookahead(torch.optim.Optimizer):
@@ -57,139 +59,95 @@ class Lookahead(torch.optim.Optimizer):
         self.inner.step()
 
 
-class FusedLAMB(Scaled):
-    pass
+def use(pair, make):
+    pair.optimizers = [make(list(model.parameters())) for model in pair.models]
 
 
-class FusedLARS(torch.optim.SGD):
-    """Takes its norms after the step of its base, which runs the step hooks too."""
-
-    def __init__(self, parameters, factor):
-        torch.optim.SGD([torch.zeros(1)])  # torch adds the hooks to a class with its first instance
-        super().__init__(parameters, lr=0.1)
-        self.factor = factor
-
-    @torch.no_grad()
-    def step(self):
-        super().step()
-        for parameter in self.param_groups[0]["params"]:
-            parameter.div_(self.factor(parameter))
+def assert_same_optimizer_state(pair):
+    plain, wrapped = (optimizer.state_dict()["state"] for optimizer in pair.optimizers)
+    assert {i: list(state) for i, state in wrapped.items()} == {
+        i: list(s) for i, s in plain.items()
+    }
+    for index, state in plain.items():
+        for name, value in state.items():
+            found = wrapped[index][name]
+            assert found.shape == value.shape
+            torch.testing.assert_close(torch.empty_like(value).copy_(found), value)
 
 
-def summed(value):
-    dist.all_reduce(value)
-    return value
-
-
-@pytest.mark.parametrize(
-    ("kind", "factor", "message"),
-    [
-        (FusedLAMB, lambda p: 1, "FusedLAMB needs whole parameters"),
-        (FusedLARS, lambda p: 2, "FusedLARS needs whole parameters"),
-        (Scaled, lambda p: p.size(1), "dimension 1 needs the whole of 'weight'.*If Scaled needs"),
-        (Scaled, lambda p: p.norm(), "reduction of this rank's shard of 'weight'"),
-        (Scaled, lambda p: min(1 / p.norm().item(), 10), "reduction of this rank's shard"),
-    ],
-    ids=["by_name", "around_its_base", "by_its_shape", "by_its_norm", "by_its_norm_as_a_number"],
-)
-def test_an_optimizer_that_needs_whole_tensors_is_refused(twins, kind, factor, message):
-    pair = twins(layer, FSDP)
-    pair.both()
-    with pytest.raises(RuntimeError, match=f"{message}.*NO_SHARD"):
-        kind(pair.wrapped.parameters(), factor).step()
-    pair.assert_same_state()
-
-
-def test_an_optimizer_that_all_reduces_its_sums(twins):
-    pair = twins(layer, FSDP)
-    for kind, factor in [
-        (Scaled, lambda p: summed(p.square().sum())),
-        (Scaled, lambda p: summed(p.new_tensor(p.square().sum().item())).item()),
-        (FusedLAMB, lambda p: summed(p.square().sum())),
-        (FusedLARS, lambda p: summed(p.square().sum())),
-        (
-            type("Lamb", (Scaled,), {"supports_shards": True}),
-            lambda p: summed(p.square().sum()),
-        ),
+def test_torchs_elementwise_optimizers_and_their_subclasses_send_nothing(twins):
+    for kind, options in [
+        *((kind, {"foreach": foreach}) for kind in ELEMENTWISE for foreach in (False, True)),
+        (torch.optim.SGD, {"momentum": 0.9, "fused": True}),
+        (torch.optim.Adam, {"amsgrad": True, "fused": True}),
     ]:
-        whole = kind(pair.plain.parameters(), lambda p: p.square().sum())
-        pair.optimizers = [whole, kind(pair.wrapped.parameters(), factor)]
+        pair = twins(Scaled, FSDP)
+        for cls in (kind, type("MuonLikeLamb", (kind,), {})):
+            print(kind, cls, options)
+            use(pair, functools.partial(cls, lr=0.01, **options))
+            for _ in range(2):
+                pair.both()
+                with record_collectives() as calls:
+                    for optimizer in pair.optimizers:
+                        optimizer.step()
+                        optimizer.zero_grad()
+                assert calls == [] or (kind is torch.optim.Rprop and cls is not kind)
+            assert_same_optimizer_state(pair)
+        pair.assert_same_state()
+
+
+@pytest.mark.world_size(3)
+def test_optimizers_that_need_whole_tensors(twins):
+    pair = twins(Scaled, FSDP)
+    makers = [Lamb, torch.optim.Adafactor, functools.partial(torch.optim.Adafactor, foreach=True)]
+    if hasattr(torch.optim, "Muon"):
+        makers.append(lambda parameters: torch.optim.Muon(parameters[:1], lr=0.02))
+    for make in makers:
+        print(make)
+        use(pair, make)
         pair.train()
+        assert_same_optimizer_state(pair)
+        for model in pair.models:
+            model.zero_grad()
 
 
-def test_local_sums_that_a_step_only_records(twins, caplog):
-    pair, sums = twins(layer, FSDP), []
-
-    def record(p):
-        sums.append(p.grad.square().sum().item())
-        return 0.1
-
-    pair.optimizers = [torch.optim.SGD(model.parameters(), 0.1) for model in pair.models]
-    pair.optimizers[1].register_step_pre_hook(lambda *_: record(pair.wrapped.weight) and None)
-    pair.both()
-    pair.step()
-    assert not caplog.text
-    pair.optimizers[1] = type("Recording", (Scaled,), {})(pair.wrapped.parameters(), record)
-    pair.both()
-    expected = pair.plain.weight.grad.square().sum()
-    pair.step()
-    torch.testing.assert_close(summed(expected.new_tensor(sums[-1])), expected)
-    assert "Recording reads a sum or norm of this rank's shard of 'weight'" in caplog.text
-
-
-def test_a_sum_that_a_step_keeps_is_saved_as_a_float(twins):
-    def record(p):
-        optimizer.param_groups[0]["last"] = p.grad.sum().item() / 2
-        return 0.1
-
-    pair, file = twins(layer, FSDP), io.BytesIO()
-    pair.both()
-    optimizer = Scaled(pair.wrapped.parameters(), record)
-    optimizer.step()
-    torch.save(optimizer.state_dict(), file)
-    saved = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-    assert saved["param_groups"][0]["last"] == pair.wrapped.weight.grad.sum().item() / 2
-
-
-def test_strict_shards_refuses_a_norm_that_a_step_reads_as_a_float(twins):
-    pair = twins(layer, functools.partial(FSDP, strict_shards=True))
-    pair.both()
-    optimizer = Scaled(pair.wrapped.parameters(), lambda p: math.sqrt(p.detach().square().sum()))
-    with pytest.raises(RuntimeError, match=r"Scaled reads a sum or norm.*NO_SHARD"):
-        optimizer.step()
-    assert pair.wrapped.weight.detach().norm().item() > 0  # outside a step, it is only a number
-    pair.assert_same_state()
-
-
-def test_torchs_elementwise_optimizers_pass_the_checks_in_a_subclass(twins):
-    pair = twins(lambda: nn.Linear(6, 3), functools.partial(FSDP, strict_shards=True))
-    names = ["SGD", "AdamW", "Adagrad", "Adadelta", "Adamax", "ASGD", "NAdam", "RMSprop", "Rprop"]
-    for name, options in [
-        *((name, {"foreach": foreach}) for name in names for foreach in (False, True)),
-        ("Adam", {"fused": True, "amsgrad": True}),
-    ]:
-        print(name, options)
-        kind = type("Mine", (getattr(torch.optim, name),), {})
-        pair.optimizers = [kind(model.parameters(), **options) for model in pair.models]
-        pair.both()
-        pair.step()
-
-
-def test_shards_are_guarded_again_after_a_step_that_raised(twins):
+def test_closures_and_hooks_see_whole_parameters(twins):
     pair = twins(layer, FSDP)
+    x, _ = pair.batches()
+    for model in pair.models:
+        optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3)
+
+        def closure(model=model):
+            model.zero_grad()
+            loss = model(x).square().mean()
+            loss.backward()
+            return loss
+
+        optimizer.step(closure)
+        model.zero_grad()
+    for optimizer, model in zip(pair.optimizers, pair.models, strict=True):
+        optimizer.register_step_pre_hook(
+            lambda *_, w=model.weight: setattr(w, "grad", w.grad / w.grad.norm())
+        )
+    pair.train()
+
+
+def test_a_step_that_raises_leaves_the_optimizer_whole(twins):
+    pair = twins(layer, FSDP)
+    pair.train()
     pair.both()
-    pair.optimizers[1].param_groups[0]["lr"] = "fast"
+    pair.optimizers[1].param_groups[0]["weight_decay"] = "much"
     with pytest.raises(TypeError):
         pair.optimizers[1].step()
-    pair.both()
-    with pytest.raises(RuntimeError, match="summon_full_params"):
-        pair.wrapped.weight[0, 0]
+    pair.optimizers[1].param_groups[0]["weight_decay"] = 0.01
+    assert_same_optimizer_state(pair)
+    pair.step()
 
 
 @pytest.fixture
 def trained(twins):
     pair = twins(layer, FSDP)
-    pair.optimizers = [torch.optim.Adam(model.parameters(), 0.05) for model in pair.models]
+    use(pair, functools.partial(torch.optim.Adam, lr=0.05))
     pair.train()
     return pair
 
@@ -199,90 +157,96 @@ def resume(pair, state):
     pair.optimizers[1].load_state_dict(state)
 
 
-def state_of_rank_0(optimizer, folder):
-    if dist.get_rank() == 0:
-        torch.save(optimizer.state_dict(), folder / "state")
+def saved_by(rank, optimizer, folder):
     dist.barrier()
-    return torch.load(folder / "state")
+    torch.save(optimizer.state_dict(), folder / str(dist.get_rank()))
+    dist.barrier()
+    return torch.load(folder / str(rank))
 
 
-def test_the_state_of_one_rank_is_refused_on_all(trained, tmp_path):
-    resume(trained, state_of_rank_0(trained.optimizers[1], tmp_path))
-    trained.both()
-    with pytest.raises(RuntimeError, match=r"optimizer state that was loaded.*save_checkpoint"):
-        trained.optimizers[1].step()
-    with pytest.raises(RuntimeError, match=r"optimizer state that was loaded"):
-        save_checkpoint(tmp_path / "checkpoint", trained.wrapped, trained.optimizers[1])
-    trained.assert_same_state()
-
-
-def test_state_from_a_checkpoint_says_which_shards_it_is_for(with_comms, trained, tmp_path):
-    save_checkpoint(tmp_path, trained.wrapped, trained.optimizers[1])
-    optimizer = torch.optim.Adam(trained.wrapped.parameters())
-    load_checkpoint(tmp_path, trained.wrapped, optimizer)
-    stamp = optimizer.state_dict()["param_groups"][0]["fsdp_lite_shards"]
-    assert stamp.startswith(f"shard {with_comms.rank} of 2")
-
-
-def test_each_rank_resumes_from_its_own_state(with_comms, trained, tmp_path):
-    torch.save(trained.optimizers[1].state_dict(), tmp_path / str(with_comms.rank))
-    resume(trained, torch.load(tmp_path / str(with_comms.rank)))
+def test_each_rank_resumes_from_its_own_state(with_comms, trained, tmp_path, monkeypatch):
+    resume(trained, saved_by(with_comms.rank, trained.optimizers[1], tmp_path))
     trained.train()
-
-
-def test_a_wrapper_steps_and_passes_on_the_check_of_its_state(trained, tmp_path):
+    assert_same_optimizer_state(trained)
     trained.optimizers[1] = Lookahead(trained.optimizers[1])
     trained.train()
-    resume(trained, state_of_rank_0(trained.optimizers[1].inner, tmp_path))
-    with pytest.raises(RuntimeError, match="optimizer state that was loaded"):
-        Lookahead(trained.optimizers[1]).step()
+
+    monkeypatch.setattr(order, "_PATIENCE", 0.05)
+    state = saved_by(with_comms.rank, trained.optimizers[1].inner, tmp_path)
+    if with_comms.rank == 0:  # alone
+        trained.optimizers[1].inner.load_state_dict(state)
+    trained.train()
 
 
-def test_the_state_of_one_ranks_master_weights_is_refused(trained, tmp_path):
+def test_the_state_of_another_rank_is_refused_on_all(with_comms, trained, tmp_path):
+    first, other = (saved_by(r, trained.optimizers[1], tmp_path) for r in (0, 1 - with_comms.rank))
+    trained.both()
+    resume(trained, first)
+    for use_it in (
+        trained.optimizers[1].step,
+        Lookahead(trained.optimizers[1]).step,
+        lambda: save_checkpoint(tmp_path / "all", trained.wrapped, trained.optimizers[1]),
+    ):
+        with pytest.raises(RuntimeError, match=r"optimizer state that was loaded.*save_checkpoint"):
+            use_it()
+    resume(trained, other)
+    with pytest.raises(RuntimeError, match=f"has shard {1 - with_comms.rank} of 2 of 'weight'"):
+        trained.optimizers[1].step()
+    trained.assert_same_state()
+
     master = trained.wrapped.weight.detach().float().requires_grad_()
     master.grad = master.detach() * 2
     optimizer = torch.optim.Adam([master])
     optimizer.step()
-    optimizer.load_state_dict(state_of_rank_0(optimizer, tmp_path))
+    optimizer.load_state_dict(saved_by(0, optimizer, tmp_path))
     with pytest.raises(RuntimeError, match="optimizer state that was loaded"):
         optimizer.step()
 
 
-def test_one_rank_may_load_its_own_state_alone(with_comms, trained, monkeypatch):
-    monkeypatch.setattr(order, "_PATIENCE", 0.05)
-    if with_comms.rank == 0:
-        resume(trained, copy.deepcopy(trained.optimizers[1].state_dict()))
-    trained.train()
+def test_the_state_of_whole_parameters_is_sharded(twins):
+    pair = twins(Scaled, FSDP)
+    use(pair, torch.optim.NAdam)
+    pair.train()
+    pair.optimizers[1].load_state_dict(copy.deepcopy(pair.optimizers[0].state_dict()))
+    pair.train()
+    for parameter, state in pair.optimizers[1].state.items():
+        assert local_shard(state["exp_avg"]).shape == local_shard(parameter).shape
 
 
-def test_swapped_states_are_refused(with_comms, trained, tmp_path):
-    torch.save(trained.optimizers[1].state_dict(), tmp_path / str(with_comms.rank))
-    dist.barrier()
-    resume(trained, torch.load(tmp_path / str(1 - with_comms.rank)))
-    message = f"is for shard {1 - with_comms.rank} of 2.*holds shard {with_comms.rank} of 2"
-    with pytest.raises(RuntimeError, match=message):
-        trained.optimizers[1].step()
+def released(form, rank, name, **options):
+    """The stored state in a new optimizer, and the plain model and optimizer that it is of."""
+    program = runpy.run_path(str(RELEASED / "make.py"))
+    make = program["OPTIMIZERS"][name]
+    plain = program["Model"]()
+    reference = make(plain.parameters())
+    program["train"](plain, reference)
+    model = FSDP(copy.deepcopy(plain), **options)
+    optimizer = make(model.parameters())
+    optimizer.load_state_dict(torch.load(RELEASED / f"{form}_{rank}.pt")[name])
+    return program["train"], (plain, reference), (model, optimizer)
 
 
-def test_own_state_under_the_groups_of_rank_0(with_comms, trained, tmp_path, caplog):
-    groups = state_of_rank_0(trained.optimizers[1], tmp_path)["param_groups"]
-    resume(trained, {**trained.optimizers[1].state_dict(), "param_groups": groups})
-    trained.train()
-    assert ("has changed since it was saved" in caplog.text) == (with_comms.rank == 1)
+@pytest.mark.world_size(2, device="cpu")
+def test_the_state_that_each_rank_saved_with_a_release_loads(with_comms):
+    for form in ("unstamped", "stamped", "pickled"):
+        for name in ("adam", "own_adam", "sgd"):
+            print(form, name)
+            train, plain, wrapped = released(form, with_comms.rank, name)
+            train(*plain)
+            train(*wrapped)
+            torch.testing.assert_close(wrapped[0].state_dict(), plain[0].state_dict())
+            assert STAMP not in wrapped[1].state_dict()["param_groups"][0]
 
 
-def test_state_without_a_stamp_loads_if_it_fits(trained):
-    state = copy.deepcopy(trained.optimizers[1].state_dict())
-    del state["param_groups"][0]["fsdp_lite_shards"]
-    resume(trained, state)
-    trained.train()
-    state["state"][0]["exp_avg"] = state["state"][0]["exp_avg"][:5]
-    resume(trained, state)
-    message = f"has 5 elements, but .* has {trained.wrapped.weight.numel()}.*save_checkpoint"
-    with pytest.raises(RuntimeError, match=message):
-        trained.optimizers[1].step()
-
-
-def test_the_state_of_whole_parameters_is_cut_to_shards(trained):
-    trained.optimizers[1].load_state_dict(copy.deepcopy(trained.optimizers[0].state_dict()))
-    trained.train()
+@pytest.mark.world_size(2, device="cpu")
+def test_the_state_that_another_rank_saved_with_a_release_is_refused(with_comms):
+    other, no_shard = 1 - with_comms.rank, {"sharding_strategy": ShardingStrategy.NO_SHARD}
+    for form, rank, options, message in [
+        ("stamped", 0, {}, "optimizer state that was loaded.*save_checkpoint"),
+        ("stamped", other, {}, f"is for shard {other} of 2.*holds shard {with_comms.rank} of 2"),
+        ("stamped", other, no_shard, "but this rank holds whole parameters"),
+        ("unstamped", other, {}, "elements in 'exp_avg' of 'scale'"),
+    ]:
+        train, _, wrapped = released(form, rank, "adam", **options)
+        with pytest.raises(RuntimeError, match=message):
+            train(*wrapped)

@@ -1,5 +1,7 @@
 """Ranks that part ways are told which unit or call each is at."""
 
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -58,13 +60,30 @@ def strays_after_some_steps(comms, stray):
         (lambda m: m("right"), "needs unit 'right' while another rank needs unit 'left'"),
         (lambda m: m.state_dict(), r"for state_dict\(\) while another rank needs unit 'left'"),
         (lambda m: m.clip_grad_norm_(1), r"Every rank must call clip_grad_norm_\(\)"),
+        (lambda m: m.left.weight.norm(), r"of 'left\.weight' while another rank needs unit 'left'"),
     ],
-    ids=["unit", "state_dict", "clip"],
+    ids=["unit", "state_dict", "clip", "norm"],
 )
 def test_a_rank_that_strays_while_the_others_go_on(stray, message):
     with pytest.raises(RankFailure) as raised:
         run(strays_after_some_steps, world_size=2, args=(stray,), device="cpu", timeout=30)
     raised.match(rf"^rank 0: RuntimeError: .*{message}")  # a traceback shows `message` in any case
+
+
+def logs_alone(comms, others_do):
+    order._PATIENCE = 0.3
+    weight = branches().left.weight
+    for _ in range(3):
+        weight.norm()
+    weight.norm() if comms.rank == 0 else others_do()
+
+
+@pytest.mark.parametrize("others_do", [dist.barrier, lambda: os._exit(0)], ids=["barrier", "exit"])
+def test_a_rank_that_computes_a_norm_alone_is_told_so(others_do):
+    with pytest.raises(RankFailure) as raised:
+        run(logs_alone, world_size=2, args=(others_do,), device="cpu", check=False, timeout=30)
+    raised.match(r"computes linalg_vector_norm\(\) of 'left\.weight'")
+    raised.match("every rank must compute it.*summon_full_params.*local_shard")
 
 
 def test_a_rank_that_waits_long_says_for_what_and_goes_on(with_comms, monkeypatch, tmp_path):
@@ -87,8 +106,9 @@ def test_a_rank_that_waits_long_says_for_what_and_goes_on(with_comms, monkeypatc
 def test_ordinary_steps_do_not_touch_the_store(with_comms, monkeypatch):
     model, compared = branches(), []
     compare = order.Order._compare
-    monkeypatch.setattr(order.Order, "_compare", lambda *a: (compared.append(step), compare(*a)))
+    monkeypatch.setattr(order.Order, "_compare", lambda *a: compared.append(step) or compare(*a))
     for step in range(5):  # noqa: B007
         (model("left").sum() + model("right").sum()).backward()
         model.clip_grad_norm_(1)
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
     assert set(compared) == {0, 1}

@@ -13,6 +13,7 @@ from fsdp_lite import (
     full_state_dict,
     load_checkpoint,
     load_full_state_dict,
+    local_shard,
     save_checkpoint,
 )
 from fsdp_lite._training.shards import local_shards, plain_buffers
@@ -165,10 +166,10 @@ def test_local_shards(with_comms, wrap):
     expected = dict(plain.named_parameters(remove_duplicate=False))
     assert list(shards) == list(expected)
     for name, shard in shards.items():
-        part = expected[name].flatten()[shard.start :][: shard.parameter.numel()]
-        assert torch.equal(shard.parameter.flatten(), part)
+        own = local_shard(shard.parameter)
+        assert torch.equal(own, expected[name].flatten()[shard.start :][: len(own)])
         assert shard.shape == expected[name].shape
-        count = torch.tensor(shard.parameter.numel())
+        count = torch.tensor(len(own))
         torch.distributed.all_reduce(count)
         assert count == shard.shape.numel() * (1 if shard.sharded else 3)
     assert list(plain_buffers(model)) == [

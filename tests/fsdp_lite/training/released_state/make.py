@@ -1,7 +1,8 @@
 """The program that stored the files beside it, each rank's `optimizer.state_dict()`.
 
-`unstamped` is from commit eca0306 and `stamped` from 400a333. They must load in every later
-version, so never make them again. With such a commit's fsdp_lite on the path, it was run as:
+`unstamped` is from commit eca0306, `stamped` from 400a333, and `pickled` from the commit that added
+FSDPTensor. They must load in every later version, so never make them again. With such a commit's
+fsdp_lite on the path, it was run as:
 
     torchrun --nproc-per-node 2 make.py PREFIX
 """

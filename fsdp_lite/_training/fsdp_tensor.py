@@ -1,0 +1,347 @@
+"""The type of sharded parameters, their gradients and their optimizer state.
+
+An FSDPTensor has the whole tensor's shape and meaning. Its *run* is to it what a storage is to a
+plain tensor: a flat sequence of elements that views share, of which this rank holds one shard. So
+taking a view costs no communication, and a write through a view reaches the run.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+import torch
+from torch import nn
+
+from .._boxes import Shape, chunks
+from . import dispatch, engine
+from .cut import Cut, Edges
+from .gathered import GatheredTensor
+from .guards import settled
+
+if TYPE_CHECKING:
+    from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
+    from torch.distributed.checkpoint.planner import WriteItem
+
+MOVE_BEFORE_WRAPPING = (
+    "Move and cast a model before wrapping it, and set its weights with copy_(), inside "
+    "FSDP.summon_full_params() or with load_full_state_dict()."
+)
+
+
+@dataclass
+class WriteCount:
+    """Writes to a flat's parameters or gradients, which ranks compare at its next gather."""
+
+    is_of_gradients: bool = False
+    count: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Run:
+    """The elements behind an FSDPTensor and its views."""
+
+    shard: torch.Tensor  # flat and plain
+    cut: Cut
+    writes: WriteCount | None = None
+
+
+class View(NamedTuple):
+    """How a tensor lies in its run. Pickles hold these fields, so they must not change."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    is_conj: bool = False
+    is_neg: bool = False
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> View:
+        place = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+        return cls(*place, tensor.dtype, tensor.is_conj(), tensor.is_neg())
+
+    def within(self, elements: torch.Tensor) -> torch.Tensor:
+        """This view of a flat plain tensor that stands for the run."""
+        if elements.dtype != self.dtype:
+            raw = elements.view(torch.uint8)
+            elements = raw[: len(raw) - len(raw) % self.dtype.itemsize].view(self.dtype)
+        view = elements.as_strided(self.shape, self.strides, self.offset)
+        if self.is_conj:
+            view = view.conj()
+        return view._neg_view() if self.is_neg else view
+
+
+class FSDPTensor(torch.Tensor):
+    """A whole tensor, of which this rank holds a part. See `dispatch` for its operators."""
+
+    _run: Run
+    _is_whole_run: bool  # it has each element of the run once, in order and in the run's dtype
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def of(run: Run, shape: Sequence[int]) -> FSDPTensor:
+        shard = run.shard
+        tensor = torch.Tensor._make_wrapper_subclass(
+            FSDPTensor, shape, dtype=shard.dtype, device=shard.device
+        )
+        tensor._run, tensor._is_whole_run = run, True
+        return tensor
+
+    @staticmethod
+    def view_of(run: Run, view: View) -> FSDPTensor:
+        shard = run.shard
+        tensor = torch.Tensor._make_wrapper_subclass(
+            FSDPTensor, view.shape, view.strides, view.offset, dtype=view.dtype, device=shard.device
+        )
+        torch._C._set_conj(tensor, view.is_conj)
+        torch._C._set_neg(tensor, view.is_neg)
+        tensor._run = run
+        tensor._is_whole_run = bool(
+            view.dtype == shard.dtype
+            and tensor.numel() == run.cut.edges.numel
+            and tensor.is_contiguous()
+            and not (view.is_conj or view.is_neg)
+        )
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        func: torch._ops.OpOverload,
+        types: Sequence[type],
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        __tracebackhide__ = True
+        return dispatch.run(func, args, kwargs or {})
+
+    # What torch does without an operator.
+
+    @property
+    def data(self) -> torch.Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        """As on a plain tensor, earlier aliases keep the old values, and `value` becomes one."""
+        old, new = self._run, whole_run(value)
+        was, now = ((tuple(t.shape), t.dtype, str(t.device)) for t in (self, value))
+        is_in_model = old.writes is not None
+        lines_up = new is not None and new.cut == old.cut
+        if not self._is_whole_run or (was != now and (is_in_model or not lines_up)):
+            raise RuntimeError(
+                f"cannot assign a tensor of {now} to `.data` of {old.cut.name!r}, which is {was}. "
+                f"{MOVE_BEFORE_WRAPPING}"
+            )
+        if new is None or not lines_up:
+            new = Run(torch.empty_like(old.shard), old.cut)
+            FSDPTensor.of(new, self.shape).copy_(value.detach())
+        if was != now:
+            torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        self._run = new
+        if old.writes is not None:
+            old.writes.count += 1
+            new.writes = old.writes
+
+    def tolist(self) -> Any:
+        return dispatch.gather(self, "tolist").tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """A read-only copy, since a write to it could not reach the shards."""
+        whole = dispatch.gather(self, "numpy").requires_grad_(self.requires_grad)
+        array = whole.numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def data_ptr(self) -> int:
+        self._refuse_memory("data_ptr")
+
+    def __dlpack__(self, *args: object, **kwargs: object) -> NoReturn:
+        self._refuse_memory("__dlpack__")
+
+    def share_memory_(self) -> NoReturn:
+        self._refuse_memory("share_memory_")
+
+    def apply_(self, function: object) -> NoReturn:
+        self._refuse_memory("apply_")
+
+    def _refuse_memory(self, method: str) -> NoReturn:
+        raise RuntimeError(
+            f"{method}() needs the memory of {self._run.cut.name!r}, of which this rank holds only "
+            "a part. Use fsdp_lite.local_shard(tensor) for that part, or work inside "
+            "FSDP.summon_full_params(model) on every rank."
+        )
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        """Never communicates, so one rank can print."""
+        run = self._run
+        span = run.cut.edges.span
+        return (
+            f"FSDPTensor(shape={tuple(self.shape)}, from {run.cut.name!r}, of whose elements this "
+            f"rank holds [{span.start}:{span.stop}]: {run.shard!r})"
+        )
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec and not self.dim() else format(repr(self), spec)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        run = self._run
+        if id(run) not in memo:  # views stay views of each other
+            memo[id(run)] = Run(run.shard.clone(), run.cut)
+        copied = FSDPTensor.view_of(memo[id(run)], View.of(self))
+        copied.requires_grad_(self.requires_grad)
+        vars(copied).update(copy.deepcopy(_saved_attributes(self), memo))
+        return copied
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Callable[..., object], tuple[object, ...]]:
+        """Holds this rank's shard and says which it is, so that saving needs no other rank."""
+        run = self._run
+        place = tuple(run.cut.edges), run.cut.name, tuple(View.of(self))
+        return unpickle, (run.shard.clone(), *place, self.requires_grad, _saved_attributes(self))
+
+    # For torch.distributed.checkpoint: see _Checkpointable in torch/distributed/_checkpointable.py.
+
+    def __create_write_items__(self, fqn: str, object: torch.Tensor) -> list[WriteItem]:
+        from torch.distributed.checkpoint import metadata, planner  # which take long to import
+
+        properties = metadata.TensorProperties(self.dtype, requires_grad=self.requires_grad)
+        return [
+            planner.WriteItem(
+                metadata.MetadataIndex(fqn, box.offsets),
+                planner.WriteItemType.SHARD,
+                tensor_data=planner.TensorWriteData(box, properties, self.shape),
+            )
+            for box in self.__create_chunk_list__()
+        ]
+
+    def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
+        from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+
+        return [ChunkStorageMetadata(*map(torch.Size, box)) for box in self._boxes()]
+
+    def __get_tensor_shard__(self, index: MetadataIndex) -> torch.Tensor:
+        boxes = self._boxes()
+        parts = local_shard(self).split([math.prod(sizes) for _, sizes in boxes])
+        views: dict[Shape, torch.Tensor] = {
+            offsets: part.view(sizes) for (offsets, sizes), part in zip(boxes, parts, strict=True)
+        }
+        return views[tuple(index.offset or ())]
+
+    def _boxes(self) -> list[tuple[Shape, Shape]]:
+        start = self._run.cut.edges.span.start
+        return list(chunks(tuple(self.shape), start, start + len(local_shard(self))))
+
+    # For torch.compile: see is_traceable_wrapper_subclass in torch/utils/_python_dispatch.py.
+
+    @property
+    def _shard(self) -> torch.Tensor:
+        return self._run.shard
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Cut, View]]:
+        return ["_shard"], (self._run.cut, View.of(self)._replace(shape=(), strides=()))
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, torch.Tensor],
+        context: tuple[Cut, View],
+        shape: Sequence[int],
+        strides: Sequence[int],
+    ) -> FSDPTensor:
+        cut, view = context
+        view = view._replace(shape=tuple(shape), strides=tuple(strides))
+        return FSDPTensor.view_of(Run(inner["_shard"], cut), view)
+
+
+def hide_from_compiler() -> None:
+    """When compiled code falls back to eager on an FSDPTensor, its insides must not be traced."""
+    setter = vars(FSDPTensor)["data"].fset
+    engine.never_compile(FSDPTensor.__torch_dispatch__, setter, dispatch.gather)
+    engine.never_compile(FSDPTensor.of, FSDPTensor.view_of)
+
+
+def whole_run(value: object) -> Run | None:
+    """The run of an FSDPTensor that has each of its elements once and in order, else None."""
+    if isinstance(value, FSDPTensor) and value._is_whole_run:
+        return value._run
+    return None
+
+
+def local_shard(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's elements of a parameter, a gradient or optimizer state, without communication.
+
+    The result is a flat plain tensor, perhaps empty, that shares their memory and records no
+    gradient. Of a tensor that is not sharded, as under NO_SHARD, it has every element.
+    """
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"local_shard() takes a tensor, not {type(tensor).__name__}")
+    tensor = settled(tensor)
+    if run := whole_run(tensor):
+        return run.shard.detach()
+    if isinstance(tensor, FSDPTensor | GatheredTensor):
+        raise ValueError(
+            "this tensor is a slice, a rearrangement or a reduction of a sharded one, and has no "
+            "shard of its own. Call local_shard() on the parameter or gradient, and compute from "
+            "what it returns."
+        )
+    if not tensor.is_contiguous():
+        raise ValueError("local_shard() needs a contiguous tensor, to share its memory")
+    return tensor.detach().view(-1)
+
+
+def become_sharded(parameter: torch.Tensor, run: Run) -> None:
+    """Turns this very object into an FSDPTensor, since optimizers and modules hold it by identity.
+
+    `torch.utils.swap_tensors` would refuse a parameter that an RNN refers to weakly, or that the
+    graph of an earlier forward still holds.
+    """
+    sharded = FSDPTensor.of(run, parameter.shape).requires_grad_(parameter.requires_grad)
+    # `_is_param` is how a tensor of another type passes isinstance(..., nn.Parameter).
+    vars(parameter).update(vars(sharded), _is_param=True)
+    parameter.__class__, sharded.__class__ = _sharded_class(type(parameter)), torch.Tensor
+    torch._C._swap_tensor_impl(parameter, sharded)
+
+
+def attributes(tensor: torch.Tensor) -> dict[str, object]:
+    """What the user has set on a tensor."""
+    found = _saved_attributes(tensor)
+    found.pop("_is_param", None)
+    return found
+
+
+def unpickle(
+    shard: torch.Tensor,
+    edges: tuple[int, ...],
+    name: str,
+    view: tuple[Any, ...],
+    requires_grad: bool,
+    saved_attributes: dict[str, object],
+) -> FSDPTensor:
+    """Users' files name this function and its module, so neither may move or change."""
+    run = Run(shard, Cut(Edges(*edges), None, shard.device, name))
+    tensor = FSDPTensor.view_of(run, View(*view))
+    vars(tensor).update(saved_attributes)
+    tensor.requires_grad_(requires_grad)
+    return tensor
+
+
+torch.serialization.add_safe_globals([unpickle])
+
+
+def _saved_attributes(tensor: torch.Tensor) -> dict[str, object]:
+    found = vars(tensor).copy()
+    found.pop("_run", None)
+    found.pop("_is_whole_run", None)
+    return found
+
+
+@functools.cache
+def _sharded_class(cls: type[torch.Tensor]) -> type[FSDPTensor]:
+    if cls in (nn.Parameter, torch.Tensor):
+        return FSDPTensor
+    return type(f"FSDP{cls.__name__}", (FSDPTensor, cls), {})

@@ -1,0 +1,101 @@
+"""The type of results that took all the shards of a tensor, such as `p.norm()` or `p @ q`.
+
+Such a result is an ordinary dense tensor that each rank holds whole. It has a type of its own for
+one reason: a program that takes it for this rank's part, and sums it over the ranks, must fail.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .guards import unguarded
+
+# Those with which a program collects numbers in a tensor of its own.
+_COLLECTING = {
+    torch.Tensor.add_,
+    torch.Tensor.__iadd__,
+    torch.Tensor.copy_,
+    torch.Tensor.__setitem__,
+}
+_IDEMPOTENT = (dist.ReduceOp.MAX, dist.ReduceOp.MIN)
+
+
+class GatheredTensor(torch.Tensor):
+    """What is computed from it and from single numbers has this type too."""
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        __tracebackhide__ = True
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():
+            # AOTAutograd's _AnalyzeCustomOpInputOutputMode fails on such a subclass in a graph.
+            return torch.compiler.disable(cls.__torch_function__)(func, types, args, kwargs)
+        with unguarded():
+            _require_no_sum_over_ranks(func, kwargs)
+            result = func(*args, **kwargs)
+            operands = list(tensors_among((*args, *kwargs.values())))
+            if func in _COLLECTING:
+                mark([args[0], args[0]._base])
+            elif all(isinstance(t, cls) or t.numel() == 1 for t in operands):
+                new = [t for t in tensors_among([result]) if all(t is not o for o in operands)]
+                mark(new)
+        return result
+
+    # torch's own methods treat a subclass differently.
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.as_subclass(torch.Tensor))
+
+    def __format__(self, spec: str) -> str:
+        return format(self.as_subclass(torch.Tensor), spec)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain_leaf().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: object) -> torch.Tensor:
+        return self.detach().clone().requires_grad_(self.requires_grad)
+
+    def _plain_leaf(self) -> torch.Tensor:
+        with unguarded():
+            return self.detach().requires_grad_(self.requires_grad)
+
+
+def mark(values: Iterable[object]) -> None:
+    """Makes a GatheredTensor of each plain tensor among the values, in place."""
+    for tensor in tensors_among(values):
+        if type(tensor) is torch.Tensor:
+            tensor.__class__ = GatheredTensor
+
+
+def tensors_among(values: Iterable[object]) -> Iterator[torch.Tensor]:
+    """The tensors among an operator's arguments or results, those in lists too."""
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_among(value)
+
+
+def _require_no_sum_over_ranks(func: Callable[..., Any], kwargs: dict[str, Any]) -> None:
+    __tracebackhide__ = True
+    module = getattr(func, "__module__", None)
+    if module not in (dist.distributed_c10d.__name__, "torch._ops._c10d_functional"):
+        return
+    if func.__name__ == "broadcast" or kwargs.get("op") in _IDEMPOTENT:
+        return
+    raise RuntimeError(
+        f"{func.__name__}() was given a value that comes from whole FSDP parameters or gradients. "
+        "It already covers every rank's elements, so a sum over the ranks would count each several "
+        "times. Leave the call out, or compute this rank's part from fsdp_lite.local_shard(p). To "
+        "send the value as it is, pass value.as_subclass(torch.Tensor)."
+    )
