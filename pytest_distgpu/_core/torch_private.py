@@ -265,3 +265,10 @@ def calls_module(frame: FrameType) -> bool:
 def serves_rpc() -> bool:
     rpc = getattr(sys.modules.get("torch._C"), "_distributed_rpc", None)
     return bool(rpc and rpc._is_current_rpc_agent_set())
+
+
+def count_modes() -> tuple[int, int]:
+    """The numbers of dispatch modes and of function modes that are active in this thread."""
+    import torch
+
+    return torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()

@@ -8,12 +8,11 @@ import operator
 import types
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 # A root, and then the attribute names or dictionary keys that lead from it to a value.
 Place = tuple[Hashable, ...]
 PLAIN_HOLDERS = (dict, list, set, types.SimpleNamespace, argparse.Namespace)
-_DEPTH = 5
 # Python's own records in modules and classes.
 _INTERNAL = {"__annotations__", "__builtins__", "__slotnames__", "__warningregistry__"}
 
@@ -23,10 +22,21 @@ class Special(enum.Enum):
     ITEMS = "the key under which a list or a set has all of its items"
 
 
+class Change(NamedTuple):
+    """A place that has another value, with the object that holds it."""
+
+    place: Place
+    holder: object
+    before: object
+    after: object
+
+
 class Snapshot:
     """Shallow copies of some roots, and of each object below them that `enter` accepts."""
 
-    def __init__(self, roots: Mapping[Any, object], enter: Callable[[Any], bool] | None) -> None:
+    def __init__(
+        self, roots: Mapping[Any, object], enter: Callable[[Any], bool], depth: int = 5
+    ) -> None:
         self._copies: dict[int, tuple[Place, object, dict[Any, object]]] = {}
         pending: deque[tuple[Place, object]] = deque(((n,), root) for n, root in roots.items())
         while pending:
@@ -34,17 +44,17 @@ class Snapshot:
             if id(holder) not in self._copies:
                 copy = dict(_entries(holder))
                 self._copies[id(holder)] = place, holder, copy
-                if enter and len(place) < _DEPTH:
+                if len(place) < depth:
                     parts = ((k, v) for k, v in copy.items() if enter(v) and k not in _INTERNAL)
                     pending += [((*place, key), value) for key, value in parts]
 
-    def changes(self) -> Iterator[tuple[Place, object]]:
-        """Each place that has another value now, with the object that holds it."""
+    def changes(self) -> Iterator[Change]:
         for place, holder, old in self._copies.values():
             new = dict(_entries(holder))
             if Special.ITEMS in old:
-                if not _same(old[Special.ITEMS], new[Special.ITEMS]):
-                    yield (*place, Special.ITEMS), holder
+                before, after = old[Special.ITEMS], new[Special.ITEMS]
+                if not _same(before, after):
+                    yield Change((*place, Special.ITEMS), holder, before, after)
             elif not (_same(old, new) and _same(old.values(), new.values())):
                 for key in old | new:
                     before, after = old.get(key, Special.MISSING), new.get(key, Special.MISSING)
@@ -52,7 +62,7 @@ class Snapshot:
                         type(after), types.ModuleType
                     )
                     if before is not after and not imported and key not in _INTERNAL:
-                        yield (*place, key), holder
+                        yield Change((*place, key), holder, before, after)
 
 
 def read(root: object, place: Place) -> object:

@@ -102,7 +102,7 @@ def _may_record(value: object) -> bool:
 def _refuse_records(name: str, snapshot: Snapshot) -> None:
     """Fails a test that has noted something for a fixture's teardown, which will not see it."""
     __tracebackhide__ = True
-    for place, holder in snapshot.changes():
+    for place, holder, _, _ in snapshot.changes():
         if isinstance(holder, PLAIN_HOLDERS):
             raise BadInput(
                 f"the test changed {program_state.describe(place)} in a copy: fixture {name!r} is "

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import os
 import pickle
 import sys
@@ -19,14 +20,35 @@ from unittest import mock
 
 import pytest
 
+from .._core import torch_private
 from .._core.environment import file_of, is_library
 from .._item import program_state, pytest_private
 from .._item.fixture_rules import PROCESS_BOUND, package_of
-from .._item.program_state import PLAIN_HOLDERS, Place, Snapshot
+from .._item.program_state import PLAIN_HOLDERS, Change, Place, Snapshot, Special
 from .._item.pytest_private import Definition
 from .._rank import context
 
 _FAKING = ("unittest.mock", "mock.mock", "freezegun.api", "time_machine", "_pytest.monkeypatch")
+_SCALARS = (bool, int, float, str, type(None))
+# Each reads one of torch's global settings, which lie in C++.
+_TORCH_SETTINGS: dict[str, Callable[[Any], object]] = {
+    "default dtype": lambda torch: torch.get_default_dtype(),
+    "default device": lambda torch: torch.get_default_device(),
+    "grad mode": lambda torch: torch.is_grad_enabled(),
+    "anomaly mode": lambda torch: torch.is_anomaly_enabled(),
+    "autocast mode": lambda torch: [torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")],
+    "use of deterministic algorithms": lambda torch: torch.are_deterministic_algorithms_enabled(),
+    "matmul precision": lambda torch: torch.get_float32_matmul_precision(),
+    "cuDNN flags": operator.attrgetter(
+        *(f"backends.cudnn.{flag}" for flag in ("enabled", "benchmark", "deterministic"))
+    ),
+    "use of TF32 in cuDNN": operator.attrgetter("backends.cudnn.allow_tf32"),
+    "attention kernels": lambda torch: [
+        getattr(torch.backends.cuda, f"{kernel}_sdp_enabled")()
+        for kernel in ("math", "flash", "mem_efficient")
+    ],
+    "dispatch or function modes": lambda torch: torch_private.count_modes(),
+}
 
 
 @dataclass(frozen=True)
@@ -35,6 +57,7 @@ class Effects:
 
     lost: str | None  # what it did that cannot reach a rank
     changed: list[tuple[types.ModuleType, Place]]
+    holders: list[tuple[types.ModuleType, Place]]  # the user's globals that are its value
     has_teardown: bool
 
 
@@ -56,23 +79,28 @@ class EffectWatcher:
         own, libraries = _modules(request.config)
         names = {module.__name__ for module in own.values()}
         own_state = Snapshot(own, functools.partial(_is_own_state, names))
-        library_state = Snapshot(libraries, None)
+        library_state = Snapshot(libraries, _is_class_or_dict, depth=2)
         settings, finalizers = _torch_settings(), pytest_private.count_finalizers(fixturedef)
         with _noting_patchers() as patchers:
             value = yield
+        changed = [(own[change.place[0]], change.place) for change in own_state.changes()]
+        has_teardown = pytest_private.count_finalizers(fixturedef) > finalizers
         lost = [f"patches {name}" for patcher in patchers for name in _patched_by(patcher)]
-        for place, _ in library_state.changes():
-            if _made_in(program_state.read(libraries[str(place[0])], place), {*names, *_FAKING}):
-                lost.append(f"patches {program_state.describe(place)}")
+        for change in library_state.changes():
+            if _is_patch(change, {*names, *_FAKING}):
+                lost.append(f"patches {program_state.describe(change.place)}")
         now = _torch_settings()
-        lost += [f"changes torch's {name}" for name in settings if now[name] != settings[name]]
-        if value is None and getattr(request, "param", "none given") is not None:
-            lost.append("gives None, so it is there for an effect")
-        self.effects[fixturedef] = Effects(
-            next(iter(lost), None),
-            [(own[place[0]], place) for place, _ in own_state.changes()],
-            pytest_private.count_finalizers(fixturedef) > finalizers,
-        )
+        lost += [f"changes torch's {name}" for name in settings if now.get(name) != settings[name]]
+        if value is not getattr(request, "param", Special.MISSING):
+            if value is None:
+                lost.append("gives None, so it is there for an effect")
+            elif has_teardown and not changed and type(value) is list and not value:
+                lost.append("gives an empty list, so it is there to record something")
+        holders: list[tuple[types.ModuleType, Place]] = []
+        if _is_own_state(names, value) and not isinstance(value, type):
+            for file, module in own.items():
+                holders += [(module, (file, n)) for n, v in vars(module).items() if v is value]
+        self.effects[fixturedef] = Effects(next(iter(lost), None), changed, holders, has_teardown)
         return value
 
 
@@ -111,17 +139,35 @@ def _made_in(value: Any, modules: Collection[str]) -> bool:
     return any(base.__module__ in modules for base in kind.__mro__)
 
 
+def _is_class_or_dict(value: object) -> bool:
+    return issubclass(type(value), (type, dict))
+
+
+def _is_patch(change: Change, modules: Collection[str]) -> bool:
+    """Whether a change in a library is a patch or a setting, and not the library's own business.
+
+    `modules` are those that make patches: the user's, and the mocking tools.
+    """
+    if issubclass(type(change.holder), dict):  # a table of hooks, but also one of threads
+        return type(change.after) is types.FunctionType and _made_in(change.after, modules)
+    if _made_in(change.after, modules):
+        return True
+    module, *path = map(str, change.place)
+    # Private globals, and those of the standard library, are filled on first use.
+    if len(path) > 1 or path[0][0] == "_" or module.partition(".")[0] in sys.stdlib_module_names:
+        return False
+    both_scalar = type(change.before) in _SCALARS and type(change.after) in _SCALARS
+    return both_scalar and change.before != change.after
+
+
 def _torch_settings() -> dict[str, object]:
-    if not (torch := sys.modules.get("torch")):
-        return {}
-    return {
-        "default dtype": torch.get_default_dtype(),
-        "default device": torch.get_default_device(),
-        "grad mode": torch.is_grad_enabled(),
-        "anomaly mode": torch.is_anomaly_enabled(),
-        "autocast mode": (torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")),
-        "use of deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
-    }
+    found = {}
+    if torch := sys.modules.get("torch"):
+        for name, read in _TORCH_SETTINGS.items():
+            # Since 2.9, reading a TF32 flag raises once its newer twin has been set differently.
+            with contextlib.suppress(RuntimeError):
+                found[name] = read(torch)
+    return found
 
 
 @contextlib.contextmanager

@@ -104,7 +104,9 @@ class FixtureValues:
                 self._sender.add(value, what, _PER_RANK)
         places = []
         for key in sorted(unmarked.keys() - self._applied):
-            for module, (file, *path) in unmarked[key].changed:
+            # A global that is the fixture's value becomes its copy, and so they stay one object.
+            holders = unmarked[key].holders if key in values else []
+            for module, (file, *path) in (*unmarked[key].changed, *holders):
                 place = module.__name__, *path
                 what = (
                     f"fixture {key[0]!r} runs in the pytest process, and sets "

@@ -19,6 +19,12 @@ REFUSED = {
     "assigns_lock": "sets test_effects.storage.lock, which cannot be pickled",
     "freezes": "'freezes' patches",
     "sets_dtype": "'sets_dtype' changes torch's default dtype",
+    "sets_precision": "changes torch's matmul precision",
+    "enters_mode": "changes torch's dispatch or function modes",
+    "assigns_to_class": "Linear.extra_repr",
+    "assigns_setting": "patches torch.hub.READ_DATA_CHUNK",
+    "adds_hook": "_global_forward_hooks",
+    "records": "gives an empty list",
 }
 
 
@@ -40,7 +46,7 @@ def assert_names_the_ways_out(test):
 def test_values_and_effects_arrive(run):
     failing = ("test_refused", "test_records_for_the_teardown", "test_distributed")
     sound = {name: status for name, status in run.statuses.items() if not name.startswith(failing)}
-    assert list(sound.values()) == ["passed"] * 13, run.output
+    assert list(sound.values()) == ["passed"] * 14, run.output
 
 
 def test_effects_are_taken_back_in_reused_ranks(suite):
@@ -65,5 +71,5 @@ def test_the_body_does_not_run_without_its_patch(run):
 def test_a_teardown_cannot_miss_what_the_test_recorded(run):
     test = run["test_records_for_the_teardown"]
     assert test.status == "error in teardown"
-    assert "the test changed calls in a copy" in test.text
+    assert "the test changed calls.calls in a copy" in test.text
     assert_names_the_ways_out(test)

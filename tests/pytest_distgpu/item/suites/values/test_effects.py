@@ -5,6 +5,7 @@ import os
 import socket
 import threading
 import types
+import warnings
 from unittest import mock
 
 import freezegun
@@ -90,6 +91,45 @@ def sets_dtype():
     torch.set_default_dtype(torch.float32)
 
 
+@wide
+def sets_precision():
+    torch.set_float32_matmul_precision("medium")
+    yield "medium"
+    torch.set_float32_matmul_precision("highest")
+
+
+@wide
+def enters_mode():
+    with torch.overrides.BaseTorchFunctionMode():
+        yield "data"
+
+
+@wide
+def assigns_to_class():
+    plain, torch.nn.Linear.extra_repr = torch.nn.Linear.extra_repr, lambda self: ""
+    yield "data"
+    torch.nn.Linear.extra_repr = plain
+
+
+@wide
+def assigns_setting():
+    plain, torch.hub.READ_DATA_CHUNK = torch.hub.READ_DATA_CHUNK, 1
+    yield "data"
+    torch.hub.READ_DATA_CHUNK = plain
+
+
+@wide
+def adds_hook():
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+        yield "data"
+
+
+@wide
+def records():
+    with warnings.catch_warnings(record=True) as caught:
+        yield caught
+
+
 @pytest.fixture
 def named(request):
     return request.getfixturevalue(request.param)
@@ -107,16 +147,26 @@ def test_refused(named):
 @wide
 def calls():
     calls = []
-    yield calls
+    yield {"calls": calls}
     assert not calls
 
 
 def test_records_for_the_teardown(calls):
-    calls.append("delete")
+    calls["calls"].append("delete")
 
 
 def test_ok_records_nothing(calls):
-    assert calls == []
+    assert calls == {"calls": []}
+
+
+@wide
+def the_global():
+    return storage
+
+
+def test_ok_a_global_stays_one_object(the_global, monkeypatch):
+    monkeypatch.setattr(the_global, "dry_run", True)
+    assert storage.dry_run
 
 
 @wide
