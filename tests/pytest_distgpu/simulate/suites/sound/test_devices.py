@@ -569,3 +569,13 @@ def test_refused(name):
 def test_fill_takes_a_value_from_any_device(source, target):
     filled = torch.zeros(2, device=target).fill_(torch.tensor(3.0, device=source))
     assert (filled.device, filled.tolist()) == (torch.device(target), [3, 3])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_products_of_halves_are_rounded_once(dtype):
+    a, b, c = torch.randn(3, 2, 16, 16, device="cuda").to(dtype)
+    wide = torch.baddbmm(c.float(), a.float(), b.float(), beta=0.5, alpha=2)
+    assert torch.equal(torch.baddbmm(c, a, b, beta=0.5, alpha=2), wide.to(dtype))
+    assert torch.equal(a[0] @ b[0], (a[0].float() @ b[0].float()).to(dtype))
+    with pytest.raises(RuntimeError, match="same dtype"):
+        a[0] @ b[0].float()
