@@ -115,6 +115,8 @@ def _only_for_the_cpu(call: OperatorCall) -> Exception | None:
 @functools.cache
 def _is_only_for_the_cpu(name: str) -> bool:
     """Every build ships a header for each kernel that native_functions.yaml lists."""
+    if name == "_sparse_mm_reduce_impl":  # kernels for sparse layouts have no headers
+        return True
     root = name.strip("_") if name.startswith("__") else name.removesuffix("_")
     keys = ("cpu", "cuda", "compositeimplicitautograd", "compositeexplicitautogradnonfunctional")
     on_cpu, *elsewhere = ((_HEADERS / f"{root}_{key}_dispatch.h").exists() for key in keys)

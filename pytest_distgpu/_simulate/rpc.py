@@ -36,6 +36,10 @@ def with_gpu_tensors(reducers: dict[type, Any]) -> dict[type, Any]:
     def reduce(tensor: torch.Tensor) -> Any:
         if not tensor.is_cuda:
             return reducers[torch.Tensor](tensor)
+        # torch's ShardedTensor fills its shards after it has made their RRefs, and orders nothing.
+        torch.cuda.current_stream(tensor.device).wait_stream(
+            torch.cuda.default_stream(tensor.device)
+        )
         sender = torch.distributed.rpc.get_worker_info().name
         return _to_mapped_device, (tensor.cpu(), sender, tensor.device)
 

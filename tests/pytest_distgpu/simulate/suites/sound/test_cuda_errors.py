@@ -38,6 +38,10 @@ REFUSED = {
     "group_norm": (lambda d: nn.GroupNorm(2, 4, device=d)(ones(d, 2, 4, 4).bfloat16()), MIXED),
     "unscale": (unscale, "not implemented for 'BFloat16'"),
     "histogram": (lambda d: torch.histogram(ones(d, 4), 2), "from the 'CUDA' backend"),
+    "sparse_reduction": (
+        lambda d: torch.sparse.mm(ones(d, 2, 2).to_sparse_csr(), ones(d, 2, 2), "amax"),
+        "CUDA' backend",
+    ),
     "rnn_in_eval": (through_lstm_in_eval, "RNN backward can only be called in training mode"),
 }
 
