@@ -63,6 +63,7 @@ get_gpu = _function("get_gpu", 0)
 set_gpu = _function("set_gpu", 1)
 get_stream = _function("get_stream", 1)  # the id of a GPU's current stream
 set_stream = _function("set_stream", 2)
+streams_handed_out = _function("streams_handed_out", 2)  # by a GPU's pool of one priority
 next_tick = _function("next_tick", 0)
 set_checks_races = _function("set_checks_races", 1)
 set_capturing = _function("set_capturing", 1)

@@ -17,7 +17,7 @@ from . import gpus, native, unsupported
 
 _MOST_GPUS = 64  # kMostGpus in csrc/streams.h
 _FIRST_NCCL_STREAM = 1000  # kFirstNcclStream in csrc/memory.h
-_POOL = 32  # of each priority: kStreamsPerPool in c10/cuda/CUDAStream.cpp
+_POOL, _PRIORITIES = 32, 4  # kPoolSize and kPriorities in csrc/streams.h
 _DEBUG_MODES = ("default", "warn", "error")
 
 order = StreamOrder()
@@ -26,8 +26,7 @@ sync_debug_mode = 0
 # Called with a stream's key before the host waits for it, or with None before it waits for all.
 before_host_waits: list[Callable[[int | None], None]] = []
 
-_handed_out: dict[tuple[int, int], int] = defaultdict(int)  # by GPU and priority
-_streams: dict[int, set[int]] = defaultdict(set)  # of each GPU, but for its default one
+_nccl_streams: dict[int, list[int]] = defaultdict(list)  # of each GPU
 _nccl_ids = itertools.count(_FIRST_NCCL_STREAM)
 _copies: dict[int, int] = {}  # for each stream, the tick of an async copy that may be in flight
 _sleeps: dict[int, tuple[int, int]] = {}  # for each stream, its last sleep's tick and all cycles
@@ -64,14 +63,17 @@ def name(stream: int) -> str:
 
 
 @native.hook
-def new_stream(gpu: int, priority: int, site: int) -> int:
-    """The id of the pool's next stream. As on a GPU, the pool goes round."""
-    level = min(max(-priority, 0), 3)
-    stream_id = level * _POOL + _handed_out[gpu, level] % _POOL + 1
-    _handed_out[gpu, level] += 1
-    _streams[gpu].add(key(gpu, stream_id))
-    makers[key(gpu, stream_id)] = site
-    return stream_id
+def note_maker(stream: int, site: int) -> None:
+    makers[stream] = site
+
+
+def _streams_of(gpu: int) -> list[int]:
+    """Each stream of a GPU that can have been given work."""
+    streams = [key(gpu, 0), *_nccl_streams[gpu]]
+    for level in range(_PRIORITIES):
+        used = min(native.streams_handed_out(gpu, level), _POOL)
+        streams += (key(gpu, level * _POOL + index + 1) for index in range(used))
+    return streams
 
 
 def priority(stream_id: int) -> int:
@@ -80,7 +82,7 @@ def priority(stream_id: int) -> int:
 
 def new_nccl_stream(gpu: int) -> int:
     stream = key(gpu, next(_nccl_ids))
-    _streams[gpu].add(stream)
+    _nccl_streams[gpu].append(stream)
     return stream
 
 
@@ -159,14 +161,14 @@ def synchronize_gpu(gpu: int) -> None:
     __tracebackhide__ = True
     for callback in before_host_waits:
         callback(None)
-    for stream in (key(gpu, 0), *_streams[gpu]):
+    for stream in _streams_of(gpu):
         wait_stream(HOST, stream)
 
 
 def finish_all() -> None:
     """Makes the host follow all work so far, so that none of it races with the next test's."""
     for gpu in range(gpus.machine_count):
-        for stream in (key(gpu, 0), *_streams[gpu]):
+        for stream in _streams_of(gpu):
             wait_stream(HOST, stream)
 
 

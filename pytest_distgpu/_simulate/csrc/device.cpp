@@ -195,6 +195,7 @@ int64_t get_gpu() { return current_gpu; }
 void set_gpu(int64_t gpu) { current_gpu = gpu; }
 int64_t get_stream(int64_t gpu) { return current_streams[gpu]; }
 void set_stream(int64_t gpu, int64_t id) { current_streams[gpu] = id; }
+int64_t streams_handed_out(int64_t gpu, int64_t level) { return handed_out[gpu][level]; }
 int64_t next_tick() { return ticks++; }
 void set_checks_races(int64_t on) { checks_races = on; }
 void set_capturing(int64_t on) { capturing = on; }

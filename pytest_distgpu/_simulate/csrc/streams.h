@@ -20,6 +20,10 @@ inline std::atomic<bool> started{false};
 inline thread_local DeviceIndex current_gpu = 0;
 inline thread_local c10::StreamId current_streams[kMostGpus];
 
+// Each priority has a pool that goes round: kStreamsPerPool in c10/cuda/CUDAStream.cpp.
+constexpr int kPoolSize = 32, kPriorities = 4;
+inline std::atomic<int64_t> handed_out[kMostGpus][kPriorities];
+
 inline StreamKey key_of(c10::Stream stream) {
   return stream.id() * kMostGpus + stream.device_index();
 }
@@ -49,6 +53,10 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   static c10::Stream stream_of(DeviceIndex gpu, c10::StreamId id) {
     return c10::Stream(c10::Stream::UNSAFE, Device(c10::kCUDA, gpu), id);
   }
+  static c10::Stream from_pool(Device device, int level) {
+    DeviceIndex gpu = existing(device.index());
+    return stream_of(gpu, level * kPoolSize + handed_out[gpu][level]++ % kPoolSize + 1);
+  }
 
   c10::DeviceType type() const override { return c10::kCUDA; }
   DeviceIndex deviceCount() const noexcept override { return gpu_count; }
@@ -72,12 +80,14 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return stream_of(existing(device.index()), 0);
   }
   c10::Stream getNewStream(Device device, int priority) const override {
-    DeviceIndex gpu = existing(device.index());
-    return stream_of(gpu, call_python("new_stream", {gpu, priority, current_site()}).toInt());
+    c10::Stream stream = from_pool(device, std::clamp(-priority, 0, kPriorities - 1));
+    call_python("note_maker", {key_of(stream), current_site()});
+    return stream;
   }
+  // This one must not wait for the GIL: TensorPipeAgent::pipeRead() calls it under a lock that
+  // an RRef's destructor takes with the GIL held.
   c10::Stream getStreamFromGlobalPool(Device device, bool high_priority) const override {
-    DeviceIndex gpu = existing(device.index());
-    return stream_of(gpu, call_python("new_stream", {gpu, -int{high_priority}, 0}).toInt());
+    return from_pool(device, high_priority);
   }
   c10::Stream exchangeStream(c10::Stream stream) const override {
     c10::Stream before = getStream(stream.device());

@@ -30,6 +30,8 @@ class TestSharded(harness.ShardedTensorTestBase):
         (shard,) = sharded.local_shards()
         self.assertEqual(shard.tensor.device, torch.device("cuda", self.rank))
         (remote,) = sharded.remote_shards()[(self.rank + 1) % 4]
+        self.assertEqual(remote.to_here().tensor.shape, (2, 2))  # the peer may still be filling it
+        torch.distributed.barrier()
         self.assertEqual(remote.to_here().tensor, shard.tensor)  # by the device map
         torch.distributed.barrier()
         shard.tensor.mul_(self.rank)
