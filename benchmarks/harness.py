@@ -258,7 +258,7 @@ def large_value(scale):
     table(f"With a module fixture of {VALUE_BYTES / 1e6:.0f} MB", {"distgpu": cost}, bare)
     peak = int(re.search(r"peak above the baseline: (\d+)", printed)[1])
     print(f"  pytest's peak above its baseline is {peak / VALUE_BYTES:.2f}x the value")
-    print("  the value file and each rank hold one more copy")
+    print("  that includes the value file, and each rank holds one more copy")
 
 
 def whole_run(scale):

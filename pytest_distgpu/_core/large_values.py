@@ -38,6 +38,7 @@ class ValueFile:
         # conda's Pythons have no os.memfd_create, and glibc has it only since 2.27.
         create = getattr(procfs.libc, "memfd_create", None) if procfs.LINUX else None
         self._file: IO[bytes]
+        self._mapped: mmap.mmap | None = None
         if create and (fd := create(b"distgpu-value", _MFD_CLOEXEC)) >= 0:
             self._file = open(fd, "wb")  # noqa: SIM115
             self.path = f"/proc/{os.getpid()}/fd/{fd}"
@@ -45,36 +46,44 @@ class ValueFile:
             self._file = tempfile.NamedTemporaryFile(prefix="distgpu-")  # noqa: SIM115
             self.path = self._file.name
 
+    def holds(self, offset: int, part: memoryview) -> bool:
+        """Whether the file has these bytes there. Comparing takes a fraction of a write's time."""
+        end = offset + len(part)
+        if os.fstat(self._file.fileno()).st_size < end:
+            return False
+        if self._mapped is None or len(self._mapped) < end:
+            # Kept, since to map the pages again would take longer than to compare them.
+            self._mapped = mmap.mmap(self._file.fileno(), 0)
+        held = memoryview(self._mapped)[offset:end]
+        return not procfs.libc.memcmp(_address(held), _address(part), ctypes.c_size_t(len(part)))
+
     def close(self) -> None:
+        self._mapped = None
         self._file.close()
 
 
-def store(parts: Sequence[memoryview], path: str | None) -> list[bytes | Stored]:
-    """Puts the large parts in the value file at `path`, if there is one, and copies the others."""
+def store(parts: Sequence[memoryview], where: ValueFile | str | None) -> list[bytes | Stored]:
+    """Puts the large parts in a value file, if there is one, and copies the others.
+
+    Given the file itself, and not its path, this leaves alone the parts that it already has.
+    """
+    path = where.path if isinstance(where, ValueFile) else where
     stored: list[bytes | Stored] = []
     end = 0
     for part in parts:
         if path is None or len(part) < LARGE:
             stored.append(bytes(part))
             continue
-        with open(path, "r+b") as file:
-            # Comparing takes half as long as writing, and most tests get what the last one got.
-            if not _holds(file.fileno(), end, part):
+        if not (isinstance(where, ValueFile) and where.holds(end, part)):
+            with open(path, "r+b") as file:
                 file.seek(end)
                 file.write(part)
         stored.append(Stored(path, end, len(part)))
-        end += len(part) + -len(part) % mmap.ALLOCATIONGRANULARITY
+        end += len(part)
     return stored
 
 
-def _holds(fd: int, offset: int, part: memoryview) -> bool:
-    if os.fstat(fd).st_size < offset + len(part):
-        return False
-    with mmap.mmap(fd, len(part), offset=offset) as held:
-        return not procfs.libc.memcmp(_address(held), _address(part), ctypes.c_size_t(len(part)))
-
-
-def _address(buffer: memoryview | mmap.mmap) -> ctypes.c_void_p:
+def _address(buffer: memoryview) -> ctypes.c_void_p:
     return ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(buffer)))
 
 

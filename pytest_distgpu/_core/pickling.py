@@ -24,7 +24,7 @@ import cloudpickle
 from . import large_values, tensor_pickling, torch_private
 from .environment import is_installed, is_library
 from .errors import BadInput
-from .large_values import Stored
+from .large_values import Stored, ValueFile
 
 Check = Callable[[object], None]
 # Filled in a rank. Several conftest.py files can share a module name, so they go by path.
@@ -115,7 +115,7 @@ class Sender(cloudpickle.Pickler):  # type: ignore[misc]
                 f"{reprlib.repr(culprit)}{inside}: {error}. {way_out}"
             ) from None
 
-    def pack(self, large: str | None) -> Parcel:
+    def pack(self, large: ValueFile | str | None) -> Parcel:
         """Ends a parcel. Its large parts go to the value file `large`."""
         self.dump(self._tensors.take_cut_off())
         blocks, positions = self._tensors.take_memory()

@@ -117,7 +117,7 @@ class FixtureValues:
                 places.append((str(file), place))
         number = len(self._deliveries)
         with_teardown = {key for key, effects in unmarked.items() if effects.has_teardown}
-        parcel = self._sender.pack(self._file(number).path)
+        parcel = self._sender.pack(self._file(number))
         self._deliveries.append(Delivery(number, parcel, list(values), places, with_teardown))
         self._sent |= values
         self._applied |= unmarked.keys()

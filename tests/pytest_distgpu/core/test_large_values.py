@@ -36,3 +36,14 @@ def test_a_system_without_memfd_create_uses_a_temporary_file(monkeypatch, libc):
     assert arrived == data
     assert not name.startswith("/memfd:")
     assert not os.path.exists(name)
+
+
+def test_a_file_that_is_used_again_is_never_stale():
+    size = large_values.LARGE + 1
+    with contextlib.closing(large_values.ValueFile()) as file:
+        for texts in ([b"a"], [b"a"], [b"b"], [b"b", b"c"], [b"b", b"c"], [b"b", b"d"], [b"d"]):
+            parts = [bytearray(size - 1) + text for text in texts]
+            stored = large_values.store(list(map(memoryview, parts)), file)
+            for part, place in zip(parts, stored, strict=True):
+                large_values.read(place, memoryview(arrived := bytearray(size)))
+                assert arrived == part
