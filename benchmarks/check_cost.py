@@ -1,8 +1,8 @@
-"""What the collective check costs: on against off, taking turns, on two gloo ranks.
+"""What the check costs with default settings: on against off, taking turns, on two gloo ranks.
 
-Off means that torch is untouched; for strict, it means the default check. Each cost is the median
-over pairs of turns, with its 95% confidence interval. The last line is the time that a deadlock
-takes to be reported.
+On includes NCCL's rules and the search for missing waits. Off means that torch is untouched. Each
+cost is the median over pairs of turns, with its 95% confidence interval. The last line is the time
+that a deadlock takes to be reported.
 """
 
 import argparse
@@ -27,7 +27,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import fsdp_lite
 from pytest_distgpu import RankFailure, run
-from pytest_distgpu._check import call_log, kernels
+from pytest_distgpu._check import kernels
 
 TESTS = """
 import os, pytest, torch, torch.distributed as dist
@@ -104,25 +104,16 @@ def lone_all_reduce():
     return lambda: dist.all_reduce(x)
 
 
-def switch_check(on):
-    # Attaching empties the caches and slows the next steps, so both sides do it.
-    kernels.detach()
-    kernels.attach()
-    if not on:
-        kernels.detach()
-
-
-def switch_strict(on):
-    call_log.strict = on
-    kernels.attach()
-
-
-def take_turns(comms, switch, make_step, arguments, turns, steps):
+def take_turns(comms, make_step, arguments, turns, steps):
     step = make_step(*arguments)
     seconds = {"on": [], "off": []}
     for turn in range(turns):
         for check in sorted(seconds, reverse=turn % 2):
-            switch(check == "on")
+            # Attaching empties the caches and slows the next steps, so both sides do it.
+            kernels.detach()
+            kernels.attach()
+            if check == "off":
+                kernels.detach()
             step()
             step()
             seconds[check].append(statistics.median(timeit.repeat(step, number=1, repeat=steps)))
@@ -182,21 +173,21 @@ def show(name, seconds, target=None):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--turns", type=int, default=300)
+    parser.add_argument("--turns", type=int, default=100)
     turns = parser.parse_args().turns
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # device="cpu" would leave NCCL's rules out
     cases = [
-        ("DDP step, transformer", transformer_step, (64,), 3, 0.05),
-        ("DDP step, 4 x 512 wide", linear_step, (512,), 3, 0.05),
-        ("DDP step, 4 x 128 wide", linear_step, (128,), 21, 0.05),
-        ("all_reduce of one float", lone_all_reduce, (), 30, None),
+        ("DDP step, transformer", transformer_step, (64,), 5, 0.06),
+        ("DDP step, 4 x 512 wide", linear_step, (512,), 9, 0.06),
+        ("DDP step, 4 x 128 wide", linear_step, (128,), 41, 0.06),
+        ("all_reduce of one float", lone_all_reduce, (), 60, None),
+        ("fsdp_lite.FSDP step", transformer_step, (64, our_fsdp), 3, 0.30),
+        ("FSDP2 step", transformer_step, (64, fsdp2), 1, None),
     ]
     for name, make_step, arguments, steps, target in cases:
-        args = switch_check, make_step, arguments, turns, steps
-        show(name, run(take_turns, world_size=2, args=args, device="cpu")[0], target)
-    for name, wrap in (("strict, our FSDP step", our_fsdp), ("strict, FSDP2 step", fsdp2)):
-        args = switch_strict, transformer_step, (64, wrap), max(turns // 5, 8), 3
-        show(name, run(take_turns, world_size=2, args=args, device="cpu", strict=True)[0], 1.0)
-    show("trivial test", trivial_tests(turns), 0.10)
+        args = make_step, arguments, turns, steps
+        show(name, run(take_turns, world_size=2, args=args, timeout=3600)[0], target)
+    show("trivial test", trivial_tests(3 * turns), 0.10)
     slowest = max(time_to_a_deadlock_report() for _ in range(3))
     print(f"{'deadlock':<24} reported after {slowest:.2f} s (target about 2 s)")
 

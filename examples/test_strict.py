@@ -1,4 +1,4 @@
-"""Programs that pass on gloo and go wrong on NCCL. `strict=True` fails them without a GPU.
+"""Programs that pass on gloo and go wrong on NCCL. They fail here by default, with no GPU.
 
 Read the reports with `pytest examples/test_strict.py --runxfail`.
 """
@@ -8,8 +8,6 @@ import torch
 import torch.distributed as dist
 
 from pytest_distgpu import RankFailure
-
-pytestmark = pytest.mark.world_size(2, device="cpu", strict=True)
 
 
 def on_nccl(reason):
@@ -33,14 +31,14 @@ def test_an_input_is_reused_before_the_wait(with_comms):
     work.wait()
 
 
-@on_nccl("the first use of a pair blocks, so rank 0 never gets to the barrier")
+@on_nccl("a first message blocks until the peer comes, so rank 0 never gets to the barrier")
 def test_a_first_send_stays_open_over_a_collective(with_comms, rank):
     work = dist.isend(torch.ones(4), dst=1) if rank == 0 else None
     dist.barrier()
     work.wait() if work else dist.recv(torch.empty(4), src=0)
 
 
-@on_nccl("each receive is queued behind a send that waits for the other")
+@on_nccl("neither rank can connect, since each waits for a receive")
 def test_both_ranks_send_first(with_comms, rank):
     work = dist.isend(torch.ones(4), dst=1 - rank)
     dist.recv(torch.empty(4), src=1 - rank)
@@ -76,7 +74,7 @@ def test_a_batched_send_meets_a_plain_receive(with_comms, rank):
 
 
 @on_nccl("all ranks of a group must take part in its first call")
-@pytest.mark.world_size(3, device="cpu", strict=True)
+@pytest.mark.world_size(3)
 def test_only_some_ranks_make_the_first_batch(with_comms, rank):
     if rank < 2:
         call = dist.P2POp(dist.irecv if rank else dist.isend, torch.ones(4), 1 - rank)
@@ -91,6 +89,18 @@ def test_two_groups_in_opposite_orders(with_comms, rank):
         work.wait()
 
 
+@on_nccl("strides are ignored, so rank 1's columns end up in the wrong place")
+def test_a_gather_into_columns(with_comms, rank):
+    matrix = torch.zeros(3, 4)
+    dist.gather(torch.ones(3, 2), list(matrix.chunk(2, dim=1)) if rank == 0 else None)
+
+
 @on_nccl("there are no bitwise reduce ops")
 def test_flags_are_combined_with_bor(with_comms, rank):
     dist.all_reduce(torch.tensor([1 << rank]), dist.ReduceOp.BOR)
+
+
+@pytest.mark.world_size(2, backend="gloo")
+def test_code_that_is_meant_for_gloo_says_so(with_comms, rank):
+    dist.all_reduce(flags := torch.tensor([1 << rank]), dist.ReduceOp.BOR)
+    assert flags.item() == 3

@@ -70,7 +70,8 @@ def run(
         device: "cpu", "cuda", or "auto" for a GPU each if there are enough.
         timeout: Seconds for the whole call. The default is that of `--distgpu-timeout`.
         check: False turns the collective check off.
-        strict: Whether to fail what would race, hang or raise on NCCL, as `--distgpu-strict` does.
+        strict: True applies NCCL's rules also where the CPU or gloo is asked for. False turns off
+            those rules and the search for missing waits.
         nodes: The number of machines that the ranks seem to be on, or the ranks of each.
         expect_crash: Ranks that must die, while the others pass. Their results are None.
         gpu_memory: The memory of each simulated GPU: bytes, or a text such as "24GiB".

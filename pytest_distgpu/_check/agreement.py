@@ -70,4 +70,4 @@ def _lists_clash(one: Entry, other: Entry) -> bool:
 
 def is_transitive(call: Call) -> bool:
     """Whether a call that agrees with one member's agrees with those of all that came before."""
-    return not call.sends and call.op not in ("scatter", NEW_GROUP)
+    return not call.sends and call.op not in ("scatter", "gather", NEW_GROUP)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
 C10D = "torch.distributed.distributed_c10d"
-_API = (C10D, "torch.distributed.c10d_logger")
+API = (C10D, "torch.distributed.c10d_logger")
 
 # Takes the ranks and `use_hashed_name`. Without a hash it counts, which needs every rank.
 NAME_GROUP = "_process_group_name"
@@ -27,6 +28,9 @@ START_BATCH, END_BATCH = "_start_coalescing", "_end_coalescing"
 WAIT_FOR_ALL = "_wait_for_pending_works"
 # The functions of torch._C that take futures into C++: for collect_all() and for torch.jit.wait().
 TAKE_FUTURES = ("_collect_all", "wait")
+RUN_BACKWARD = "_engine_run_backward"  # of torch.autograd
+EVAL_FRAME = "torch._dynamo.eval_frame"
+SET_EVAL_FRAME = ("set_eval_frame", "_maybe_set_eval_frame")
 
 
 def module_of(frame: FrameType) -> str:
@@ -35,7 +39,7 @@ def module_of(frame: FrameType) -> str:
 
 def api_depth(frames: Sequence[FrameType]) -> int:
     """How many of `frames`, innermost first, lie inside a function of `torch.distributed`."""
-    return max((i + 1 for i, frame in enumerate(frames) if module_of(frame) in _API), default=0)
+    return max((i + 1 for i, frame in enumerate(frames) if module_of(frame) in API), default=0)
 
 
 def _frame_of(function: str, frames: Iterable[FrameType]) -> FrameType | None:
@@ -72,6 +76,10 @@ def label(group: Any) -> str:
     return "" if unnamed else text.removeprefix("mesh_")
 
 
+def has_nccl(group: Any) -> bool:
+    return bool(group._get_backend_name() == "nccl")
+
+
 def is_eager(group: Any) -> bool:
     return getattr(group, "bound_device_id", None) is not None
 
@@ -85,8 +93,80 @@ def core() -> Any:
     return sys.modules["torch"]._C
 
 
+def graph_task() -> int:
+    """The id of the backward pass that this thread works for, or -1."""
+    return int(core()._current_graph_task_id())
+
+
 def is_in_backward() -> bool:
-    return bool(core()._current_graph_task_id() != -1)
+    return graph_task() != -1
+
+
+def is_compiling() -> bool:
+    return sys.modules["torch._guards"].CompileContext.try_get() is not None
+
+
+class DispatchKey:
+    """A key for each thread to turn on and off. An operator with no kernel for it passes it by."""
+
+    def __init__(self, name: str) -> None:
+        native, ops = core(), sys.modules["torch._ops"]
+        key = native._parse_dispatch_key(name)
+        self.include = functools.partial(native._dispatch_tls_set_dispatch_key_included, key)
+        self.exclude = functools.partial(native._dispatch_tls_set_dispatch_key_excluded, key)
+        self.excluded = functools.partial(
+            native._ExcludeDispatchKeyGuard, native.DispatchKeySet(key)
+        )
+        self._fallback = native._dispatch_library("IMPL", "_", name)
+        self._fallback.fallback_fallthrough()
+        # Higher-order operators are dispatched in Python, which knows nothing of that fallback.
+        ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
+        for operator in ops._higher_order_ops.values():
+            operator.fallthrough(key)
+
+
+def aten_operators_with_kernels() -> list[str]:
+    """The names of those that are not only composites of others."""
+    registered = core()._dispatch_get_registrations_for_dispatch_key
+    composites = set(registered("CompositeImplicitAutograd")).difference(registered("CPU"))
+    names = core()._dispatch_get_all_op_names()
+    return [name for name in names if name.startswith("aten::") and name not in composites]
+
+
+def schema_named(name: str) -> Any:
+    base, _, overload = name.partition(".")
+    return core()._dispatch_find_schema_or_throw(base, overload).schema()
+
+
+def operator_named(name: str) -> Callable[..., Any]:
+    """What calls an operator, without a Python frame of torch's."""
+    base, _, overload = name.partition(".")
+    call: Callable[..., Any] = core()._get_operation_overload(base, overload)[0]
+    return call
+
+
+def storage_id() -> Callable[[Any], int]:
+    """The function that gives the id of a tensor's storage, and makes no Python object for it."""
+    function: Callable[[Any], int] = core()._storage_id
+    return function
+
+
+def id_of_storage(storage: Any) -> int:
+    return int(storage._cdata)
+
+
+def tensor_id(tensor: Any) -> int:
+    return int(tensor._cdata)
+
+
+def sole_holder(tensor: Any, storage: Any) -> int | None:
+    """The id of the tensor, if nothing holds its storage but it and the storage's Python object."""
+    return tensor_id(tensor) if core()._storage_Use_Count(storage._cdata) == 2 else None
+
+
+def has_function_mode() -> Callable[[], bool]:
+    function: Callable[[], bool] = core()._is_torch_function_mode_enabled
+    return function
 
 
 @functools.cache
@@ -118,20 +198,22 @@ def no_modes() -> Any:
     return core()._DisableTorchDispatch()
 
 
-def push_mode(mode: Any) -> None:
+@contextlib.contextmanager
+def pushed(mode: Any) -> Iterator[None]:
+    """Enters a mode without setting the flags by which torch's Python code takes other paths."""
     _modes()._push_mode(mode)
+    try:
+        yield
+    finally:
+        _modes()._pop_mode()
 
 
-def remove_mode(mode: Any) -> None:
-    """Takes a mode off this thread's stack, also from under others."""
-    stack = [_modes()._pop_mode() for _ in _modes()._get_current_dispatch_mode_stack()]
-    for other in reversed(stack):
-        if other is not mode:
-            push_mode(other)
+def goes_to_a_subclass(tensors: Iterable[Any]) -> bool:
+    return leaves_it_to_a_subclass(map(type, tensors))
 
 
-def leaves_it_to_a_subclass(types: Sequence[Any]) -> bool:
-    """Whether a mode should step aside, to see the plain tensors inside a DTensor or the like."""
+def leaves_it_to_a_subclass(types: Iterable[Any]) -> bool:
+    """Whether a DTensor or the like gets an operator next. A mode, as in tracing, comes first."""
     native = core()
     overrides = (
         kind.__torch_dispatch__ is not native._disabled_torch_dispatch_impl for kind in types
@@ -144,19 +226,9 @@ def bare(operator: Any) -> Any:
     return getattr(operator, "_op", operator)
 
 
-def schema(operator: Any) -> Any:
-    """None for a higher-order operator."""
-    return getattr(operator, "_schema", None)
-
-
-def decomposition(operator: Any) -> Any:
-    """What runs an operator that is only a composite of others, or None."""
-    native = core()
-    has = functools.partial(native._dispatch_has_kernel_for_dispatch_key, operator.name())
-    if native._dispatch_has_kernel(operator.name()) and has("CompositeImplicitAutograd"):
-        key = native.DispatchKey.CompositeImplicitAutograd
-        return None if has("CPU") else functools.partial(operator._op_dk, key)
-    return None
+def operator_name(operator: Any) -> str:
+    """With its overload, or "" for a higher-order operator."""
+    return str(operator.name()) if hasattr(operator, "_schema") else ""
 
 
 def has_storage(tensor: Any) -> bool:

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from .._core.stacks import grouped, name_ranks, short_path
 from . import advice
 from .agreement import difference, squeezed
-from .call_text import Finding, describe, group_name, table, where
+from .call_text import Finding, describe, group_name, table, ways_out, where
 from .ledger import Ledger, Mismatch, Unmatched
-from .log_format import NEW_GROUP, POINT_TO_POINT, Call, Entry
+from .log_format import NEW_GROUP, POINT_TO_POINT, Call, Entry, Fault
 
 _SAME_CALLS = "All ranks of a group must make the same calls on it, in the same order."
 _SAME_GROUPS = (
@@ -48,20 +48,14 @@ def _places(entries: Sequence[Entry]) -> dict[int, str]:
     return places
 
 
-def garbled(entries: Sequence[Entry]) -> Finding:
-    """Calls on tensors whose strides gloo ignores."""
-    call = entries[0].call
-    ranks = tuple(entry.rank for entry in entries if entry.call.garbled == call.garbled)
-    summary = (
-        f"{call.op} of a tensor that is not contiguous: {name_ranks(ranks)} gave {call.garbled}"
-    )
+def garbled(entries: Sequence[Entry], fault: Fault) -> Finding:
+    """Calls on tensors whose strides gloo ignores. `fault` is that of the first."""
+    ranks = tuple(entry.rank for entry in entries if entry.call.fault == fault)
+    op = entries[0].call.op
+    summary = f"{op} of a tensor that is not contiguous: {name_ranks(ranks)} gave {fault.what}"
     alike = grouped(entries, lambda entry: (describe(entry.call), where(entry.call)))
     rows = [[name_ranks(e.rank for e in s), describe(s[0].call), where(s[0].call)] for s in alike]
-    fix = (
-        "gloo ignores the strides: the result is wrong, and memory beside the tensor's elements\n"
-        "may be overwritten. NCCL raises an error. Pass `tensor.contiguous()`, and copy it back."
-    )
-    return Finding(summary, f"{table(rows)}\n\n{fix}", ranks)
+    return Finding(summary, f"{table(rows)}\n\n{fault.fix}", ranks)
 
 
 def mismatch(found: Mismatch, ledger: Ledger, hung: bool = False) -> Finding:
@@ -108,6 +102,8 @@ def mismatch(found: Mismatch, ledger: Ledger, hung: bool = False) -> Finding:
         ]
     fix = ["", _FIXES[field]] if field in _FIXES else []
     lines += advice.for_calls(entries, ledger, absent=False) or fix
+    if field == "layout" and call.nccl:
+        lines += ["", ways_out(call)]
     what = "the op" if field == "op" else f"the {field} of {subject}"
     fewest_first = [entry.rank for side in sorted(sides, key=len) for entry in side]
     return Finding(
@@ -145,7 +141,7 @@ def deadlock(waits: Mapping[int, Unmatched], finished: Iterable[int], ledger: Le
             whom = f"any of {whom}"
         if item.missing <= gone:
             whom += f", which {'has' if len(item.missing) == 1 else 'have'} finished"
-        clauses.append(f"{who} in {call.op}{f' on {call.label}' * bool(call.label)} for {whom}")
+        clauses.append(f"{who} in {call.name}{f' on {call.label}' * bool(call.label)} for {whom}")
         lines.append(f"{who} in {_numbered(item)}\n  from {places[same[0]]}{also[same[0]]}")
     if any(item.entry.call.op == NEW_GROUP for item in waits.values()):
         lines += ["", _SAME_GROUPS]

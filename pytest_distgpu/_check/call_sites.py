@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import sys
 import threading
-from types import FrameType
+from collections.abc import Callable
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from .._core import torch_private
 from .._core.environment import is_library
 from .._core.stacks import as_rank, is_harness
 from . import c10d_private
-from .log_format import QUIET, Place
+from .log_format import QUIET, Line, Place
 
 _USER, _LIBRARY, _HARNESS = 1, 2, 3
 _TYPED_IN = ("<string>", "<stdin>", "<ipython", "<python-input", "<doctest", "<dynamic-code>")
@@ -20,6 +21,7 @@ _CALLERS = 16  # of the user's frames that are kept
 _PASSED_THROUGH = ("torch.distributed.", "torch.nn.", "torch._", "torch.autograd", "fsdp_lite")
 _RANK_ENTRY = as_rank.__code__
 _owners: dict[str, int] = {}
+_between: set[CodeType] = set()  # functions of ours that can stand between two frames of a test
 
 
 class Site(NamedTuple):
@@ -29,10 +31,16 @@ class Site(NamedTuple):
     inside: list[FrameType]  # the library frames inside the first of those, innermost first
     background: bool  # the thread is neither the test's nor autograd's
     handling: str  # the exception in flight
+    module: str  # that of the first of `places`
 
     @property
     def place(self) -> Place:
         return self.places[0] if self.places else ("", 0)
+
+
+def pass_through(function: Callable[..., object]) -> None:
+    """Has a stack go on past a function of ours, where it would end at the harness."""
+    _between.add(function.__code__)
 
 
 def key(frame: FrameType | None) -> tuple[Any, ...]:
@@ -46,7 +54,7 @@ def key(frame: FrameType | None) -> tuple[Any, ...]:
             found += code.co_filename, code.co_firstlineno, frame.f_lasti
         elif len(found) == 1:
             inside.append(code.co_name)
-        elif owner == _HARNESS:
+        elif owner == _HARNESS and code not in _between:
             break
         frame = frame.f_back
     if len(found) == 1 or sys.exc_info()[1] is not None:
@@ -58,18 +66,28 @@ def key(frame: FrameType | None) -> tuple[Any, ...]:
 def locate(frame: FrameType | None) -> Site:
     """The site of the call that `frame` makes."""
     frame, inside = find(frame)
+    module = c10d_private.module_of(frame) if frame else ""
     places: list[Place] = []
     while frame is not None and len(places) < _CALLERS:
         file = frame.f_code.co_filename
         owner = _owners.get(file) or _classify(frame)
         if owner == _USER or not places:
             places.append((file, frame.f_lineno or 0))
-        elif owner == _HARNESS:
+        elif owner == _HARNESS and frame.f_code not in _between:
             break
         frame = frame.f_back
     error = sys.exc_info()[1]
     background = threading.get_ident() != threading.main_thread().ident and not _backward_caller()
-    return Site(tuple(places), inside, background, "" if error is None else brief(error))
+    return Site(tuple(places), inside, background, "" if error is None else brief(error), module)
+
+
+def library_lines(inside: list[FrameType]) -> tuple[Line, ...]:
+    """Those of library frames, outermost first, less torch's that call modules and operators."""
+    return tuple(
+        Line(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
+        for frame in reversed(inside)
+        if not torch_private.calls_module(frame) and not torch_private.calls_operator(frame)
+    )
 
 
 def find(frame: FrameType | None) -> tuple[FrameType | None, list[FrameType]]:
@@ -80,7 +98,7 @@ def find(frame: FrameType | None) -> tuple[FrameType | None, list[FrameType]]:
         owner = _owners.get(code.co_filename) or _classify(frame)
         if owner == _USER:
             return frame, inside
-        if owner == _LIBRARY or code.co_name == QUIET:
+        if owner == _LIBRARY or code.co_name in QUIET:
             inside.append(frame)
         elif code is _RANK_ENTRY:
             return _installed_test(inside)
@@ -111,9 +129,9 @@ def _backward_caller() -> FrameType | None:
 
 
 def is_quiet(frame: FrameType | None) -> bool:
-    """Whether the call comes from assert_replicated, and so is left out of recordings."""
+    """Whether the call comes from one of our assertions, and so is left out of recordings."""
     codes = (inner.f_code for inner in find(frame)[1])
-    return any(code.co_name == QUIET and is_harness(code.co_filename) for code in codes)
+    return any(code.co_name in QUIET and is_harness(code.co_filename) for code in codes)
 
 
 def brief(error: BaseException) -> str:

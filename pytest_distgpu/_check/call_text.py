@@ -8,6 +8,11 @@ from dataclasses import dataclass
 from .._core.stacks import name_ranks, short_path
 from .log_format import NEW_GROUP, POINT_TO_POINT, Call
 
+WAYS_OUT_ON_GLOO = (
+    "This ran on gloo and was judged by NCCL's rules. If it is meant for gloo, give the test\n"
+    'device="cpu" or backend="gloo", or open a gloo group in it, and do not ask for strict.\n'
+    "strict=False turns off these rules and the search for missing waits."
+)
 _ENDINGS = {1: "st", 2: "nd", 3: "rd"}
 
 
@@ -37,7 +42,7 @@ def describe(call: Call) -> str:
             f"{'dst' if call.op == 'send' else 'src'}={peer}",
             f"tag={call.tag}" * bool(call.tag),
         ]
-    return f"{call.op}({', '.join(filter(None, parts))})"
+    return f"{call.name}({', '.join(filter(None, parts))})"
 
 
 def where(call: Call) -> str:
@@ -61,3 +66,10 @@ def group_name(call: Call) -> str:
 def table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(("  " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows)
+
+
+def ways_out(call: Call) -> str:
+    """The end of a report by NCCL's rules: how to have the test judged otherwise."""
+    if call.on_gpu:
+        return "strict=False turns NCCL's rules off for a test."
+    return WAYS_OUT_ON_GLOO

@@ -7,89 +7,118 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from .._core import torch_private
-from . import c10d_private, call_sites, groups, layouts, signatures
+from . import c10d_private, call_sites, layouts, nccl_rules, operators, terms
 from .call_sites import Site
 from .groups import Group
-from .log_format import NEW_GROUP, ON_GPU, Call
-from .signatures import Operator
+from .log_format import NEW_GROUP, ON_GPU, Call, Fault
+from .operators import Arguments, global_rank
 
-_BITWISE = ("BAND", "BOR", "BXOR")
+_GLOO_IGNORES_STRIDES = (
+    "gloo ignores the strides: the result is wrong, and memory beside the tensor's elements\n"
+    "may be overwritten. Pass `tensor.contiguous()`, and copy it back."
+)
 
 
-class How(NamedTuple):
-    """The way by which a call came to the dispatcher."""
+class Circumstances(NamedTuple):
+    """What is known of a call besides its arguments and its stack."""
 
     from_python: bool = False  # by a method of ProcessGroup, which returns the handle
     batched: bool = False
+    stream: int | None = None  # the id of the current stream, for a call on a GPU
 
 
-def describe(
-    operator: Operator, info: Group, arguments: Sequence[Any], site: Site, how: How, strict: bool
-) -> Call:
-    named = operator.named(arguments)
-    on_cpu = operator.any_tensor(arguments).is_cpu
-    on_gpu = info.gpu_apart and not on_cpu
-    stands_in = strict and info.may_stand_in
-    limits = [torch_private.group_timeout(info.group) or 0, named.get("timeout", 0) / 1000]
-    sends, receives = operator.exchanged(arguments, len(info.members))
+def describe(arguments: Arguments, info: Group, site: Site, how: Circumstances) -> Call:
+    op = arguments.operator.name
+    on_gpu = info.gpu_apart and not arguments.any_tensor.is_cpu
+    stands_in = info.stands_in and not on_gpu and op != "monitored_barrier"
+    nccl = stands_in or (on_gpu and "nccl" in info.backends)
+    limits = [torch_private.group_timeout(info.group) or 0, arguments.get("timeout", 0) / 1000]
+    sends, receives = arguments.exchanged()
     depth = c10d_private.api_depth(site.inside)
-    by_torch = any(
-        c10d_private.module_of(frame).startswith("torch.") for frame in site.inside[depth:][:1]
-    )
-    waited_for = any(f.f_code.co_name in signatures.BLOCKING for f in site.inside[:depth])
-    blocking = (waited_for or not named.get("async_op", True)) and not how.batched
+    maker = next(map(c10d_private.module_of, site.inside[depth:]), site.module)
+    by_torch = len(site.inside) > depth and maker.startswith("torch.")
+    waited_for = any(f.f_code.co_name in operators.BLOCKING for f in site.inside[:depth])
+    blocking = (waited_for or not arguments.get("async_op", True)) and not how.batched
+    watched = how.from_python and not blocking and not by_torch
+    # On the CPU, torch's libraries take other paths than they would on GPUs.
+    layouts_count = nccl and not (stands_in and by_torch)
 
-    op, reduce_op = operator.name, signatures.reduce_op(named)
-    first, second = operator.operands(arguments)
-    sparse = any(tensor.is_sparse for tensor in first)
+    fault = None
+    if nccl and not terms.current.opted_out:
+        fault = _fault_on_nccl(arguments, how.batched, layouts_count, stands_in)
     orders: tuple[str, ...] = ()
-    garbled = refused = ""
-    if on_gpu and not sparse:
-        orders = layouts.orders_on_gpu(op, first)
-    elif on_cpu and "gloo" in info.backends and not sparse:
-        member = info.members.index(groups.place[0]), len(info.members)
-        orders = layouts.orders(op, first, second, *member)
-        garbled = layouts.garbled(op, first, second, *member)
-    if stands_in:  # NCCL itself raises, and a test may expect that
-        refused = _refused(op, reduce_op, sparse, signatures.peer(named, info.members))
-        # torch's libraries take other paths on GPUs.
-        refused = refused or ("" if by_torch else layouts.refused_by_nccl(op, first, second))
+    if not any(tensor.is_sparse for tensor in (*arguments.first, *arguments.second)):
+        given = op, arguments.first, arguments.second, info.group.rank(), len(info.members)
+        if arguments.any_tensor.is_cpu and "gloo" in info.backends:
+            orders += layouts.orders_on_gloo(*given)
+            if not fault and (garbled := layouts.garbled_by_gloo(*given)):
+                fault = Fault("garbled", garbled, _GLOO_IGNORES_STRIDES)
+        if layouts_count:
+            orders += layouts.orders_on_nccl(*given)
     return Call(
         group=info.name + ON_GPU * on_gpu,
         members=info.members,
         op=op,
-        dtype=signatures.dtype_name(signatures.tensors(arguments, operator.data)),
-        shapes=signatures.shapes(signatures.tensors(arguments, operator.agreed)),
-        reduce_op=reduce_op,
-        root=signatures.root(named, info.members),
-        peer=signatures.peer(named, info.members),
-        tag=named.get("tag", 0),
+        dtype=_dtypes(arguments),
+        shapes=operators.shapes(arguments.tensors(arguments.operator.agreed)),
+        reduce_op=arguments.reduce_op,
+        root=global_rank(arguments.root, info.members),
+        peer=global_rank(arguments.peer, info.members),
+        tag=arguments.get("tag", 0),
         sends=sends,
         receives=receives,
         orders=orders,
-        garbled=garbled,
-        refused=refused,
+        fault=fault,
         blocking=blocking,
         batched=how.batched,
-        watched=how.from_python and not blocking and not by_torch,
-        by_torch=by_torch,
+        watched=watched,
+        inside=call_sites.library_lines(site.inside[depth:]) if watched else (),
+        maker=maker if watched else "",
         background=site.background,
-        nccl=(on_gpu and "nccl" in info.backends) or (stands_in and op != "monitored_barrier"),
+        nccl=nccl,
         eager=c10d_private.is_eager(info.group),
-        on_both=op == "barrier" and info.gpu_apart and not on_gpu and "gloo" in info.backends,
+        connected=info.is_inherited,
+        on_both=op == "barrier" and not on_gpu and info.gpu_apart and info.is_meant_for_nccl,
+        stream=how.stream,
+        torch_name=str(info.group.group_name),
         timeout=min((limit for limit in limits if limit > 0), default=None),
         label=c10d_private.label(info.group),
         **_whereabouts(site, op),
     )
 
 
+def _fault_on_nccl(
+    arguments: Arguments, batched: bool, of_layout: bool, stands_in: bool
+) -> Fault | None:
+    breach = nccl_rules.first_breach(arguments, batched=batched, of_layout=of_layout)
+    if breach is None:
+        return None
+    if not breach.rule.error:
+        return Fault("wrong data", breach.what, breach.rule.fix)
+    if stands_in:
+        return Fault("raises", breach.what, breach.rule.fix)
+    return None  # NCCL itself raises, and a test may expect that
+
+
+def _dtypes(arguments: Arguments) -> str:
+    names = []
+    for tensor in arguments.data:
+        name = operators.dtype_name(tensor)
+        names.append(f"sparse {name}" if tensor.is_sparse else name)
+    return "/".join(dict.fromkeys(names))
+
+
 def describe_new_group(world: Group, name: str, ranks: Sequence[int], caller: FrameType) -> Call:
     backend, timeout = c10d_private.new_group_options(caller)
+    eager = c10d_private.is_eager(world.group)
     return Call(
         group=f"{world.name}:{name}",
         members=world.members,
         op=NEW_GROUP,
         listed=() if "fake" in backend else tuple(map(int, ranks)),
+        nccl="nccl" in backend if eager else backend in ("nccl", "cuda:nccl"),
+        eager=eager,
+        torch_name=name,
         timeout=timeout.total_seconds() if timeout else None,
         **_whereabouts(call_sites.locate(caller), NEW_GROUP),
     )
@@ -100,13 +129,3 @@ def _whereabouts(site: Site, op: str) -> dict[str, Any]:
     via = call_sites.entry_point(site.inside, op)
     callers = tuple(reversed(site.places[1:]))
     return {"file": file, "line": line, "callers": callers, "via": via, "handling": site.handling}
-
-
-def _refused(op: str, reduce_op: str, sparse: bool, peer: int | None) -> str:
-    if op == "recv" and peer is None:
-        return "no source"
-    if op == "all_gather_coalesced":
-        return "any arguments"
-    if reduce_op in _BITWISE:
-        return f"the reduce op {reduce_op}"
-    return "a sparse tensor" if sparse else ""

@@ -62,7 +62,7 @@ def find(
         known = (
             snapshot.within in _IN_A_CALL
             and waits[rank].entry == last
-            and not (ledger.any_source_pending or ledger.saw_error)
+            and not (ledger.any_source_pending or ledger.out_of_step)
         )
         # A handle does not say which call it stands for, so then any rank might release it.
         parties = [item.missing for item in pending] if known else [range(world_size)]
@@ -84,7 +84,7 @@ def deserted_on_gpu(
     ledger: Ledger, working: Mapping[int, Snapshot], finished: Collection[int], timeout: float
 ) -> dict[int, Unmatched]:
     """The ranks with a GPU call that a finished rank never made. NCCL gives those no error."""
-    if not finished or ledger.incomplete or ledger.saw_error:
+    if not finished or ledger.incomplete or ledger.out_of_step:
         return {}
     waits: dict[int, Unmatched] = {}
     for rank, snapshot in working.items():
@@ -102,7 +102,7 @@ def stuck_on_gpu(ledger: Ledger, still: Mapping[int, Snapshot], timeout: float) 
 
     NCCL's calls return at once and its waits spin, so such a rank never looks idle.
     """
-    if ledger.incomplete or ledger.saw_error:
+    if ledger.incomplete or ledger.out_of_step:
         return {}
     stuck = {
         rank: step

@@ -1,37 +1,64 @@
-"""Follows the handles that reach Python: which call each stands for, and when it is waited for.
+"""The one registry of handles: which call each stands for, and when it is waited for.
 
 The kernels see a call start. Only the method of ProcessGroup that made it sees its handle.
+Simulated GPUs carry out their waits through this too, and so keep it installed with the check off.
 """
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Sequence
-from dataclasses import dataclass
-from types import FrameType
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import timedelta
+from types import CodeType, FrameType
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary, finalize
 
 from .._core import torch_private
-from . import buffers, c10d_private, call_log, call_sites, jitter, waits
-from .calls import How
+from .._core.messages import Within
+from . import batches, c10d_private, call_log, call_sites, in_flight, jitter, terms, waits
+from .calls import Circumstances
 from .log_format import LOG_BATCH_END, LOG_ERROR, LOG_HANDLED, LOG_WAIT, POINT_TO_POINT, Entry
+from .operators import Arguments
 from .patches import Function, Patches
-from .races import Event
-from .signatures import Operator
+from .stream_order import Clock
 
 # After these, the wait may be made in C++ or on the GPU, out of our sight.
-_HANDS_OVER = ("get_future_result", "synchronize", "block_current_stream", "boxed")
+_HANDS_OVER = ("get_future_result", "boxed")
+_HOLD_UP_A_STREAM = ("synchronize", "block_current_stream")
 _FUTURE_HANDS_OVER = ("then", "add_done_callback")
-_COLLECTIVE = How(False), How(True)
 
 
 @dataclass
 class _Ticket:
-    """What a handle stands for. A batch has one ticket, as it has one handle on NCCL."""
+    """What a handle stands for. On NCCL a batch has one ticket, as it has one handle."""
 
-    position: int = 0  # of its latest call
-    event: Event | None = None
+    entry: Entry  # its latest call
+    gpu: int | None  # the index of the call's GPU
+    event: Clock | None = None
+    # NCCL keeps the memory of a message until it is sent, whatever becomes of the tensor.
+    storages: list[object] = field(default_factory=list)
+    settled: bool = False
+
+
+class Carrier(Protocol):
+    """The work of a call on simulated GPUs."""
+
+    def wait(self, timeout: timedelta | None = None) -> None: ...
+
+    def seen_to_end(self) -> None: ...
+
+    def before_future(self) -> None: ...
+
+
+@dataclass
+class _Handle:
+    """What is known of a `Work` or its future. It has no ticket if the call was not logged."""
+
+    ticket: _Ticket | None = None
+    carrier: Carrier | None = None
+    ended: bool = False  # a wait for it has returned
 
 
 class _Thread(threading.local):
@@ -39,67 +66,132 @@ class _Thread(threading.local):
     coalescing = False
     batch_left = 0  # calls that batch_isend_irecv() has yet to make
     batch: _Ticket | None = None
-    ticket: _Ticket | None = None  # of the last call
+    gathered: list[Any] | None = None  # the handles of a batch, where `batches.py` makes it one
+    ticket: _Ticket | None = None  # of the last call, until its handle comes
+    carrier: Carrier | None = None  # the same
+    blocking = 0  # the position of the last call, if torch is about to wait for it
 
 
 _thread = _Thread()
-_strict_patches = Patches()
-_tickets: WeakKeyDictionary[Any, tuple[int, _Ticket]] = WeakKeyDictionary()
+_known: WeakKeyDictionary[Any, _Handle] = WeakKeyDictionary()
+_patches = Patches()
+_markers: dict[CodeType, Within] = {}
 
 
-def install(patches: Patches) -> None:
+def install() -> None:
+    if not _markers:
+        _wrap(_patches)
+    waits.markers.update(_markers)
+
+
+def uninstall() -> None:
+    if not terms.gpus_are_simulated:
+        _patches.undo()
+        _markers.clear()
+
+
+def install_for_simulated_gpus() -> None:
+    terms.gpus_are_simulated = True
+    if not _markers:
+        _wrap(_patches)
+
+
+def _wrap(patches: Patches) -> None:
     import torch.distributed as dist
 
     for name in c10d_private.CALL_METHODS:
         patches.wrap_virtual(dist.ProcessGroup, name, _calling)
     patches.wrap_virtual(dist.ProcessGroup, c10d_private.START_BATCH, _starting_batch)
     patches.wrap_virtual(dist.ProcessGroup, c10d_private.END_BATCH, _ending_batch)
+    batches.install(patches)
     patches.wrap(dist.Work, "wait", _waiting)
     patches.wrap(dist.Work, "is_completed", _polling)
     for name in _HANDS_OVER:
         patches.wrap_virtual(dist.Work, name, _handing_over)
+    for name in _HOLD_UP_A_STREAM:
+        patches.wrap_virtual(dist.Work, name, _holding_up_a_stream)
     patches.wrap_virtual(dist.Work, "get_future", _taking_future)
     future = torch_private.future_class()
     patches.wrap(future, "wait", _waiting)
     patches.wrap(future, "value", _reading_value)
-
-
-def _follow_futures(patches: Patches) -> None:
-    """Under strict, the other ways of waiting for a future have to be seen too."""
-    future = torch_private.future_class()
-    patches.wrap(future, "done", _polling)
+    patches.wrap(future, "done", _polling_future)
     for name in _FUTURE_HANDS_OVER:
         patches.wrap(future, name, _handing_over)
     for name in c10d_private.TAKE_FUTURES:
         patches.wrap(c10d_private.core(), name, _handing_over)
 
 
-def configure(strict: bool) -> None:
-    """Drops the handles of an earlier test, whose positions are those of another log."""
-    _tickets.clear()
-    _strict_patches.undo()
-    if strict:
-        _follow_futures(_strict_patches)
+def reset() -> None:
+    """Drops the tickets of an earlier test, whose positions are those of another log."""
+    for known in list(_known.values()):
+        known.ticket = None
+    vars(_thread).clear()
 
 
-def how(operator: Operator, caller: FrameType | None) -> How:
-    """The way by which the call that a kernel has just been given came."""
-    from_python = _thread.from_python
-    if operator.name not in POINT_TO_POINT:
-        return _COLLECTIVE[from_python]
-    if size := c10d_private.batch_size(call_sites.find(caller)[1]):
-        _thread.batch_left = (_thread.batch_left or size) - 1
-    return How(from_python, bool(size) or _thread.coalescing)
+def current_batch() -> object | None:
+    """An object that stands for the batch which this thread is gathering, if it is."""
+    return _thread.gathered
 
 
-def started(entry: Entry, operator: Operator, arguments: Sequence[Any]) -> None:
+def is_carried_by(carrier: Carrier) -> None:
+    """Has the handle of the call in progress do its waits through `carrier`."""
+    if _thread.from_python:
+        _thread.carrier = carrier
+
+
+def _ticket_of(handle: Any) -> _Ticket | None:
+    known = _known.get(handle)
+    return known.ticket if known else None
+
+
+@contextlib.contextmanager
+def unnoticed() -> Iterator[None]:
+    """For a call of our own in the middle of the test's, which must not get that one's ticket."""
+    before = dict(vars(_thread))
+    vars(_thread).clear()
+    try:
+        yield
+    finally:
+        vars(_thread).update(before)
+
+
+def circumstances(arguments: Arguments, caller: FrameType | None) -> Circumstances:
+    """Those of the call that a kernel has just been given."""
+    batched = False
+    if arguments.operator.name in POINT_TO_POINT:
+        # An old torch, or a group that keeps gloo's rules, makes a batch without coalescing.
+        if size := c10d_private.batch_size(call_sites.find(caller)[1]):
+            _thread.batch_left = (_thread.batch_left or size) - 1
+        batched = bool(size) or _thread.coalescing
+    return Circumstances(_thread.from_python, batched, _current_stream(_gpu_of(arguments)))
+
+
+def _gpu_of(arguments: Arguments) -> int | None:
+    tensor = arguments.any_tensor
+    return tensor.device.index if tensor.is_cuda else None
+
+
+def _current_stream(gpu: int | None) -> int | None:
+    import torch
+
+    return None if gpu is None else int(torch.cuda.current_stream(gpu).stream_id)
+
+
+def started(entry: Entry, arguments: Arguments) -> None:
     """Takes note of a call that has just been logged."""
-    event = buffers.started(entry, operator, arguments) if call_log.strict else None
-    if entry.call.blocking or not (_thread.from_python or entry.call.batched):
+    call = entry.call
+    event = None if terms.current.opted_out else in_flight.started(entry, arguments)
+    _thread.blocking = entry.position if call.blocking else 0
+    if call.blocking or not (_thread.from_python or call.batched):
         return
-    ticket = _thread.ticket = (entry.call.batched and _thread.batch) or _Ticket()
-    ticket.position, ticket.event = entry.position, event
-    if entry.call.batched:
+    ticket = _thread.batch if call.batched and call.nccl else None
+    if ticket is None:
+        ticket = _Ticket(entry, _gpu_of(arguments))
+    ticket.entry, ticket.event = entry, event
+    if call.nccl and call.op in POINT_TO_POINT and not call.on_gpu:
+        ticket.storages += [tensor.untyped_storage() for tensor in arguments.first]
+    _thread.ticket = ticket
+    if call.batched:
         _thread.batch = ticket
         if not _thread.batch_left and not _thread.coalescing:
             _end_batch()
@@ -109,12 +201,13 @@ def _end_batch() -> None:
     if _thread.batch:
         call_log.write(LOG_BATCH_END)
     _thread.batch, _thread.batch_left, _thread.coalescing = None, 0, False
+    _thread.gathered = None
 
 
 def _calling(plain: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        _thread.from_python, _thread.ticket = True, None
+        _thread.from_python, _thread.ticket, _thread.carrier = True, None, None
         try:
             work = plain(*args, **kwargs)
         except BaseException:
@@ -122,77 +215,112 @@ def _calling(plain: Function) -> Function:
             raise
         finally:
             _thread.from_python = False
-        if _thread.ticket and work is not None:
-            _tickets[work] = _thread.ticket.position, _thread.ticket
+        if (_thread.ticket or _thread.carrier) and work is not None:
+            _known[work], _thread.carrier = _Handle(_thread.ticket, _thread.carrier), None
+        if _thread.gathered is not None:
+            _thread.gathered.append(work)
+        if not _thread.coalescing:
+            _thread.ticket = None
         return work
 
     return call
 
 
 def _starting_batch(plain: Function) -> Function:
-    def start_batch(*args: Any, **kwargs: Any) -> None:
+    def start_batch(group: Any, device: Any) -> None:
         __tracebackhide__ = True
-        plain(*args, **kwargs)
+        if batches.are_ours(group, device):
+            _thread.gathered = []
+        else:
+            plain(group, device)
         _thread.coalescing, _thread.ticket = True, None
 
     return start_batch
 
 
 def _ending_batch(plain: Function) -> Function:
-    def end_batch(*args: Any, **kwargs: Any) -> Any:
+    def end_batch(group: Any, device: Any) -> Any:
         __tracebackhide__ = True
-        ticket = _thread.ticket
+        ticket, gathered, _thread.ticket = _thread.ticket, _thread.gathered, None
         _end_batch()
-        work = plain(*args, **kwargs)
+        if batches.are_ours(group, device):
+            return batches.one_handle(gathered or [])
+        work = plain(group, device)
         if ticket and work is not None:
-            _tickets[work] = ticket.position, ticket
+            _known[work] = _Handle(ticket)
         return work
 
-    waits.markers[end_batch.__code__] = "operator"  # NCCL starts the batch here
+    _markers[end_batch.__code__] = "operator"  # NCCL starts the batch here
     return end_batch
 
 
-def _settle(work: Any, line: str) -> None:
-    if found := _tickets.pop(work, None):
-        position, ticket = found
-        call_log.write(f"{line}{position}")
-        if ticket.event:
-            buffers.finished(ticket.event)
+def _settle(ticket: _Ticket | None, *, holds_up: bool = False) -> None:
+    """A call has been waited for. With `holds_up`, the test does that now, and with no limit."""
+    if ticket is None or ticket.settled:
+        return
+    ticket.settled = True
+    position = ticket.entry.position
+    if not holds_up:
+        call_log.write(f"{LOG_HANDLED}{position}")
+    elif ticket.gpu is None:
+        call_log.write(f"{LOG_WAIT}{position}")
+    else:
+        call_log.write(f"{LOG_WAIT}{position} {_current_stream(ticket.gpu)}")
+    if ticket.event:
+        in_flight.finished(ticket.event)
+
+
+def _note_error(ticket: _Ticket | None) -> None:
+    position = ticket.entry.position if ticket else _thread.blocking
+    call_log.write(f"{LOG_ERROR}{position or ''}")
+
+
+def _is_message_on_stand_in(ticket: _Ticket | None) -> bool:
+    call = ticket.entry.call if ticket else None
+    return call is not None and call.op in POINT_TO_POINT and call.nccl and not call.on_gpu
 
 
 def _waiting(plain: Function) -> Function:
     def wait(work: Any, *limit: Any, **named_limit: Any) -> Any:
         __tracebackhide__ = True
-        expires = (limit or named_limit) and any(
-            map(waits.expires, (*limit, *named_limit.values()))
-        )
+        known = _known.get(work) or _Handle()
+        ticket, thread = known.ticket, threading.get_ident()
+        if known.ended and _is_message_on_stand_in(ticket):
+            return True  # as on NCCL: on gloo, a second wait for a message never ends
+        expires = any(map(waits.expires, (*limit, *named_limit.values())))
         if expires:
-            waits.timed.add(threading.get_ident())
-        if _tickets:
-            holds_up_the_test = (
-                not expires and threading.get_ident() == threading.main_thread().ident
-            )
-            _settle(work, LOG_WAIT if holds_up_the_test else LOG_HANDLED)
+            waits.timed.add(thread)
+        if ticket:
+            for_the_test = thread == threading.main_thread().ident or c10d_private.is_in_backward()
+            _settle(ticket, holds_up=for_the_test and not expires)
         try:
-            result = plain(work, *limit, **named_limit)
+            if known.carrier:
+                known.carrier.wait(*limit, **named_limit)
+            result = True if known.carrier else plain(work, *limit, **named_limit)
         except Exception:
-            call_log.write(LOG_ERROR)
+            _note_error(ticket)
             raise
         finally:
+            _thread.blocking = 0
             if expires:
-                waits.timed.discard(threading.get_ident())
+                waits.timed.discard(thread)
+        known.ended = True
+        if ticket and not ticket.entry.call.batched:
+            ticket.storages.clear()
         jitter.around_call()
         return result
 
-    waits.markers[wait.__code__] = "handle"
+    _markers[wait.__code__] = "handle"
     return wait
 
 
 def _polling(plain: Function) -> Function:
     def is_completed(work: Any) -> Any:
         __tracebackhide__ = True
-        if completed := plain(work):
-            _settle(work, LOG_HANDLED)
+        if (completed := plain(work)) and (known := _known.get(work)):
+            _settle(known.ticket)
+            if known.carrier:
+                known.carrier.seen_to_end()
         return completed
 
     return is_completed
@@ -202,40 +330,69 @@ def _handing_over(plain: Function) -> Function:
     def hand_over(handles: Any, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         for handle in handles if isinstance(handles, list | tuple) else (handles,):
-            if handle in _tickets:
-                _settle(handle, LOG_HANDLED)
+            if handle in _known:
+                _settle(_known[handle].ticket)
         return plain(handles, *args, **kwargs)
 
     return hand_over
 
 
+def _holding_up_a_stream(plain: Function) -> Function:
+    def hold_up(work: Any) -> Any:
+        __tracebackhide__ = True
+        known = _known.get(work) or _Handle()
+        _settle(known.ticket)
+        return known.carrier.wait() if known.carrier else plain(work)
+
+    return hold_up
+
+
 def _taking_future(plain: Function) -> Function:
     def get_future(work: Any) -> Any:
         __tracebackhide__ = True
+        known = _known.get(work) or _Handle()
+        if known.carrier:
+            known.carrier.before_future()
         future = plain(work)
-        found = _tickets.get(work)
-        # In backward, this is a hook that gives its future to DDP's reducer.
-        if found and (event := found[1].event) and not c10d_private.is_in_backward():
-            call_log.write(f"{LOG_HANDLED}{found[0]}")
-            _tickets[future] = found
-            # One that Python has let go of may be waited for in C++.
-            finalize(future, buffers.finisher(event))
-        else:
-            _settle(work, LOG_HANDLED)
+        if ticket := known.ticket:
+            _known[future] = _Handle(ticket)
+            # In backward, this is a hook that gives its future to DDP's reducer.
+            if ticket.event and not c10d_private.is_in_backward():
+                call_log.write(f"{LOG_HANDLED}{ticket.entry.position}")
+                # One that Python has let go of may be waited for in C++.
+                finalize(future, in_flight.finished, ticket.event)
+            else:
+                _settle(ticket)
         return future
 
     return get_future
 
 
+def _seen_to_end(future: Any) -> None:
+    """NCCL's future is complete from the start, and only its wait() orders a stream."""
+    ticket = _ticket_of(future)
+    if ticket and not ticket.entry.call.nccl:
+        _settle(ticket)
+
+
+def _polling_future(plain: Function) -> Function:
+    def done(future: Any) -> Any:
+        __tracebackhide__ = True
+        if completed := plain(future):
+            _seen_to_end(future)
+        return completed
+
+    return done
+
+
 def _reading_value(plain: Function) -> Function:
     def value(future: Any) -> Any:
         __tracebackhide__ = True
-        if _tickets:
-            _settle(future, LOG_HANDLED)
+        _seen_to_end(future)
         try:
             return plain(future)
         except Exception:
-            call_log.write(LOG_ERROR)
+            _note_error(_ticket_of(future))
             raise
 
     return value

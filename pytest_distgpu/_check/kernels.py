@@ -6,8 +6,8 @@ Patching `torch.distributed` would miss C++ callers such as DDP's reducer.
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import FrameType
@@ -15,19 +15,19 @@ from typing import TYPE_CHECKING, Any
 
 from .._core import torch_private
 from . import (
-    buffers,
     c10d_private,
     call_log,
     call_sites,
     groups,
     handles,
+    in_flight,
     jitter,
-    signatures,
+    operators,
     waits,
 )
-from .log_format import LOG_REFUSED
+from .log_format import LOG_REFUSED, Entry
+from .operators import Arguments, global_rank
 from .patches import Function, Patches
-from .signatures import Operator
 
 if TYPE_CHECKING:
     import torch
@@ -47,6 +47,11 @@ class Collective:
     peer: int | None
 
 
+class _Thread(threading.local):
+    repeats_a_barrier = False
+
+
+_thread = _Thread()
 _recordings: list[list[Collective]] = []
 _library: Any = None
 _patches = Patches()
@@ -70,8 +75,8 @@ def record_collectives() -> Iterator[list[Collective]]:
 def attach() -> None:
     """Readies the check for the next test, or leaves the reason why not in `unavailable`."""
     _register()
-    handles.configure(call_log.strict and not unavailable)
-    buffers.configure(call_log.strict and not unavailable)
+    handles.reset()
+    in_flight.reset()
 
 
 def _register() -> None:
@@ -88,7 +93,8 @@ def _register() -> None:
         for name, (op, arguments) in ops.items():
             if "process_group" in arguments:
                 _library.impl(name, _kernel(name, op, arguments), "BackendSelect", with_keyset=True)
-        handles.install(_patches)
+        handles.install()
+        in_flight.install(_patches)
         _patches.wrap(sys.modules[c10d_private.C10D], c10d_private.NAME_GROUP, _naming_group)
         groups.watch()
     except Exception as error:
@@ -101,8 +107,9 @@ def detach() -> None:
     if _library is not None:
         torch_private.destroy_library(_library)
         _library = None
-    handles.configure(False)
-    buffers.configure(False)
+    handles.reset()
+    in_flight.reset()
+    handles.uninstall()
     _patches.undo()
     waits.markers.clear()
 
@@ -111,8 +118,7 @@ def _naming_group(plain: Function) -> Function:
     def name_group(ranks: Sequence[int], use_hashed_name: bool) -> Any:
         name = plain(ranks, use_hashed_name)
         try:
-            if not use_hashed_name:
-                call_log.log_new_group(name, ranks, sys._getframe(1))
+            call_log.log_new_group(name, ranks, sys._getframe(1), members_only=use_hashed_name)
         except Exception as error:
             call_log.give_up(error)
         return name
@@ -123,25 +129,28 @@ def _naming_group(plain: Function) -> Function:
 def _kernel(name: str, op: Any, names: Sequence[str]) -> Function:
     import torch.distributed as dist
 
-    known = signatures.OPERATORS.get(name)
-    operator = known and dataclasses.replace(known, arguments=tuple(names))
+    operator = operators.OPERATORS.get(name)
     below = torch_private.keys_below_backend_select()
     redispatch = torch_private.redispatcher(op)
     unobserved = torch_private.no_torch_function()
     unbox = dist.ProcessGroup.unbox
     group_at = names.index("process_group")
 
-    def kernel(keyset: Any, *arguments: Any) -> Any:
+    def kernel(keyset: Any, *values: Any) -> Any:
         __tracebackhide__ = True
+        entry = None
         with unobserved():  # a tensor subclass or a mode must not see us read shapes
             if operator is None:
                 call_log.leave_out(f"the check does not know the operator c10d::{name}")
-            elif not _is_traced(operator, arguments):
-                _observe(operator, unbox(arguments[group_at]), arguments, sys._getframe().f_back)
+            elif not _is_traced(values) and not _thread.repeats_a_barrier:
+                arguments = Arguments(operator, names, values, unbox(values[group_at]))
+                entry = _observe(arguments, sys._getframe().f_back)
         try:
-            return redispatch(keyset & below, *arguments)
+            if entry and entry.call.on_both:
+                _repeat_on_nccl(unbox(values[group_at]), entry.call.blocking)
+            return in_flight.unwatched(redispatch, keyset & below, *values)
         except Exception:
-            call_log.write(LOG_REFUSED)
+            call_log.write(f"{LOG_REFUSED}{entry.position if entry else ''}")
             raise
 
     torch_private.hide_from_compiler(kernel)
@@ -149,49 +158,64 @@ def _kernel(name: str, op: Any, names: Sequence[str]) -> Function:
     return kernel
 
 
-def _observe(
-    operator: Operator, group: Any, arguments: Sequence[Any], caller: FrameType | None
-) -> None:
+def _observe(arguments: Arguments, caller: FrameType | None) -> Entry | None:
     jitter.around_call()
+    entry = None
     try:
-        how = handles.how(operator, caller)
-        entry = call_log.log(operator, group, arguments, how, caller)
-        if entry and (call_log.strict or not entry.call.blocking):
-            handles.started(entry, operator, arguments)
+        entry = call_log.log(arguments, handles.circumstances(arguments, caller), caller)
+        if entry:
+            handles.started(entry, arguments)
     except Exception as error:  # the call is for the backend to accept or refuse
         call_log.give_up(error)
     if _recordings and not call_sites.is_quiet(caller):
         for records in _recordings:
-            records.append(_record(operator, group, arguments))
+            records.append(_record(arguments))
+    return entry
 
 
-def _is_traced(operator: Operator, arguments: Sequence[Any]) -> bool:
-    """Nothing is sent for meta and fake tensors."""
+def _repeat_on_nccl(group: Any, blocking: bool) -> None:
+    """torch gives a barrier to gloo in a group that has both. On plain NCCL it would connect."""
+    __tracebackhide__ = True
+    import torch
+
+    options = c10d_private.core()._distributed_c10d.BarrierOptions()
+    options.device = torch.device("cuda", torch.cuda.current_device())
+    options.device_ids = [options.device.index]
+    _thread.repeats_a_barrier = True
     try:
-        first = arguments[0]
-        while isinstance(first, list):
-            first = first[0] if first else operator.any_tensor(arguments)
-        return bool(first.is_meta)
-    except IndexError:  # no tensors, which the backend is about to refuse
-        return False
+        with handles.unnoticed():
+            work = group.barrier(options)
+            if blocking and work is not None:
+                work.wait()
+    finally:
+        _thread.repeats_a_barrier = False
 
 
-def _record(operator: Operator, group: Any, arguments: Sequence[Any]) -> Collective:
+def _is_traced(values: Sequence[Any]) -> bool:
+    """Nothing is sent for meta and fake tensors."""
+    for value in values[:2]:
+        while isinstance(value, list) and value:
+            value = value[0]
+        if isinstance(value, sys.modules["torch"].Tensor):
+            return bool(value.is_meta)
+    return False  # no tensors, which the backend is about to refuse
+
+
+def _record(arguments: Arguments) -> Collective:
     import torch.distributed as dist
 
     try:
-        ranks = tuple(dist.get_process_group_ranks(group))
+        ranks = tuple(dist.get_process_group_ranks(arguments.group))
     except KeyError:  # built by hand, outside torch's registry
-        ranks = tuple(range(group.size()))
-    named = operator.named(arguments)
-    data = signatures.tensors(arguments, operator.data)
+        ranks = tuple(range(arguments.group.size()))
+    data = arguments.data
     return Collective(
-        operator.name,
-        signatures.shapes(data),
+        arguments.operator.name,
+        operators.shapes(data),
         data[0].dtype if data else None,
         sum(part.nbytes for tensor in data for part in torch_private.dense_parts(tensor)),
         ranks,
-        signatures.reduce_op(named) or None,
-        signatures.root(named, ranks),
-        signatures.peer(named, ranks),
+        arguments.reduce_op or None,
+        global_rank(arguments.root, ranks),
+        global_rank(arguments.peer, ranks),
     )

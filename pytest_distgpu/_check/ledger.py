@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from typing import Any
 
 from . import log_format as log
 from .agreement import difference, is_empty, is_transitive
+from .errors import Errors
 from .log_format import NEW_GROUP, ON_GPU, POINT_TO_POINT, QUIET, Call, Entry, Race
 from .replay import Replay
 
 _HISTORY = 3
+_TRACED = 256  # of each rank's last calls, to which an error can be traced
+_MISMATCHES = 8  # in one sequence; after one, the later calls are often all out of step
 _IDLE_SEQUENCES = 1024  # a new tag or group for each call must not grow memory
 
 
@@ -39,11 +41,20 @@ class _Sequence:
     """The calls of one group, or the messages of one sender, receiver and tag."""
 
     parties: frozenset[int]
-    open: deque[dict[int, Entry]] = field(default_factory=deque)
+    open: deque[_Slot] = field(default_factory=deque)
     closed: int = 0
     made: Counter[int] = field(default_factory=Counter)
     agreed: deque[Call] = field(default_factory=lambda: deque(maxlen=_HISTORY))
-    broken: bool = False
+    mismatches: int = 0  # that no error has explained
+
+
+@dataclass
+class _Slot:
+    """The calls that pair up at one place of a sequence."""
+
+    sequence: _Sequence
+    entries: dict[int, Entry] = field(default_factory=dict)
+    mismatched: bool = False
 
 
 @dataclass
@@ -77,9 +88,12 @@ class Ledger:
         self._any_source: dict[tuple[str, int, int], _Inbox] = {}
         self._sweep_at = _IDLE_SEQUENCES
         self._mismatches: list[Mismatch] = []
-        self._first_error: dict[int, int] = {}
-        self._refused: set[int] = set()
-        self._recovered: set[int] = set()  # made more calls after a refusal, so they caught it
+        self._errors = Errors()
+        self._traces: dict[int, deque[tuple[Entry, _Slot]]]
+        self._traces = defaultdict(lambda: deque(maxlen=_TRACED))
+        self._refused_messages: dict[tuple[str, str, int], dict[int, int]] = defaultdict(dict)
+        self._unpaired_groups: set[str] = set()  # whose messages are out of step
+        self._used_groups: set[str] = set()  # by torch's names
         self._ended: set[int] = set()
         self.positions: Counter[int] = Counter()
         self.calls_from: Counter[tuple[int, str, int, str]] = Counter()  # rank, file, line, via
@@ -101,7 +115,21 @@ class Ledger:
 
     @property
     def saw_error(self) -> bool:
-        return bool(self._first_error)
+        """Whether the backend has raised on some rank."""
+        return self._errors.any
+
+    @property
+    def out_of_step(self) -> bool:
+        """Whether some ranks met an error that others did not, so later calls may not pair up."""
+        return self._errors.any_lone
+
+    @property
+    def unchecked(self) -> list[str]:
+        """Why some calls were not checked. Each completes "not every call was checked:"."""
+        reasons = [*filter(None, self.left_out), *self.replay.left_out]
+        if self.out_of_step:
+            reasons.append("only some ranks met an error of the backend's, and were not followed")
+        return reasons
 
     @property
     def is_settled(self) -> bool:
@@ -127,11 +155,15 @@ class Ledger:
             number, _, fields = rest.partition(" ")
             self._known[rank][number] = log.decode_call(fields)
         elif kind in (log.LOG_WAIT, log.LOG_HANDLED):
-            self._settle(rank, int(rest), waits=kind == log.LOG_WAIT)
+            position, _, stream = rest.partition(" ")
+            self._settle(rank, int(position))
+            if kind == log.LOG_WAIT:
+                self.awaiting[rank] = int(position)
+                self.replay.wait(rank, int(position), int(stream) if stream else None)
         elif kind == log.LOG_BATCH_END:
             self.replay.end_batch(rank)
-        elif kind == log.LOG_ERROR:
-            self._note_error(rank, refused=kind + rest == log.LOG_REFUSED)
+        elif kind in (log.LOG_ERROR, log.LOG_REFUSED):
+            self._note_error(rank, int(rest or 0), refused=kind == log.LOG_REFUSED)
         elif kind == log.LOG_RACE:
             self.races.setdefault(rank, log.decode_race(rest))
         elif kind == log.LOG_STRICT:
@@ -141,26 +173,43 @@ class Ledger:
         elif kind == log.LOG_UNKNOWN:
             self.left_out[rest] = None
 
-    def _settle(self, rank: int, position: int, waits: bool) -> None:
+    def _settle(self, rank: int, position: int) -> None:
         for key, entry in list(self._unwaited.items()):
             if (entry.rank, entry.position) == (rank, position):
                 del self._unwaited[key]
-        if waits:
-            self.awaiting[rank] = position
-            self.replay.wait(rank, position)
 
-    def _note_error(self, rank: int, refused: bool) -> None:
-        if refused and rank not in self._first_error:
-            self._refused.add(rank)
-        self._first_error.setdefault(rank, self.positions[rank])
-        last = self._unsound.get(rank)
-        if refused and last and last.position == self.positions[rank]:
+    def _note_error(self, rank: int, position: int, refused: bool) -> None:
+        """The backend has raised for the call at `position`, or with 0 for one that is unknown."""
+        self._errors.add(rank, position, self.positions[rank], refused)
+        unsound = self._unsound.get(rank)
+        if unsound and unsound.position == position:
             del self._unsound[rank]  # the backend has said so itself
+        for entry, slot in self._traces[rank]:
+            if entry.position == position and len(slot.entries) == len(slot.sequence.parties):
+                calls = {each.rank: each.position for each in slot.entries.values()}
+                if self._errors.share(calls) and slot.mismatched:
+                    slot.sequence.mismatches -= 1
+        for entry in self.recent[rank]:
+            if refused and entry.position == position and entry.call.op in POINT_TO_POINT:
+                self._note_refused_message(entry)
+
+    def _note_refused_message(self, entry: Entry) -> None:
+        """If each member is refused a message at one line, only the messages are out of step."""
+        call = entry.call
+        calls = self._refused_messages[call.group, call.file, call.line]
+        calls[entry.rank] = entry.position
+        if len(calls) == len(call.members) and self._errors.share(calls):
+            calls.clear()
+            self._unpaired_groups.add(call.group)
+            self.replay.leave_out(call.group, "the messages of a group that had refused one")
+            for key in [key for key in self._sequences if key[0] == call.group and len(key) > 1]:
+                del self._sequences[key]
+            for inbox in [inbox for inbox in self._any_source if inbox[0] == call.group]:
+                del self._any_source[inbox]
 
     def unsound(self) -> list[Entry]:
-        """The calls that gloo garbles or, failing those, that NCCL refuses."""
-        entries = [self._unsound[rank] for rank in sorted(self._unsound)]
-        return [entry for entry in entries if entry.call.garbled] or entries
+        """Each rank's first call that is wrong whatever the other ranks do."""
+        return [self._unsound[rank] for rank in sorted(self._unsound)]
 
     def never_waited_for(self) -> list[Entry]:
         """Async collectives that had no wait, nor had a later one of the same group."""
@@ -173,13 +222,16 @@ class Ledger:
     def mismatch(self, *, errors_were_caught: bool) -> Mismatch | None:
         """The earliest mismatch that the test did not provoke, or cause by an earlier error."""
 
-        def excused(entry: Entry) -> bool:
-            error = self._first_error.get(entry.rank, math.inf)
-            if errors_were_caught and error < math.inf:
-                return error <= entry.position or not entry.call.blocking
-            return error < entry.position + (entry.rank in self._recovered)
+        def counts(found: Mismatch) -> bool:
+            entries = found.entries.values()
+            if any(self._errors.excuse(entry, caught=errors_were_caught) for entry in entries):
+                return False
+            call = next(iter(entries)).call
+            if call.op in POINT_TO_POINT:
+                return call.group not in self._unpaired_groups
+            return not call.connects_later or call.torch_name in self._used_groups
 
-        found = [m for m in self._mismatches if not any(map(excused, m.entries.values()))]
+        found = filter(counts, self._mismatches)
         return min(found, key=lambda m: min(e.position for e in m.entries.values()), default=None)
 
     def any_source_mismatch(self) -> Mismatch | None:
@@ -194,11 +246,11 @@ class Ledger:
     def unmatched(self, rank: int) -> list[Unmatched]:
         """The calls of `rank` that some party has yet to make, oldest first."""
         found = [
-            Unmatched(slot[rank], missing, sequence.closed + index + 1)
+            Unmatched(entry, missing, sequence.closed + index + 1)
             for key, sequence in self._sequences.items()
             for index, slot in enumerate(sequence.open)
-            if rank in slot and key[0] == slot[rank].call.group
-            if (missing := self._awaited_by(slot[rank], sequence).difference(slot))
+            if (entry := slot.entries.get(rank)) and key[0] == entry.call.group
+            if (missing := self._awaited_by(entry, sequence).difference(slot.entries))
         ]
         for entry in self.recent[rank]:
             call = entry.call
@@ -213,6 +265,8 @@ class Ledger:
         call = entry.call
         if call.op != NEW_GROUP:
             return sequence.parties
+        if call.connects_later:
+            return frozenset()
         connecting = entry.rank in call.listed and self.recent[entry.rank][-1] == entry
         return frozenset(call.listed if connecting else ())
 
@@ -228,32 +282,37 @@ class Ledger:
 
     def _enter(self, entry: Entry) -> None:
         rank, call, _ = entry
-        if rank in self._refused and not call.handling:
-            self._recovered.add(rank)
+        if not call.handling:
+            self._errors.went_on[rank] = entry.position
+        if call.op != NEW_GROUP:
+            self._used_groups.add(call.torch_name)
         self.recent[rank].append(entry)
-        if call.via != QUIET:
+        if call.via not in QUIET:
             history = self.history[rank]
             history.append(Entry(rank, call, history[-1].position + 1 if history else 1))
         self.calls_from[rank, call.file, call.line, call.via] += 1
         self.awaiting.pop(rank, None)
         self.replay.add(entry)
-        if call.garbled or call.refused:
+        if call.fault:
             self._unsound.setdefault(rank, entry)
         if call.op not in POINT_TO_POINT:
             if call.watched:
                 self._unwaited[rank, call.group] = entry
             self._new_groups[rank] += call.op == NEW_GROUP
             self._pair((call.group,), call.members, entry)
-            if call.on_both:  # with NCCL alone, it would take its turn among the GPU's calls
+            if call.on_both:  # it takes its turn among the GPU's calls too
                 self._pair((call.group + ON_GPU,), call.members, entry)
+            return
+        if call.group in self._unpaired_groups:
             return
         inbox = self._inbox(entry)
         if call.peer is None and inbox not in self._any_source:
             self._sweep()
             self._any_source[inbox] = _Inbox()
             for key in [key for key in self._sequences if key[:3] == inbox]:
-                for slot in self._sequences.pop(key).open:
-                    self._any_source[inbox].add(*slot.values())
+                slots = self._sequences.pop(key).open
+                while slots:  # emptied, since a slot and its sequence refer to each other
+                    self._any_source[inbox].add(*slots.popleft().entries.values())
         if inbox in self._any_source:
             self._any_source[inbox].add(entry)
         elif call.peer is not None and call.peer != rank:
@@ -268,24 +327,23 @@ class Ledger:
         index = sequence.made[entry.rank] - sequence.closed
         sequence.made[entry.rank] += 1
         if index == len(sequence.open):
-            sequence.open.append({})
+            sequence.open.append(_Slot(sequence))
         slot = sequence.open[index]
-        for other in slot.values() if not sequence.broken else ():
-            if difference(entry, other):
-                sequence.broken = True
-                earlier = [next(iter(sequence.open[i].values())).call for i in range(index)]
-                agreed = (*sequence.agreed, *(c for c in earlier if c.via != QUIET))[-_HISTORY:]
-                number = sequence.closed + index + 1
-                if entry.call.op == NEW_GROUP:  # each has a sequence of its own
-                    number = self._new_groups[entry.rank]
-                self._mismatches.append(Mismatch(slot, number, agreed))
-            if sequence.broken or is_transitive(entry.call):
-                break
-        slot[entry.rank] = entry
-        if len(slot) == len(sequence.parties):
+        if not slot.mismatched and sequence.mismatches < _MISMATCHES and _differs(entry, slot):
+            slot.mismatched = True
+            sequence.mismatches += 1
+            earlier = [next(iter(sequence.open[i].entries.values())).call for i in range(index)]
+            agreed = (*sequence.agreed, *(c for c in earlier if c.via not in QUIET))[-_HISTORY:]
+            number = sequence.closed + index + 1
+            if entry.call.op == NEW_GROUP:  # each has a sequence of its own
+                number = self._new_groups[entry.rank]
+            self._mismatches.append(Mismatch(slot.entries, number, agreed))
+        slot.entries[entry.rank] = entry
+        self._traces[entry.rank].append((entry, slot))
+        if len(slot.entries) == len(sequence.parties):
             sequence.open.popleft()
             sequence.closed += 1
-            if entry.call.via != QUIET:
+            if entry.call.via not in QUIET:
                 sequence.agreed.append(entry.call)
 
     def _sweep(self) -> None:
@@ -301,3 +359,13 @@ class Ledger:
         self._sweep_at = max(
             _IDLE_SEQUENCES, 3 * (len(self._sequences) + len(self._any_source)) // 2
         )
+
+
+def _differs(entry: Entry, slot: _Slot) -> bool:
+    """Whether a call disagrees with one of those that came to its slot before it."""
+    for other in slot.entries.values():
+        if difference(entry, other):
+            return True
+        if is_transitive(entry.call):
+            break
+    return False

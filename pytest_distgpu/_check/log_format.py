@@ -4,29 +4,44 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 # The first character of a line says what it is. A bare number makes the call that has that ID.
 # A call's *position* is its place among the calls of its log, from 1.
 LOG_DEFINE = "="  # "=ID JSON" gives a Call an ID
-LOG_STRICT = "s"  # the test is strict
-LOG_WAIT = "w"  # "wPOSITION": the test's thread waits, with no limit, for that call's handle
+LOG_STRICT = "s"  # the test has not opted out of NCCL's rules
+# "wPOSITION", or on a GPU "wPOSITION STREAM": the test waits for that call's handle, with no limit.
+LOG_WAIT = "w"
 LOG_HANDLED = "h"  # "hPOSITION": its handle was seen to in another way, such as a future
 LOG_BATCH_END = "]"  # the batched sends and receives before this line start together
 LOG_RACE = "r"  # "rJSON": a Race
-LOG_ERROR = "!"  # the backend raised
-LOG_REFUSED = f"{LOG_ERROR}refused"  # the error came from the call itself, not from a wait
+LOG_ERROR = "!"  # "!POSITION": a wait for that call raised; a bare "!" if the call is not known
+LOG_REFUSED = "^"  # "^POSITION": that call itself raised
 LOG_ENDED = "x"  # the rank failed or skipped: what follows is clean-up
 LOG_UNKNOWN = "?"  # "?WHY": a call was left out of the log
 
 # The `via` of calls that are compared like any other, but are no part of the program under test.
-QUIET = "assert_replicated"
+QUIET = frozenset({"assert_replicated", "assert_partitioned", "assert_parity_itself"})
 
 ON_GPU = "/gpu"  # ends a group's name in the calls that go to its GPU backend
 POINT_TO_POINT = ("send", "recv")
 NEW_GROUP = "new_group"  # as an op; its `group` is torch's name for the group that it makes
 
 Place = tuple[str, int]  # a file and a line
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+    function: str
+
+
+class Fault(NamedTuple):
+    """What is wrong with a call whatever the other ranks do."""
+
+    effect: Literal["raises", "wrong data", "garbled"]  # the first two on NCCL, the last on gloo
+    what: str  # the arguments at fault
+    fix: str
 
 
 @dataclass(frozen=True)
@@ -46,23 +61,38 @@ class Call:
     receives: tuple[int, ...] = ()
     listed: tuple[int, ...] = ()  # the ranks given to new_group
     orders: tuple[str, ...] = ()  # in memory, of tensors sent as they lie; "" matches any
-    garbled: str = ""  # the layout for which gloo gives a wrong result
-    refused: str = ""  # under strict, what NCCL would raise for
+    fault: Fault | None = None
     blocking: bool = True
     batched: bool = False  # a send or receive of batch_isend_irecv()
     watched: bool = False  # its handle went to code outside torch, which must wait for it
-    by_torch: bool = False  # one of torch's libraries made it
     background: bool = False  # from a thread other than the test's or autograd's
-    nccl: bool = False  # it goes to NCCL or, under strict, to gloo in NCCL's place
+    nccl: bool = False  # it goes to NCCL or to gloo in NCCL's place
     eager: bool = False  # NCCL connected its group at once, and uses that for all its calls
-    on_both: bool = False  # a barrier on gloo, in a group that also has a GPU backend
+    connected: bool = False  # an earlier test may have used its group, so it is no first use
+    on_both: bool = False  # a barrier that is made on gloo and on NCCL
+    stream: int | None = None  # the id of the current stream, for a call on a GPU
+    torch_name: str = ""  # of its group, or of the one that new_group makes
     timeout: float | None = None
     label: str = ""  # the group's name in its mesh, or its `group_desc`
     file: str = ""
     line: int = 0
     callers: tuple[Place, ...] = ()  # the user's frames around that line, outermost first
     via: str = ""  # the library function that the user's line called
+    inside: tuple[Line, ...] = ()  # of a watched call, the library's lines beneath that one
+    maker: str = ""  # of a watched call, the module that called torch.distributed
     handling: str = ""  # the exception in flight, in an `except` or `finally` block
+
+    @property
+    def name(self) -> str:
+        """The op as the user spelled it."""
+        if self.op in POINT_TO_POINT and not self.blocking:
+            return f"i{self.op}"
+        return self.op
+
+    @property
+    def connects_later(self) -> bool:
+        """Whether it is a `new_group()` whose members meet only when they first use the group."""
+        return self.op == NEW_GROUP and self.nccl and not self.eager
 
     @property
     def on_gpu(self) -> bool:
@@ -81,16 +111,34 @@ class Entry(NamedTuple):
     position: int
 
 
+class Access(NamedTuple):
+    """One side of a race."""
+
+    op: str
+    verb: str  # "reads", "writes" or "frees"
+    lines: tuple[Line, ...]  # the user's, and then those of the libraries that it called
+    via: str = ""  # the library function that the user's line called
+    stream: str = ""  # its name, on simulated GPUs
+
+
 @dataclass(frozen=True)
 class Race:
-    """An access to a tensor of an async call that has not been waited for."""
+    """Two accesses to the same memory, one of them a write, that nothing puts in order.
 
-    call: Call
-    role: str  # of the tensor in the call: "input" or "output"
-    verb: str  # "reads", "writes" or "frees"
-    op: str
-    place: Place
-    via: str
+    Attributes:
+        kind: What the later access races with: a call that had no "wait", another of the
+            "streams", a copy that the "host" has not waited for, or a use of "freed" memory.
+        subject: The call, or else the tensor.
+        rules: Whether it ran on "gloo", on gloo as a "stand-in" for NCCL, or on a "gpu".
+        notes: Further lines for the report.
+    """
+
+    kind: Literal["wait", "streams", "host", "freed"]
+    earlier: Access
+    later: Access
+    subject: str
+    rules: Literal["gloo", "stand-in", "gpu"]
+    notes: tuple[str, ...] = ()
 
 
 def encode(value: Call | Race) -> str:
@@ -103,12 +151,19 @@ def encode(value: Call | Race) -> str:
 
 
 def decode_call(text: str) -> Call:
-    return Call(**_tuples(json.loads(text)))
+    fields = _tuples(json.loads(text))
+    if fault := fields.get("fault"):
+        fields["fault"] = Fault(*fault)
+    fields["inside"] = tuple(Line(*line) for line in fields.get("inside", ()))
+    return Call(**fields)
 
 
 def decode_race(text: str) -> Race:
     fields = _tuples(json.loads(text))
-    return Race(Call(**fields.pop("call")), **fields)
+    for side in ("earlier", "later"):
+        access = Access(*fields[side])
+        fields[side] = access._replace(lines=tuple(Line(*line) for line in access.lines))
+    return Race(**fields)
 
 
 def _tuples(value: Any) -> Any:

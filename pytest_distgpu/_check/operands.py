@@ -3,20 +3,34 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import c10d_private
+from .patches import Function
 from .regions import Region
 
-# Collectives are seen by the kernels.
-_NO_DATA_NAMESPACES = ("c10d", "prim", "profiler")
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FUNCTIONAL_WAIT = "_c10d_functional::wait_tensor"
+SET_DATA = "aten::_has_compatible_shallow_copy_type"
+# Composite operators that are the only sign of something else, with what reports call that.
+_SIGNS = {
+    # torch/csrc/utils/tensor_list.cpp and tensor_numpy.cpp
+    "aten::resolve_neg": "tolist() or numpy()",
+    # VariableHooks::set_data in torch/csrc/autograd/variable.cpp
+    SET_DATA: "an assignment to .data",
+}
+_REPLACE_STORAGE = ("_has_compatible_shallow_copy_type", "set_")
 # These use only a tensor's shape or place, or make a view without saying so.
-_NO_DATA = (
-    *("is_same_size", "is_set_to", "is_pinned", "record_stream", "set_", "resize_as_"),
-    *("_has_same_storage_numel", "_has_compatible_shallow_copy_type", "_wrap_tensor_autograd"),
-    *("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "is_contiguous", "dim", "size"),
+_NO_VALUES = re.compile(
+    r"is_same_size|is_set_to|is_pinned|record_stream|resize_|resize_as_|_has_same_storage_numel"
+    r"|_unsafe_view|unsafe_split(_with_sizes)?|is_contiguous|dim|size|sym_.*|.*_like|_?new_.*"
+    r"|(as_strided|detach|squeeze|unsqueeze|t|transpose)_"
 )
+_VIEW = re.compile(r"\(a( -> \*)?\)")  # in a schema, an alias that is not written
 
 # These use only the elements of their first argument that an index or a mask selects. Each key is
 # the operator that reads those elements, with the number of further arguments that it takes.
@@ -30,16 +44,71 @@ _SELECTING = {
 }
 _READERS = {name: reader for reader, names in _SELECTING.items() for name in names}
 
-decomposition = functools.cache(c10d_private.decomposition)
+
+class Operands:
+    """One operator, such as "aten::add.Tensor". Its schema is read on first use."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.title = _SIGNS.get(name) or _short(name)
+        self.replaces_storage = _short(name) in _REPLACE_STORAGE
+
+    @functools.cached_property
+    def call(self) -> Function:
+        return c10d_private.operator_named(self.name)
+
+    @functools.cached_property
+    def _arguments(self) -> list[tuple[int, str, bool]]:
+        """The position and the name of each that may hold tensors, and whether it is written."""
+        return [
+            (position, argument.name, bool(argument.alias_info and argument.alias_info.is_write))
+            for position, argument in enumerate(c10d_private.schema_named(self.name).arguments)
+            if "Tensor" in str(argument.type)
+        ]
+
+    def tensors(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Tensor]:
+        return (tensor for tensor, _ in self._given(self._arguments, args, kwargs))
+
+    def accesses(
+        self, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Iterator[tuple[Tensor, bool]]:
+        """Each tensor whose memory a call uses, and whether it writes that."""
+        used = self._arguments[:1] if self.replaces_storage else self._arguments
+        return self._given(used, args, kwargs)
+
+    @staticmethod
+    def _given(
+        arguments: list[tuple[int, str, bool]], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Iterator[tuple[Tensor, bool]]:
+        for position, name, writes in arguments:
+            value = args[position] if position < len(args) else kwargs.get(name)
+            for item in value if isinstance(value, list | tuple) else (value,):
+                if hasattr(item, "untyped_storage"):  # a scalar can stand for a tensor
+                    yield item, writes
 
 
-def of(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[tuple[Any, bool]]:
-    """Each tensor whose values the operator uses, and whether it writes them."""
-    for position, name, writes in _arguments(operator):
-        value = args[position] if position < len(args) else kwargs.get(name)
-        for item in value if isinstance(value, list | tuple) else (value,):
-            if hasattr(item, "untyped_storage"):  # a scalar can stand for a tensor
-                yield item, writes
+@functools.cache
+def operators_that_use_values() -> frozenset[str]:
+    """The names of those in aten, less composites, whose parts show what they use."""
+    found = set(_SIGNS)
+    for name in c10d_private.aten_operators_with_kernels():
+        if not _NO_VALUES.fullmatch(_short(name)):
+            given = str(c10d_private.schema_named(name)).partition(") -> ")[0].partition("(")[2]
+            if "Tensor" in given and not _VIEW.search(given):
+                found.add(name)
+    return frozenset(found)
+
+
+@functools.cache
+def named(name: str) -> Operands | None:
+    """The operator of that name, if it is one that the check looks at."""
+    if name == FUNCTIONAL_WAIT or (name in operators_that_use_values() and name not in _SIGNS):
+        return Operands(name)
+    return None
+
+
+def _short(name: str) -> str:
+    return name.partition("::")[2].partition(".")[0]
 
 
 def selects(op: str, args: Sequence[Any], tensor: Any) -> bool:
@@ -65,23 +134,3 @@ def selected(op: str, args: Sequence[Any]) -> list[Region]:
         lengths = skipped.unique_consecutive(return_counts=True)[1]
         starts = used[lengths.cumsum(0) - lengths]
         return list(map(Region, (starts * size).tolist(), (lengths * size).tolist()))
-
-
-@functools.cache
-def _arguments(operator: Any) -> tuple[tuple[int, str, bool], ...]:
-    import torch
-
-    schema = c10d_private.schema(operator)
-    namespace, _, name = schema.name.partition("::")
-    is_view = operator.is_view or torch.Tag.inplace_view in operator.tags
-    if is_view or namespace in _NO_DATA_NAMESPACES or name in _NO_DATA or name.startswith("sym_"):
-        return ()
-    shape_only = namespace == "aten" and (
-        name.endswith("_like") or name.startswith(("new_", "_new_"))
-    )
-    found = (
-        (position, argument.name, bool(argument.alias_info and argument.alias_info.is_write))
-        for position, argument in enumerate(schema.arguments)
-        if "Tensor" in str(argument.type)
-    )
-    return tuple(argument for argument in found if argument[2] or not shape_only)

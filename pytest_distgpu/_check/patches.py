@@ -11,6 +11,7 @@ from .._core import torch_private
 from . import c10d_private
 
 Function = Callable[..., Any]
+_INHERITED = object()
 
 
 class _NotInherited:
@@ -59,6 +60,15 @@ class Patches:
             c10d_private.forbid_inlining(_NotInherited.__get__)
             setattr(owner, name, _NotInherited(owner, plain, getattr(owner, name)))
 
+    def add(self, owner: type, name: str, value: object) -> None:
+        """Gives a class an attribute of its own, in place of one that it inherits."""
+        self._plain.append((owner, name, _INHERITED))
+        setattr(owner, name, value)
+
     def undo(self) -> None:
         while self._plain:
-            setattr(*self._plain.pop())
+            owner, name, plain = self._plain.pop()
+            if plain is _INHERITED:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, plain)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from .._core import torch_private
 from .._core.messages import Frame, Within
 from .._core.stacks import is_harness
-from . import c10d_private, call_log
+from . import c10d_private, terms
 
 _DEEPEST = 200
 _FOR_PEERS: tuple[Within, ...] = ("handle", "call", "operator", "new_group")
@@ -90,7 +90,7 @@ def _within(frame: FrameType) -> Within:
 def expires(limit: object) -> bool:
     """Whether a limit, in seconds or as a timedelta, runs out before the test's timeout."""
     seconds = limit.total_seconds() if isinstance(limit, timedelta) else limit
-    return isinstance(seconds, int | float) and 0 < seconds < call_log.test_timeout
+    return isinstance(seconds, int | float) and 0 < seconds < terms.current.timeout
 
 
 def _is_idle_worker(frame: FrameType) -> bool:

@@ -143,7 +143,9 @@ class Start:
     seed: str
     timeout: float
     check: bool
-    strict: bool
+    strict: bool | None
+    stands_for_nccl: bool
+    allow_races_in: tuple[str, ...]
     jitter: int | None
     reuse: bool
     directory: str

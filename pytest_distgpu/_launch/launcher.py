@@ -204,6 +204,8 @@ class Launcher:
                 timeout=plan.timeout,
                 check=plan.check,
                 strict=plan.strict,
+                stands_for_nccl=plan.placement.stands_for_nccl,
+                allow_races_in=self._settings.allow_races_in,
                 jitter=self._settings.jitter,
                 reuse=plan.reuse,
                 directory=directory,

@@ -32,7 +32,7 @@ class LaunchPlan:
     job: bytes
     timeout: float
     check: bool
-    strict: bool = False
+    strict: bool | None = None  # as in `Terms`
     policy: Policy = field(default_factory=Policy)
     steps: tuple[LoadStep, ...] = ()  # each needs those before it
     libraries: tuple[ImportLibrary, ...] = ()  # a template may import these ahead of the job
@@ -58,7 +58,11 @@ class LaunchPlan:
         """The plan that a test's keywords and the run's options add up to."""
         # A test that asks to be strict is checked even under --distgpu-no-check.
         check = keywords.strict or (keywords.check is not False and not settings.no_check)
-        by_default = settings.strict or hardware.current.strict_by_default
+        strict = keywords.strict
+        if not check:
+            strict = False
+        elif strict is None and settings.strict:
+            strict = True
         return cls(
             name,
             world_size,
@@ -66,7 +70,7 @@ class LaunchPlan:
             pickle.dumps(job),
             timeout=keywords.timeout or settings.seconds,
             check=check,
-            strict=check and (by_default if keywords.strict is None else keywords.strict),
+            strict=strict,
             before_job=hardware.current.before_job(keywords, settings),
             nodes=keywords.ranks_per_node(world_size),
             expect_crash=keywords.crashing_ranks(world_size),

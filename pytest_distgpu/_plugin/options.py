@@ -110,11 +110,16 @@ def _choice(name: str, choices: tuple[str, ...], help: str, ini_only: bool = Fal
 _OPTIONS = (
     _choice("device", _settings.DEVICES, "where ranks run; auto takes a GPU each if it can"),
     _choice("missing_gpu", ("skip", "fail", "cpu", "share"), "what a test that lacks GPUs does"),
-    _choice("backend", _settings.BACKENDS[::-1], "the backend of a GPU test that names none"),
+    _Option(
+        "backend",
+        functools.partial(_settings.choice, choices=_settings.BACKENDS),
+        "the backend of a GPU test that names none (default: nccl if it asks for GPUs, else both)",
+        "|".join(_settings.BACKENDS),
+    ),
     _Option("timeout", _seconds, "time limit of a distributed test (default: 300)", "SECONDS"),
     _choice("start", ("auto", "fresh", "spawn"), "how ranks start"),
     _Option("no_check", _flag, "do not check collectives for mismatches and deadlocks"),
-    _Option("strict", _flag, "fail what would race, hang or raise on NCCL, on any backend"),
+    _Option("strict", _flag, "apply NCCL's rules also to tests that ask for the CPU or gloo"),
     _Option("jitter", _or_off(_seed), "delay ranks by seeded amounts, to bring out races", "SEED"),
     _Option("reuse", _flag, "keep ranks and their group between passing tests of one size"),
     _Option("debug", _flag, "log what the harness does to a file, which the summary names"),
@@ -185,6 +190,11 @@ def _read(config: pytest.Config) -> Settings:
     settings = Settings(**given, modes=modes(config))
     if values["world_size"]:
         _settings.world_size("distgpu_world_size", values["world_size"], settings)
+    if settings.strict and settings.no_check:
+        raise BadInput(
+            "--distgpu-strict needs the collective check: drop it, or drop --distgpu-no-check "
+            "(either may come from the ini file)"
+        )
     if both := set(settings.per_rank) & set(settings.once):
         raise BadInput(f"{min(both)!r} is in distgpu_per_rank and in distgpu_once: keep one")
     if "distgpu" in (name.strip() for name in config.option.plugins):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from .._check import jitter
+from .._check import groups, jitter
 from .._core import environment, torch_private
 from .._core.messages import Closing, Connect, Start, Vote, Votes
 from . import context
@@ -118,7 +118,8 @@ def open_default() -> Comms:
     if not dist.is_initialized():
         timeout = _timeout(start.timeout)
         early = _take_connected(timeout)
-        with torch_private.using_gloo_backend(early) if early else contextlib.nullcontext():
+        connected = torch_private.using_gloo_backend(early) if early else contextlib.nullcontext()
+        with connected, groups.opened_by_harness():
             dist.init_process_group(
                 start.backend,
                 store=_store(start, timeout),
@@ -169,8 +170,8 @@ def renew() -> None:
 
 def is_as_opened() -> bool:
     """No group was leaked, and ours was not closed."""
-    groups = torch_private.open_groups()
-    return len(groups) == len(_opened) <= 1 and (not groups or _is_open())
+    found = torch_private.open_groups()
+    return len(found) == len(_opened) <= 1 and (not found or _is_open())
 
 
 def close() -> None:

@@ -67,6 +67,7 @@ streams_handed_out = _function("streams_handed_out", 2)  # by a GPU's pool of on
 next_tick = _function("next_tick", 0)
 set_checks_races = _function("set_checks_races", 1)
 set_capturing = _function("set_capturing", 1)
+set_holds_up = _function("set_holds_up", 1)
 set_observes_host = _function("set_observes_host", 1)
 set_memory = _function("set_memory", 3)  # a GPU, its memory, and how much of that may be used
 pin_range = _function("pin_range", 2)

@@ -27,7 +27,7 @@ sync_debug_mode = 0
 before_host_waits: list[Callable[[int | None], None]] = []
 
 _nccl_streams: dict[int, list[int]] = defaultdict(list)  # of each GPU
-_nccl_ids = itertools.count(_FIRST_NCCL_STREAM)
+_nccl_ids = itertools.count(_FIRST_NCCL_STREAM, 2)  # each is followed by its twin
 _copies: dict[int, int] = {}  # for each stream, the tick of an async copy that may be in flight
 _sleeps: dict[int, tuple[int, int]] = {}  # for each stream, its last sleep's tick and all cycles
 _queries: deque[bool] = deque(maxlen=2)  # whether the host had waited for each of the last events
@@ -57,7 +57,7 @@ def name(stream: int) -> str:
     if stream == HOST:
         return "the host"
     stream_id, gpu = id_and_gpu(stream)
-    if stream_id >= _FIRST_NCCL_STREAM:
+    if is_nccls(stream):
         return f"NCCL's stream on cuda:{gpu}"
     return f"stream {stream_id} of cuda:{gpu}" if stream_id else f"the default stream of cuda:{gpu}"
 
@@ -84,6 +84,20 @@ def new_nccl_stream(gpu: int) -> int:
     stream = key(gpu, next(_nccl_ids))
     _nccl_streams[gpu].append(stream)
     return stream
+
+
+def is_nccls(stream: int) -> bool:
+    return id_and_gpu(stream)[0] >= _FIRST_NCCL_STREAM
+
+
+def own_streams(gpu: int) -> list[int]:
+    """The streams of a GPU that are not NCCL's."""
+    return [stream for stream in _streams_of(gpu) if not is_nccls(stream)]
+
+
+def twin(nccl_stream: int) -> int:
+    """A stream that is given no work, and on which to record an earlier event of NCCL's stream."""
+    return nccl_stream + _MOST_GPUS
 
 
 def record(stream: int) -> Clock:

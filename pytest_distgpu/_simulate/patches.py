@@ -9,13 +9,13 @@ import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed
 
+from .._check import handles, operands
 from .._core.shapes import unknown_torch
 from . import (
     compiler,
@@ -37,7 +37,7 @@ from . import (
     unsupported,
 )
 from .kernels import attention
-from .nccl import groups, handles, routing
+from .nccl import backend, groups, routing, transfers
 from .unsupported import skipping
 
 _Table = dict[str, dict[str, Any]]
@@ -117,7 +117,9 @@ def _table() -> _Table:
 
     A module that has not been imported yet gets its own when it is.
     """
-    nccl = {"+ProcessGroupNCCL": groups.ProcessGroupNCCL}
+    nccl = {"+ProcessGroupNCCL": backend.ProcessGroupNCCL}
+    timeout = {"default_pg_nccl_timeout": backend.DEFAULT_TIMEOUT}
+    no_recorder = skipping("NCCL's flight recorder")
     stream_types = {"Stream": streams.Stream, "Event": streams.Event}
     return {
         "torch._C": {f"+{name}": value for name, value in _driver().items()},
@@ -193,27 +195,24 @@ def _table() -> _Table:
             "_dispatch_table": _Around(rpc.with_gpu_tensors)
         },
         # NCCL.
-        "torch._C._distributed_c10d": {**nccl, "+_hash_tensors": _returning(0)},  # for a log line
+        "torch._C._distributed_c10d": {
+            **nccl,
+            "+_DEFAULT_PG_NCCL_TIMEOUT": backend.DEFAULT_TIMEOUT,
+            "+_hash_tensors": _returning(0),  # for a log line
+            "+_dump_nccl_trace": no_recorder,
+            "+_dump_nccl_trace_json": no_recorder,
+            "+_reset_fr_recording_nccl": _returning(),
+        },
         "torch._C._distributed_c10d:_SymmetricMemory": {
             name: skipping("symmetric memory")
             for name in ("empty_strided_p2p", "+get_mempool_allocator")
         },
         "torch.distributed": nccl,
-        "torch.distributed.distributed_c10d": {
-            **nccl,
-            "_NCCL_AVAILABLE": True,
-            "default_pg_nccl_timeout": timedelta(minutes=10),
-        },
+        "torch.distributed.constants": timeout,
+        "torch.distributed.distributed_c10d": {**nccl, **timeout, "_NCCL_AVAILABLE": True},
         "torch.distributed:ProcessGroup": {
             "_register_backend": _Around(groups.registering),
             "split_group": _Around(groups.splitting),
-            "_start_coalescing": _Around(groups.start_coalescing),
-            "_end_coalescing": _Around(groups.end_coalescing),
-        },
-        "torch.distributed:Work": {
-            "wait": _Around(handles.waiting),
-            "is_completed": _Around(handles.polling),
-            "get_future": _Around(handles.getting_future),
         },
         "multiprocessing.spawn": {"get_preparation_data": _Around(_with_installer)},
     }
@@ -246,7 +245,7 @@ def apply(count: int) -> None:
     native.install()
     gpus.install(count)
     memory.configure(gpus.total_memory)
-    order.before_host_waits += graphs.refuse_waiting, races.raise_unraised, handles.finish_calls
+    order.before_host_waits += graphs.refuse_waiting, races.raise_unraised, transfers.finish_calls
     for path, replacements in _table().items():
         imports.after_import(
             path.partition(":")[0], functools.partial(_replace, path, replacements)
@@ -254,6 +253,7 @@ def apply(count: int) -> None:
     for operator in operators.RUN_WHOLE:
         native.run_whole(operator)
     _register_kernels()
+    handles.install_for_simulated_gpus()
     torch.get_device_module.cache_clear()
 
 
@@ -290,6 +290,7 @@ def _register_kernels() -> None:
         for name, kernel in routing.kernels():
             c10d.impl(name, kernel, "CUDA")
         c10d.impl("allreduce_", routing.all_reduce_sparse, "SparseCUDA")
+        aten.impl(operands.SET_DATA, races.setting_data, "AutogradCUDA")
         inductor.impl("resize_storage_bytes_", memory.resize_storage_of, "CUDA")
         for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
             for overload in ("input", "data"):

@@ -1,14 +1,24 @@
-"""Judges and words the races that the device finds."""
+"""Judges the races that the device finds, and gives them to the check to report."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
-from .._check import regions
+from .._check import (
+    c10d_private,
+    call_log,
+    in_flight,
+    operands,
+    operators,
+    race_reports,
+    regions,
+    terms,
+)
+from .._check.log_format import POINT_TO_POINT, Access, Race
 from .._check.stream_order import HOST
 from .._core import notices
 from . import native, order, sites
@@ -20,7 +30,8 @@ _unraised: list[StreamRace] = []
 class StreamRace(BaseException):
     """Two streams use the same memory, one of them to write, and nothing orders them.
 
-    A GPU raises nothing here, so no `except Exception` of the tested code may hide it.
+    It is raised where there is no log of the check's to take the race. A GPU raises nothing
+    here, so no `except Exception` of the tested code may hide it.
     """
 
 
@@ -44,13 +55,13 @@ class _Access(NamedTuple):
         half = len(layout) // 2
         return regions.region(0, layout[:half], layout[half:], itemsize)._replace(start=self.start)
 
-    @property
-    def verb(self) -> str:
-        return "writes" if self.writes else "reads"
-
-    def describe(self) -> str:
-        place = sites.describe(self.site)
-        return f"  {order.name(self.stream)} {self.verb} it in {self.operation}{place}"
+    def for_a_report(self) -> Access:
+        op = self.operation
+        called = (line.code.co_name for line in sites.lines_of(self.site) if not line.is_telling)
+        if op in POINT_TO_POINT and not any(name in operators.BLOCKING for name in called):
+            op = f"i{op}"
+        verb = "writes" if self.writes else "reads"
+        return Access(op, verb, sites.for_a_report(self.site), stream=order.name(self.stream))
 
 
 def configure(check: bool, allow_in: tuple[str, ...]) -> None:
@@ -68,13 +79,23 @@ def race(first: _Access, second: _Access, tensor: torch.Tensor) -> None:
     earlier, later = _Access(*first), _Access(*second)
     if not regions.overlap(earlier.region, later.region):
         return
+    found = _describe(earlier, later, tensor)
     if package := _allowed_package(earlier, later):
-        places = " and ".join(_briefly(access) for access in (earlier, later))
-        notices.add(f"a stream race in {package} failed no test: {places}")
-    elif later.stream == HOST:
-        _unraised.append(StreamRace(_report(earlier, later, tensor)))  # torch's observers cannot
-    else:
-        raise StreamRace(_report(earlier, later, tensor))
+        notices.add(race_reports.allowed(found, package))
+    elif not call_log.log_race(found):
+        report = race_reports.race(None, found)
+        _unraised.append(StreamRace(f"{report.summary}\n\n{report.text}"))
+        if later.stream != HOST:  # else this is in one of torch's observers, which cannot raise
+            raise_unraised()
+
+
+def setting_data(tensor: torch.Tensor, other: torch.Tensor) -> Any:
+    """The kernel of the operator that shows an assignment to `.data`, which may free a tensor."""
+    __tracebackhide__ = True
+    operator = operands.Operands(operands.SET_DATA)
+    with torch._C.DisableTorchFunction():
+        in_flight.replaces_storage(tensor, (tensor, other), operator.title)
+        return torch.ops.aten._has_compatible_shallow_copy_type.default.decompose(tensor, other)
 
 
 def raise_unraised(_stream: int | None = None) -> None:
@@ -103,15 +124,18 @@ def reading(plain: Callable[..., Any]) -> Callable[..., Any]:
 def _allowed_package(earlier: _Access, later: _Access) -> str | None:
     """The allowed package whose own race this is, if there is one.
 
-    The code that left the default stream has to order it: whoever made each side stream, or began
-    the copy that the host races with. torch's code runs beneath everyone's, so a race is torch's
-    own only if torch made both accesses too.
+    The code that left the default stream has to order it: whoever made each side stream, made the
+    call on NCCL's stream, or began the copy that the host races with. torch's code runs beneath
+    everyone's, so a race is torch's own only if torch made both accesses too.
     """
     if later.stream == HOST:
         makers = [earlier.site]
     else:
-        on_side = [each.stream for each in (earlier, later) if order.id_and_gpu(each.stream)[0]]
-        makers = [order.makers.get(stream, 0) for stream in on_side]
+        makers = [
+            each.site if order.is_nccls(each.stream) else order.makers.get(each.stream, 0)
+            for each in (earlier, later)
+            if order.id_and_gpu(each.stream)[0]
+        ]
     packages = [_allowed_at(site) for site in makers]
     if not packages or None in packages:
         return None
@@ -125,39 +149,19 @@ def _allowed_package(earlier: _Access, later: _Access) -> str | None:
 
 def _allowed_at(site: int) -> str | None:
     """The allowed package or module that holds a site's innermost line."""
-    for line in sites.lines_of(site)[:1]:
-        return next((name for name in _allowed if f"{line.module}.".startswith(f"{name}.")), None)
-    return None
+    lines = [line for line in sites.lines_of(site) if line.module not in c10d_private.API]
+    return terms.package_among(lines[0].module, _allowed) if lines else None
 
 
-def _briefly(access: _Access) -> str:
-    lines = sites.lines_of(access.site)
-    return f"{access.operation} at {lines[0]}" if lines else f"{access.operation} in backward()"
-
-
-def _report(earlier: _Access, later: _Access, tensor: torch.Tensor) -> str:
-    kind = f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
-    doing = "writing" if earlier.writes else "reading"
-    other = order.name(earlier.stream)
-    if earlier.freed:
-        problem = f"a new tensor ({kind}), which can get freed memory that {other} may still be"
-        fix = (
-            "Call record_stream() on the freed tensor with the stream that uses it, or make the "
-            "stream that allocated it wait for that one before it is freed."
-        )
-    elif later.stream == HOST:
-        problem = f"a tensor ({kind}) that {other} may still be"
-        fix = "Call synchronize() on that stream, or on an event recorded after the copy, first."
-    else:
-        problem = f"a tensor ({kind}) that {other} may still be"
-        fix = "Make the second stream wait for the first, with wait(), wait_stream() or an event."
-    lines = [f"stream race: {order.name(later.stream)} {later.verb} {problem} {doing}"]
-    lines += [earlier.describe(), later.describe()]
-    for stream in earlier.stream, later.stream:
-        if maker := sites.lines_of(order.makers.get(stream, 0)):
-            lines.append(f"  {order.name(stream)} was made at {maker[0]}")
-    way_out = (
-        "For a race in a library that you cannot fix, name its package in the ini option "
-        "distgpu_allow_races_in. strict=False turns this check off for a test."
+def _describe(earlier: _Access, later: _Access, tensor: torch.Tensor) -> Race:
+    first, second = earlier.for_a_report(), later.for_a_report()
+    if order.is_nccls(earlier.stream):
+        return Race("wait", first, second, first.op, "gpu")
+    kind: Literal["streams", "host", "freed"] = "host" if later.stream == HOST else "streams"
+    notes = tuple(
+        f"  {order.name(stream)} was made at {maker[0]}"
+        for stream in (earlier.stream, later.stream)
+        if (maker := sites.lines_of(order.makers.get(stream, 0)))
     )
-    return "\n".join([*lines, fix, way_out])
+    subject = f"{operators.dtype_name(tensor)} {list(tensor.shape)}"
+    return Race("freed" if earlier.freed else kind, first, second, subject, "gpu", notes)

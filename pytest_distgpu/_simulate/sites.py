@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 import os
 import sys
 import traceback
@@ -11,12 +10,12 @@ from types import CodeType
 
 import torch
 
+from .._check import c10d_private, log_format
 from .._core.environment import is_library
 from .._core.stacks import is_harness, short_path
 from . import native
 
 _MOST_FRAMES = 48
-_SHOWN_LIBRARY_LINES = 3
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _CALLING_MODULES = torch.nn.modules.module.__file__
 
@@ -38,8 +37,9 @@ class Line:
         return f"{short_path(self.code.co_filename)}:{self.number}"
 
     @property
-    def source(self) -> str:
-        return linecache.getline(self.code.co_filename, self.number).strip()
+    def is_telling(self) -> bool:
+        """Whether it does more than pass a call on to a module or a backend."""
+        return self.code.co_filename != _CALLING_MODULES and self.module not in c10d_private.API
 
 
 _sites: list[tuple[Line, ...]] = [()]  # 0 is for a thread that runs no Python, as autograd's
@@ -65,14 +65,10 @@ def lines_of(number: int) -> list[Line]:
     return [line for line in _sites[number] if not is_harness(line.code.co_filename)]
 
 
-def describe(number: int) -> str:
-    """The end of a sentence that says where a site is, with the library's own lines after it."""
-    lines = lines_of(number)
-    if not lines:
-        return " during backward()"
-    first = lines.pop() if lines[-1].is_users else lines.pop(0)
-    text = f" at {first}\n    {first.source}"
-    telling = [line for line in lines if line.code.co_filename != _CALLING_MODULES]
-    for line in reversed(telling[:_SHOWN_LIBRARY_LINES]):
-        text += f"\n      in {line.code.co_name} at {line}: {line.source}"
-    return text
+def for_a_report(number: int) -> tuple[log_format.Line, ...]:
+    """The user's line and those of the libraries beneath it, or else the innermost alone."""
+    lines = [line for line in lines_of(number) if line.is_telling]
+    shown = reversed(lines) if lines and lines[-1].is_users else lines[:1]
+    return tuple(
+        log_format.Line(line.code.co_filename, line.number, line.code.co_name) for line in shown
+    )

@@ -14,6 +14,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from . import graphs, native, order
+from .nccl import transfers
 
 
 def _interpreted(kernel: Any) -> Any:
@@ -33,6 +34,7 @@ def launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> N
             stream, functools.partial(launch, kernel, *args, grid=grid, warmup=False, **kwargs)
         )
         return
+    transfers.catch_up(stream)
     # Nothing says which tensors a kernel writes, so only what it may read is checked.
     for value in tree_leaves((args, kwargs)):
         if _is_on_gpu(value):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from .._check import call_reports, call_text, deadlock, nccl_rules
+from .._check import call_reports, call_text, deadlock, nccl_reports, race_reports
 from .._check.call_text import Finding
 from .._check.ledger import Ledger
 from .._check.log_format import POINT_TO_POINT, Call
@@ -26,12 +26,11 @@ def find_mismatch(run: Run, failed: bool) -> Finding | None:
 def summary_lines(run: Run) -> list[str]:
     """What the summary says of a test, in the form that `_plugin/summary.py` takes."""
     if (ledger := run.ledger) is None:
-        return []
-    lines = [
-        f"not every call was checked in {{}} ({{names}}): {why}" for why in ledger.left_out if why
-    ]
+        return ["no call was checked in {}, since the check was off"]
     passed = all(record.finished and record.passed_so_far for record in run.ranks)
-    if passed and not ledger.saw_error and not ledger.races:
+    reasons = ledger.unchecked if passed else filter(None, ledger.left_out)
+    lines = [f"not every call was checked in {{}} ({{names}}): {why}" for why in reasons]
+    if passed and not ledger.out_of_step and not ledger.races:
         lines += [
             f"{{}} ({{names}}) never waited for the async {call.op} at {call_text.where(call)}"
             for _, call, _ in ledger.never_waited_for()
@@ -41,9 +40,12 @@ def summary_lines(run: Run) -> list[str]:
 
 def _misuse(ledger: Ledger) -> Finding | None:
     """A call or an access that is wrong whatever the other ranks do."""
-    if entries := ledger.unsound():
-        return (call_reports.garbled if entries[0].call.garbled else nccl_rules.refused)(entries)
-    return nccl_rules.race(*min(ledger.races.items())) if ledger.races else None
+    entries = ledger.unsound()
+    if entries and (fault := entries[0].call.fault):
+        if fault.effect == "garbled":
+            return call_reports.garbled(entries, fault)
+        return nccl_reports.broken_rule(entries, fault)
+    return race_reports.race(*min(ledger.races.items())) if ledger.races else None
 
 
 def _on_nccl(run: Run, ledger: Ledger, failed: bool) -> Finding | None:
@@ -51,10 +53,11 @@ def _on_nccl(run: Run, ledger: Ledger, failed: bool) -> Finding | None:
     replay = ledger.replay
     if ledger.incomplete or run.policy.exit_is_no_fault or run.expect_crash:
         return None
-    if replay.strict and not ledger.saw_error and (finding := nccl_rules.misordered(replay)):
+    in_step = failed or not ledger.out_of_step  # a failure gives its peers errors of their own
+    if replay.strict and in_step and (finding := nccl_reports.misordered(replay)):
         return finding
     ranks = range(len(run.ranks))
-    if failed or ledger.saw_error or any(map(ledger.has_ended, ranks)):
+    if failed or ledger.out_of_step or any(map(ledger.has_ended, ranks)):
         return None
     ended = all(record.finished for record in run.ranks)
     at_end = ended and not any(map(ledger.unmatched, ranks))
@@ -64,11 +67,11 @@ def _on_nccl(run: Run, ledger: Ledger, failed: bool) -> Finding | None:
         if (step := replay.held_up(rank, at_end=at_end))
     }
     if stuck and (ledger.stuck_on_gpu or (replay.strict and ended)):
-        return nccl_rules.hang(replay, stuck)
+        return nccl_reports.hang(replay, stuck)
     stuck = replay.in_cycles(stuck)
     if run.timed_out and stuck and all(step.call.on_gpu for step in stuck.values()):
-        return nccl_rules.hang(replay, stuck)
-    return nccl_rules.hang(replay, stuck, only_by_rule=True) if run.deadlock else None
+        return nccl_reports.hang(replay, stuck)
+    return nccl_reports.hang(replay, stuck, only_by_rule=True) if run.deadlock else None
 
 
 def _disagreement(run: Run, ledger: Ledger, failed: bool) -> Finding | None:
@@ -86,7 +89,7 @@ def _disagreement(run: Run, ledger: Ledger, failed: bool) -> Finding | None:
         )
         complete = len(found.entries) == len(next(iter(found.entries.values())).call.members)
         return call_reports.mismatch(found, ledger, hung and complete)
-    if ledger.saw_error or ledger.incomplete or run.policy.exit_is_no_fault:
+    if ledger.out_of_step or ledger.incomplete or run.policy.exit_is_no_fault:
         return None
     if all(record.finished for record in run.ranks) and (found := ledger.any_source_mismatch()):
         return call_reports.mismatch(found, ledger)

@@ -8,7 +8,7 @@ from ..._core.errors import BadInput
 from ..._core.settings import Keywords, Settings, choice
 
 TORCH_BACKENDS = ("gloo", "nccl", "mpi", "ucc", "xccl")
-_BOTH = "cpu:gloo,cuda:nccl"  # NCCL alone would refuse CPU tensors
+_BOTH = "cpu:gloo,cuda:nccl"  # for a test that may have been written with CPU tensors
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,18 @@ def choose(needs: Needs, inventory: Inventory, settings: Settings) -> Placement 
     """Places a test, or says why it cannot run here. Raises BadInput if it could nowhere."""
     required = _required_backends(needs, inventory)
     _refuse_contradictions(needs, required)
+    placement = _place(needs, required, inventory, settings)
+    if isinstance(placement, Unavailable) or needs.device == "cpu":
+        return placement
+    meant = _backend_on_gpus(needs, required, settings)
+    if meant == _BOTH and _BOTH in (needs.backend, settings.backend) and placement.gpus:
+        return placement  # it has asked for that gloo
+    return replace(placement, stands_for_nccl=meant != "gloo")
+
+
+def _place(
+    needs: Needs, required: set[str], inventory: Inventory, settings: Settings
+) -> Placement | Unavailable:
     if inventory.simulated and needs.nodes:  # the largest node has to fit
         usable = len(inventory.gpus) * sum(needs.nodes) // max(needs.nodes)
         inventory = replace(inventory, gpus=(inventory.gpus * len(needs.nodes))[:usable])
@@ -92,15 +104,32 @@ def choose(needs: Needs, inventory: Inventory, settings: Settings) -> Placement 
     if absent := sorted(required - {"nccl"} - inventory.backends):
         return Unavailable(_not_built(absent[0]), False, False)
 
-    if needs.gpus or needs.device == "cuda" or "nccl" in required:
-        return _on_gpus(needs, "nccl" in required, inventory, settings)
+    if _asks_for_gpus(needs, required):
+        return _on_gpus(needs, required, inventory, settings)
     if needs.world_size is None or needs.device == "cpu" or needs.backend == "gloo":
         return _CPU
     enough = len(inventory.gpus) >= (1 if settings.missing_gpu == "share" else needs.world_size)
     fits = enough and (settings.backend == "gloo" or "nccl" in inventory.backends)
     if settings.device == "cuda" or (settings.device == "auto" and fits):
-        return _on_gpus(needs, False, inventory, settings)
+        return _on_gpus(needs, required, inventory, settings)
     return _CPU
+
+
+def _asks_for_gpus(needs: Needs, required: set[str]) -> bool:
+    return bool(needs.gpus) or needs.device == "cuda" or "nccl" in required
+
+
+def _backend_on_gpus(needs: Needs, required: set[str], settings: Settings) -> str:
+    """The backend that a test gets on a machine with GPUs and NCCL."""
+    if needs.backend:
+        return needs.backend
+    if settings.backend == "gloo" and "nccl" in required:
+        return _BOTH
+    if settings.backend:
+        return settings.backend
+    if _asks_for_gpus(needs, required) and "gloo" not in required:
+        return "nccl"  # as in production, a tensor that was left on the CPU raises
+    return _BOTH
 
 
 def _required_backends(needs: Needs, inventory: Inventory) -> set[str]:
@@ -122,7 +151,7 @@ def _refuse_contradictions(needs: Needs, required: set[str]) -> None:
 
 
 def _on_gpus(
-    needs: Needs, needs_nccl: bool, inventory: Inventory, settings: Settings
+    needs: Needs, required: set[str], inventory: Inventory, settings: Settings
 ) -> Placement | Unavailable:
     wanted, found = needs.gpus or needs.world_size or 1, len(inventory.gpus)
     if settings.device == "cpu":
@@ -131,13 +160,13 @@ def _on_gpus(
     if settings.missing_gpu == "share" and 0 < found < wanted <= (needs.world_size or 0):
         wanted = found
     if found < wanted:
-        why = f" ({inventory.gpu_problem})" * bool(inventory.gpu_problem)
+        why = f" ({inventory.gpu_problem})" if inventory.gpu_problem else ""
         return _missing(f"needs {_gpus(wanted)}, found {found}{why}", True, settings)
-    has_nccl = "nccl" in inventory.backends
-    default = settings.backend or (_BOTH if has_nccl else "gloo")
-    backend = needs.backend or (_BOTH if needs_nccl and default == "gloo" else default)
-    if (needs_nccl or backend != "gloo") and not has_nccl:
-        return _missing(_not_built("nccl"), False, settings)
+    backend = _backend_on_gpus(needs, required, settings)
+    if "nccl" not in inventory.backends:
+        if "nccl" in required or (needs.backend or settings.backend or "gloo") != "gloo":
+            return _missing(_not_built("nccl"), False, settings)
+        backend = "gloo"
     if needs.world_size is None:  # the pytest process cannot change which GPUs it sees
         return Placement("cuda", backend, found)
     return Placement("cuda", backend, wanted, shared=wanted < needs.world_size)

@@ -15,7 +15,6 @@ from .choice import Inventory
 class Hardware:
     """This machine as it is. A mode overrides what differs, and assigns its own to `current`."""
 
-    strict_by_default = False  # whether a test that does not say is judged by NCCL's rules
     uses_driver = True  # if so, a process that has started CUDA cannot be forked
 
     def inventory(self) -> Inventory | None:

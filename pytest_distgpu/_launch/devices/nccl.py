@@ -11,10 +11,15 @@ def variables(
     placement: Placement, rank: int, one_machine: bool, given: Mapping[str, str]
 ) -> dict[str, str]:
     """What to add to `given`, the environment of a rank. The user's own settings mostly win."""
-    if not placement.gpus:
-        return {}
-    defaults = {}
-    if one_machine:  # a container's other interfaces often lead nowhere, and NCCL would hang
+    defaults = {
+        # As torchrun sets it, in torch/distributed/elastic/agent/server/local_elastic_agent.py.
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
+        # After a timeout, ProcessGroupNCCL::Watchdog::runLoop sleeps four times this long before
+        # it aborts the rank. With torch's 15 s, the test's own timeout would often come first.
+        "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "250",
+    }
+    # A container's other interfaces often lead nowhere, and NCCL would hang.
+    if placement.gpus and one_machine:
         defaults["NCCL_SOCKET_IFNAME"] = "lo"
         if "NCCL_DEBUG" not in given:
             # Without them, NCCL's errors give no cause. It would write them to stdout.

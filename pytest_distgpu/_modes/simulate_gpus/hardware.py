@@ -15,7 +15,6 @@ class SimulatedHardware(hardware.Hardware):
     """A machine with `count` simulated GPUs."""
 
     count: int
-    strict_by_default = True
     uses_driver = False
 
     def install(self) -> None:

@@ -199,6 +199,7 @@ int64_t streams_handed_out(int64_t gpu, int64_t level) { return handed_out[gpu][
 int64_t next_tick() { return ticks++; }
 void set_checks_races(int64_t on) { checks_races = on; }
 void set_capturing(int64_t on) { capturing = on; }
+void set_holds_up(int64_t on) { holds_up = on; }
 void set_memory(int64_t gpu, int64_t total, int64_t limit) {
   gpu_memory[gpu].total = total;
   gpu_memory[gpu].limit = limit;

@@ -22,6 +22,11 @@ struct Plan {
 };
 inline auto& plans = *new std::unordered_map<size_t, Plan>;
 inline std::atomic<bool> capturing{false};  // some stream is capturing a CUDA graph
+inline std::atomic<bool> holds_up{false};   // some stream follows a call of NCCL's that goes on
+
+inline void catch_up(DeviceIndex gpu) {
+  if (holds_up && gpu >= 0) call_python("catch_up", {current_stream(gpu)});
+}
 
 template <typename Visit>
 void for_each_tensor(const IValue& value, const Visit& visit) {
@@ -113,6 +118,7 @@ inline void run_on_host(const OperatorHandle& op, DispatchKeySet keys, Stack* st
   DeviceIndex gpu = -1;
   Plan plan = plan_of(op, *stack, gpu);
   OnGpu on_gpu(gpu);
+  if (!(plan.flags & kDirect)) catch_up(gpu);
   if (plan.flags & kIntercepted && answered_by("intercept", op, *stack)) return;
   // With no GPU, a CUDA generator alone has led here, and the CPU's kernel refuses it.
   if (plan.flags & kDirect || gpu < 0) return op.redispatchBoxed(on_cpu(keys), stack);
@@ -148,6 +154,8 @@ inline void copy(const OperatorHandle& op, DispatchKeySet, Stack* stack) {
   Tensor from = torch::jit::pop(*stack).toTensor();
   const Tensor& to = stack->back().toTensor();
   if (to.is_same(from)) return;
+  catch_up(from.get_device());
+  catch_up(to.get_device());
   InsideKernel inside;
   Tensor to_host = to.is_cuda() ? host_alias(to) : to;
   Stack on_host{to_host, from.is_cuda() ? host_alias(from) : from, false};

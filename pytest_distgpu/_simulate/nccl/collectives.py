@@ -1,8 +1,8 @@
-"""Each of NCCL's operations, as blocking calls of gloo's.
+"""Each of NCCL's collectives, as blocking calls of gloo's.
 
-A function here takes the arguments of its c10d operator by name, with CPU aliases for its
-tensors. It raises what NCCL's process
-group would raise at the call, and returns a function that does the work.
+A function here takes a call whose tensors are CPU aliases, and returns a function that does the
+work. The call has passed the rules for which NCCL raises. Where NCCL ignores a tensor's strides, so
+does this, and the data is as wrong as it would be there.
 """
 
 from __future__ import annotations
@@ -15,41 +15,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..._check.operators import Arguments
 from .. import native
 
 Job = Callable[[], object]
 _Op: Any = dist.ReduceOp
-_MISSING_DTYPES = {torch.int16: "Short"}
 
 
-def raw(tensor: Tensor) -> Tensor:
-    """A tensor's memory as one row, as NCCL is given it. Autograd sees no write to it."""
-    if tensor.layout != torch.strided:
-        raise ValueError("Tensors must be CUDA and dense")
-    formats = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
-    if not any(tensor.is_contiguous(memory_format=each) for each in formats):
-        raise ValueError("Tensors must be contiguous")
-    return _dense(tensor)
+def _row(tensor: Tensor) -> Tensor:
+    """What NCCL is given: an address and a number of elements. Autograd sees no write to it."""
+    row = tensor.data.as_strided([tensor.numel()], [1])
+    return torch.view_as_real(row).view(-1) if row.is_complex() else row
 
 
-def _dense(tensor: Tensor) -> Tensor:
-    if tensor.dtype in _MISSING_DTYPES:
-        raise TypeError(
-            "Input tensor data type is not supported for NCCL process group: "
-            + _MISSING_DTYPES[tensor.dtype]
-        )
-    return tensor.data.as_strided([tensor.numel()], [1])
-
-
-def message(tensor: Tensor) -> Tensor:
-    """The bytes of a send or a receive, whose dimensions may lie in any order."""
-    if not torch.ops.aten.is_non_overlapping_and_dense(tensor):
-        raise ValueError("Tensors for P2P must be non-overlapping and dense")
-    return _bytes(_dense(tensor))
-
-
-def _bytes(row: Tensor) -> Tensor:
-    return row.view(torch.uint8)
+def as_bytes(tensor: Tensor) -> Tensor:
+    return _row(tensor).view(torch.uint8)
 
 
 @dataclass(frozen=True)
@@ -63,7 +43,7 @@ class _Reduction:
         floating = row.is_floating_point()
         wide = row.float() if floating and row.element_size() == 1 else row
         if row.dtype == torch.bool:
-            wide, op = _bytes(row), _Op.MAX if op == _Op.SUM else op
+            wide, op = as_bytes(row), _Op.MAX if op == _Op.SUM else op
         if self.op == _Op.PREMUL_SUM:
             wide.mul_(self.factor)
         elif self.op == _Op.AVG and floating:
@@ -75,17 +55,11 @@ class _Reduction:
             row.copy_(wide)
 
 
-def _reduction(reduce_op: Any, tensor: Tensor) -> _Reduction:
-    op = _Op.RedOpType(reduce_op.op())
-    if op in (_Op.BAND, _Op.BOR, _Op.BXOR):
-        raise ValueError(f"Cannot use ReduceOp.{op.name} with NCCL")
-    if op == _Op.AVG and tensor.dtype == torch.bool:
-        raise TypeError("Cannot use ReduceOp.AVG with boolean inputs")
+def _reduction(call: Arguments) -> _Reduction:
+    op = getattr(_Op, call.reduce_op)
     if op != _Op.PREMUL_SUM:
         return _Reduction(op)
-    if not tensor.is_floating_point():
-        raise TypeError("PreMulSum Data type must be half, float, bfloat16 or double")
-    factor = native.premul_factor(reduce_op)
+    factor = native.premul_factor(call.get("reduce_op"))
     return _Reduction(op, native.host_alias(factor) if isinstance(factor, Tensor) else factor)
 
 
@@ -98,14 +72,12 @@ def _in_turn(jobs: Sequence[Job]) -> Job:
 
 
 def _exchange(gloo: Any, outputs: Sequence[Tensor | None], inputs: Sequence[Tensor | None]) -> Job:
-    """Sends `inputs[i]` to rank i, and fills `outputs[i]` from it. None stands for nothing."""
+    """Sends the values of `inputs[i]` to rank i, and fills `outputs[i]` from it, unless None."""
     targets = [None if tensor is None else tensor.data for tensor in outputs]
 
     def run() -> None:
         nothing = torch.empty(0, dtype=torch.uint8)
-        sent = [
-            nothing if tensor is None else _bytes(_dense(tensor.contiguous())) for tensor in inputs
-        ]
+        sent = [nothing if tensor is None else as_bytes(tensor.contiguous()) for tensor in inputs]
         sizes = [0 if tensor is None else tensor.nbytes for tensor in targets]
         received = torch.empty(sum(sizes), dtype=torch.uint8)
         gloo.alltoall_base(received, torch.cat(sent), sizes, [len(row) for row in sent]).wait()
@@ -116,62 +88,36 @@ def _exchange(gloo: Any, outputs: Sequence[Tensor | None], inputs: Sequence[Tens
     return run
 
 
-def _one_for_each_rank(gloo: Any, tensors: Sequence[Tensor], what: str) -> None:
-    if len(tensors) != gloo.size():
-        raise ValueError(
-            f"Incorrect {what} list size {len(tensors)}. "
-            f"The list's size should be {gloo.size()}, same as size of the process group."
-        )
-
-
-def _parts_and_whole(gloo: Any, part: Tensor, whole: Tensor, kinds: tuple[str, str]) -> None:
-    if part.dtype != whole.dtype:
-        raise TypeError("output tensor must have the same type as input tensor")
-    if part.numel() * gloo.size() != whole.numel():
-        raise ValueError(
-            f"{kinds[1]} tensor size must be equal to world_size times {kinds[0]} tensor size"
-        )
-
-
-def all_reduce(gloo: Any, tensors: list[Tensor], reduce_op: Any, **_: Any) -> Job:
-    if tensors[0].is_sparse:
-        raise RuntimeError("NCCL does not support all_reduce with sparse tensors.")
-    reduction, rows = _reduction(reduce_op, tensors[0]), [raw(tensor) for tensor in tensors]
+def _all_reduce(gloo: Any, call: Arguments) -> Job:
+    reduction, rows = _reduction(call), [_row(tensor) for tensor in call.first]
     return _in_turn([lambda row=row: reduction.apply(gloo, row) for row in rows])
 
 
-def reduce(gloo: Any, tensors: list[Tensor], reduce_op: Any, root_rank: int, **_: Any) -> Job:
-    reduction, row = _reduction(reduce_op, tensors[0]), raw(tensors[0])
-    return lambda: reduction.apply(gloo, row if gloo.rank() == root_rank else row.clone())
+def _reduce(gloo: Any, call: Arguments) -> Job:
+    reduction, row, at_root = _reduction(call), _row(call.first[0]), call.root == gloo.rank()
+    return lambda: reduction.apply(gloo, row if at_root else row.clone())
 
 
-def broadcast(gloo: Any, tensors: list[Tensor], root_rank: int, **_: Any) -> Job:
-    row = _bytes(raw(tensors[0]))
-    return lambda: gloo.broadcast(row, root_rank).wait()
+def _broadcast(gloo: Any, call: Arguments) -> Job:
+    row, root = as_bytes(call.first[0]), call.root
+    return lambda: gloo.broadcast(row, root).wait()
 
 
-def all_gather(
-    gloo: Any, output_tensors: list[list[Tensor]], input_tensors: list[Tensor], **_: Any
-) -> Job:
-    raw(input_tensors[0])
-    _one_for_each_rank(gloo, output_tensors[0], "output")
-    return _exchange(gloo, output_tensors[0], input_tensors * gloo.size())
+def _all_gather(gloo: Any, call: Arguments) -> Job:
+    return _exchange(gloo, call.first, call.second * gloo.size())
 
 
-def all_gather_single(gloo: Any, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> Job:
-    _parts_and_whole(gloo, input_tensor, output_tensor, ("input", "output"))
-    whole, part = _bytes(raw(output_tensor)), _bytes(raw(input_tensor))
-    return lambda: gloo._allgather_base(whole, part).wait() if len(part) else None
+def _all_gather_into_tensor(gloo: Any, call: Arguments) -> Job:
+    def gather(whole: Tensor, part: Tensor) -> Job:
+        return lambda: gloo._allgather_base(whole, part).wait() if len(part) else None
 
-
-def all_gather_coalesced(gloo: Any, outputs: list[Tensor], inputs: list[Tensor], **_: Any) -> Job:
-    return _in_turn([all_gather_single(gloo, *pair) for pair in zip(outputs, inputs, strict=True)])
+    return _in_turn([*map(gather, map(as_bytes, call.first), map(as_bytes, call.second))])
 
 
 def _reduce_and_keep(
-    gloo: Any, output: Tensor, inputs: Sequence[Tensor], start: int, reduce_op: Any
+    gloo: Any, reduction: _Reduction, output: Tensor, inputs: Sequence[Tensor], start: int
 ) -> Job:
-    reduction, row = _reduction(reduce_op, output), raw(output)
+    row = _row(output)
 
     def run() -> None:
         whole = torch.cat([tensor.reshape(-1) for tensor in inputs])
@@ -181,119 +127,76 @@ def _reduce_and_keep(
     return run
 
 
-def reduce_scatter(
-    gloo: Any,
-    output_tensors: list[Tensor],
-    input_tensors: list[list[Tensor]],
-    reduce_op: Any,
-    **_: Any,
-) -> Job:
-    (output,), (inputs,) = output_tensors, input_tensors
-    _one_for_each_rank(gloo, inputs, "input")
-    if inputs[gloo.rank()].numel() != output.numel():
-        raise ValueError("Tensor input and output of reduce_scatter must have the same size")
-    start = sum(tensor.numel() for tensor in inputs[: gloo.rank()])
-    return _reduce_and_keep(gloo, output, inputs, start, reduce_op)
+def _reduce_scatter(gloo: Any, call: Arguments) -> Job:
+    start = sum(tensor.numel() for tensor in call.second[: gloo.rank()])
+    return _reduce_and_keep(gloo, _reduction(call), call.first[0], call.second, start)
 
 
-def reduce_scatter_single(
-    gloo: Any, output_tensor: Tensor, input_tensor: Tensor, reduce_op: Any, **_: Any
-) -> Job:
-    _parts_and_whole(gloo, output_tensor, input_tensor, ("output", "input"))
-    start = gloo.rank() * output_tensor.numel()
-    return _reduce_and_keep(gloo, output_tensor, [raw(input_tensor)], start, reduce_op)
+def _reduce_scatter_tensor(gloo: Any, call: Arguments) -> Job:
+    reduction = _reduction(call)
+    return _in_turn(
+        [
+            _reduce_and_keep(gloo, reduction, part, [_row(whole)], gloo.rank() * part.numel())
+            for part, whole in zip(call.first, call.second, strict=True)
+        ]
+    )
 
 
-def reduce_scatter_coalesced(
-    gloo: Any, outputs: list[Tensor], inputs: list[Tensor], reduce_op: Any, **_: Any
-) -> Job:
-    pairs = zip(outputs, inputs, strict=True)
-    return _in_turn([reduce_scatter_single(gloo, *pair, reduce_op) for pair in pairs])
+def _with_root(
+    gloo: Any, root: int | None, own: Tensor, parts: Sequence[Tensor]
+) -> tuple[list[Tensor | None], list[Tensor | None]]:
+    """For each peer, the root's part and this rank's tensor. The root copies its own by value."""
+    at_root: list[Tensor | None] = [None] * gloo.size()
+    here = at_root.copy()
+    if root == gloo.rank():
+        at_root = [part if peer == root else _row(part) for peer, part in enumerate(parts)]
+    here[root or 0] = own if root == gloo.rank() else _row(own)
+    return at_root, here
 
 
-def _only_at(gloo: Any, rank: int, tensor: Tensor) -> list[Tensor | None]:
-    return [tensor if each == rank else None for each in range(gloo.size())]
+def _gather(gloo: Any, call: Arguments) -> Job:
+    return _exchange(gloo, *_with_root(gloo, call.root, call.second[0], call.first))
 
 
-def _at_root(gloo: Any, root: int, lists: list[list[Tensor]], like: Tensor, what: str) -> Any:
-    if gloo.rank() != root:
-        return [None] * gloo.size()
-    _one_for_each_rank(gloo, lists[0], what)
-    for index, tensor in enumerate(lists[0]):
-        if tensor.shape != like.shape:
-            raise ValueError(
-                f"invalid tensor size at index {index} "
-                f"(expected {tuple(like.shape)}, got {tuple(tensor.shape)})"
-            )
-    return lists[0]
+def _gather_into_tensor(gloo: Any, call: Arguments) -> Job:
+    own, parts = _row(call.second[0]), []
+    if call.root == gloo.rank():
+        parts = list(_row(call.first[0]).view(gloo.size(), len(own)))
+    return _exchange(gloo, *_with_root(gloo, call.root, own, parts))
 
 
-def gather(
-    gloo: Any,
-    output_tensors: list[list[Tensor]],
-    input_tensors: list[Tensor],
-    root_rank: int,
-    **_: Any,
-) -> Job:
-    outputs = _at_root(gloo, root_rank, output_tensors, input_tensors[0], "output")
-    return _exchange(gloo, outputs, _only_at(gloo, root_rank, input_tensors[0]))
+def _scatter(gloo: Any, call: Arguments) -> Job:
+    inputs, outputs = _with_root(gloo, call.root, call.first[0], call.second)
+    return _exchange(gloo, outputs, inputs)
 
 
-def gather_single(
-    gloo: Any, output_tensor: Tensor, input_tensor: Tensor, root_rank: int, **_: Any
-) -> Job:
-    part, parts = raw(input_tensor), []
-    if gloo.rank() == root_rank:
-        _parts_and_whole(gloo, input_tensor, output_tensor, ("input", "output"))
-        parts = list(raw(output_tensor).view(gloo.size(), len(part)))
-    return gather(gloo, [parts], [part], root_rank)
+def _all_to_all(gloo: Any, call: Arguments) -> Job:
+    return _exchange(gloo, [*map(_row, call.first)], [*map(_row, call.second)])
 
 
-def scatter(
-    gloo: Any,
-    output_tensors: list[Tensor],
-    input_tensors: list[list[Tensor]],
-    root_rank: int,
-    **_: Any,
-) -> Job:
-    inputs = _at_root(gloo, root_rank, input_tensors, output_tensors[0], "input")
-    return _exchange(gloo, _only_at(gloo, root_rank, output_tensors[0]), inputs)
+def _all_to_all_single(gloo: Any, call: Arguments) -> Job:
+    sent, received = call.exchanged()
+    return _exchange(gloo, _row(call.first[0]).split(received), _row(call.second[0]).split(sent))
 
 
-def all_to_all(
-    gloo: Any, output_tensors: list[Tensor], input_tensors: list[Tensor], **_: Any
-) -> Job:
-    _one_for_each_rank(gloo, output_tensors, "output")
-    _one_for_each_rank(gloo, input_tensors, "input")
-    return _exchange(gloo, [*map(raw, output_tensors)], [*map(raw, input_tensors)])
-
-
-def all_to_all_single(
-    gloo: Any,
-    output: Tensor,
-    input: Tensor,
-    output_split_sizes: list[int],
-    input_split_sizes: list[int],
-    **_: Any,
-) -> Job:
-    def split(tensor: Tensor, sizes: list[int]) -> list[Tensor]:
-        if not sizes and len(tensor) % gloo.size():
-            raise RuntimeError("Tensor's dim 0 does not divide equally across group size")
-        if sizes and (len(sizes) != gloo.size() or sum(sizes) != len(tensor)):
-            raise RuntimeError("Split sizes doesn't match total dim 0 size")
-        width = tensor.shape[1:].numel()
-        rows = sizes or [len(tensor) // gloo.size()] * gloo.size()
-        return list(raw(tensor).split([count * width for count in rows]))
-
-    return _exchange(gloo, split(output, output_split_sizes), split(input, input_split_sizes))
-
-
-def barrier(gloo: Any, **_: Any) -> Job:
+def _barrier(gloo: Any, call: Arguments) -> Job:
     return lambda: gloo.allreduce(torch.zeros(1)).wait()
 
 
-def refusing(name: str) -> Callable[..., Job]:
-    def refuse(gloo: Any, **_: Any) -> Job:
-        raise NotImplementedError(f"ProcessGroupNCCL does not support {name}")
-
-    return refuse
+# By the name of an operator in `_check/operators.py`.
+JOBS: dict[str, Callable[[Any, Arguments], Job]] = {
+    "all_reduce": _all_reduce,
+    "all_reduce_coalesced": _all_reduce,
+    "reduce": _reduce,
+    "broadcast": _broadcast,
+    "all_gather": _all_gather,
+    "all_gather_into_tensor": _all_gather_into_tensor,
+    "reduce_scatter": _reduce_scatter,
+    "reduce_scatter_tensor": _reduce_scatter_tensor,
+    "gather": _gather,
+    "gather_into_tensor": _gather_into_tensor,
+    "scatter": _scatter,
+    "all_to_all": _all_to_all,
+    "all_to_all_single": _all_to_all_single,
+    "barrier": _barrier,
+}

@@ -16,6 +16,7 @@ from urllib.parse import quote
 import torch
 import torch.distributed as dist
 
+from ..._check.nccl_streams import GroupStreams
 from .. import gpus, order
 from .collectives import Job
 
@@ -25,13 +26,23 @@ def in_thread(function: Callable[[], None]) -> None:
     _thread.start_new_thread(function, ())
 
 
+class _Gpu:
+    """The `Device` of `nccl_streams` that a simulated GPU is."""
+
+    record, wait = staticmethod(order.record), staticmethod(order.wait)
+
+    def __init__(self, index: int) -> None:
+        self.current = functools.partial(order.current, index)
+        self.new_stream = functools.partial(order.new_nccl_stream, index)
+
+
 class Communicator:
     """Runs a group's collectives one after the other, and its sends and receives side by side."""
 
     def __init__(self, gloo: Any, store: Any) -> None:
         self.gloo = gloo
-        self._streams: dict[tuple[int, int | None], int] = {}
-        self.batch: list[Any] | None = None  # the handles of the calls that are being coalesced
+        self.accepted: set[object] = set()  # the kinds of call that have passed NCCL's rules
+        self._streams: dict[int, GroupStreams] = {}  # by GPU
         self._store = store
         self._used: list[str] = []  # the GPUs of this rank's calls, in order of first use
         self._checked: set[tuple[int, int]] = set()
@@ -44,11 +55,10 @@ class Communicator:
     def is_idle(self) -> bool:
         return not self._queue
 
-    def stream(self, gpu: int, peer: int | None) -> int:
-        """NCCL's own stream for the group's calls on a GPU, or for the plain messages of a pair."""
-        if (gpu, peer) not in self._streams:
-            self._streams[gpu, peer] = order.new_nccl_stream(gpu)
-        return self._streams[gpu, peer]
+    def streams(self, gpu: int) -> GroupStreams:
+        if gpu not in self._streams:
+            self._streams[gpu] = GroupStreams(_Gpu(gpu))
+        return self._streams[gpu]
 
     def enqueue(self, job: Job) -> None:
         with self._lock:
@@ -66,8 +76,8 @@ class Communicator:
 
     def post(self, kind: str, row: torch.Tensor, peer: int) -> Job:
         """Starts a "send" or a "recv", with no tag. Returns a function that waits for it."""
-        if not 0 <= peer < self.gloo.size():
-            raise ValueError(f"invalid peer rank {peer} for a group of {self.gloo.size()}")
+        if kind == "send":  # what follows it on a stream may run before the peer has come
+            row = row.clone()
         if peer != self.gloo.rank():
             work = getattr(self.gloo, kind)([row], peer, 0)
             return lambda: work.wait()
@@ -77,7 +87,7 @@ class Communicator:
             handover = Future()
             self._own[kind].append(handover)
         if kind == "send":
-            handover.set_result(row.clone())
+            handover.set_result(row)
             return lambda: None
         return lambda: row.copy_(handover.result())
 

@@ -1,15 +1,15 @@
-"""The backend that torch makes for "nccl", and what a `ProcessGroup` needs to hold one."""
+"""What a `ProcessGroup` needs to hold the simulated backend."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from . import handles
+from ..._check.c10d_private import has_nccl
+from .backend import ProcessGroupNCCL, gloo_of
 from .communicator import Communicator
 
 _c10d: Any = torch._C._distributed_c10d
@@ -20,46 +20,9 @@ _backends: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 _communicators: weakref.WeakKeyDictionary[Any, Communicator] = weakref.WeakKeyDictionary()
 
 
-class ProcessGroupNCCL(_c10d.ProcessGroupGloo):  # type: ignore[misc]
-    """A gloo backend that answers to NCCL's name. Its options change nothing but the timeout."""
-
-    supports_coalescing = supports_splitting = True
-    NCCLConfig = SimpleNamespace
-
-    class Options:
-        def __init__(self, is_high_priority_stream: bool = False) -> None:
-            self.is_high_priority_stream = is_high_priority_stream
-            self.config = SimpleNamespace()
-            self._timeout = _c10d._DEFAULT_PG_TIMEOUT
-
-    def __init__(self, store: Any, rank: int, size: int, options: Any = None) -> None:
-        super().__init__(store, rank, size, (options or self.Options())._timeout)
-
-    @property
-    def options(self) -> Options:
-        options = self.Options()
-        options._timeout = super().options._timeout
-        return options
-
-    def name(self) -> str:
-        return "nccl"
-
-    _get_backend_name = name
-
-    def _do_nothing(self, *device: torch.device) -> None:
-        pass
-
-    eager_connect_single_device = perform_nocolor_split = _group_start = _group_end = _do_nothing
-
-
-def has_nccl(group: Any) -> bool:
-    return bool(group._get_backend_name() == "nccl")
-
-
 def communicator(group: Any) -> Communicator:
     if group not in _communicators:
-        backend = group._get_backend(_CUDA)
-        gloo = getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it
+        gloo = gloo_of(group._get_backend(_CUDA))
         _communicators[group] = Communicator(gloo, group.get_group_store())
     return _communicators[group]
 
@@ -70,6 +33,7 @@ def splitting(plain: Callable[..., Any]) -> Callable[..., Any]:
     def split(parent: Any, ranks: list[int], **options: Any) -> Any:
         if not has_nccl(parent):
             return plain(parent, ranks, **options)
+        _backends[parent].perform_nocolor_split(_CUDA)
         if parent.rank() not in ranks:
             return None
         name, rank = options["group_name"], ranks.index(parent.rank())
@@ -97,27 +61,6 @@ def registering(plain: Callable[..., None]) -> Callable[..., None]:
     def register(group: Any, device: Any, kind: Any, backend: Any = None) -> None:
         plain(group, device, kind, backend)
         if kind == _Kind.NCCL:
-            _backends[group] = backend
+            _backends[group] = getattr(backend, "wrapped_pg", backend)
 
     return register
-
-
-def start_coalescing(plain: Callable[..., None]) -> Callable[..., None]:
-    def start(group: Any, device: torch.device) -> None:
-        if has_nccl(group) and device.type == "cuda":
-            communicator(group).batch = []
-        else:
-            plain(group, device)
-
-    return start
-
-
-def end_coalescing(plain: Callable[..., Any]) -> Callable[..., Any]:
-    def end(group: Any, device: torch.device) -> Any:
-        if not has_nccl(group) or device.type != "cuda":
-            return plain(group, device)
-        own = communicator(group)
-        started, own.batch = own.batch, None
-        return handles.Batch(started or [])
-
-    return end

@@ -89,7 +89,7 @@ def test_a_lost_wait_is_named(failure, op, seed):
 # Two calls that gloo lets ranks 0 and 1 make in either order, and what NCCL makes of it.
 SWAPS = {
     "groups": ("all_reduce", [(0, GROUPS[0]), (2, GROUPS[2])], "in opposite orders"),
-    "messages": ("send", [(0, (0, 1)), (0, (1, 0))], "first, and their calls to each other"),
+    "messages": ("send", [(0, (0, 1)), (0, (1, 0))], "both "),
 }
 
 

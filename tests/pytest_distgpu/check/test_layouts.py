@@ -60,7 +60,11 @@ def survey(comms, op):
             kinds = [mixed if kind == "mixed" else kind for kind in (source, target)]
             *tensors, right = collective(op, comms.rank, *kinds)
             call = op, *tensors, comms.rank, 2
-            found[source, target] = right, layouts.garbled(*call), layouts.orders(*call)
+            found[source, target] = (
+                right,
+                layouts.garbled_by_gloo(*call),
+                layouts.orders_on_gloo(*call),
+            )
     return found
 
 

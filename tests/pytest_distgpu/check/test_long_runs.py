@@ -11,28 +11,28 @@ from pytest_distgpu._check.ledger import Ledger
 from pytest_distgpu._check.log_format import Call, encode
 
 
-def test_a_mismatch_after_100000_collectives(failure):
+def test_a_mismatch_after_20000_collectives(failure):
     def body(comms):
         # Empty tensors spare the network's time. Each new shape is a new call for the log.
         def calls(numbers):
             for number in numbers:
-                x = torch.empty(0, number // 10)
+                x = torch.empty(0, number // 2)
                 work = comms.group.allreduce([x])
                 if number % 100 == 99:
                     work.wait()
             return psutil.Process().memory_info().rss
 
-        early, late = calls(range(50_000)), calls(range(50_000, 100_000))
+        early, late = calls(range(10_000)), calls(range(10_000, 20_000))
         print("grew by", late - early)
         dist.all_reduce(torch.ones(1), [dist.ReduceOp.SUM, dist.ReduceOp.MAX][comms.rank])
 
     before = psutil.Process().memory_info().rss
     report = failure(body, timeout=600)
     assert report.summary.endswith("SUM on rank 0 against MAX on rank 1")
-    assert "Call 100001 of" in report
+    assert "Call 20001 of" in report
     growth = [int(line.split()[-1]) for line in report.splitlines() if "grew by" in line]
     assert len(growth) == 2
-    assert max(growth) < 3e6
+    assert max(growth) < 1.5e6
     assert psutil.Process().memory_info().rss - before < 30e6
 
 

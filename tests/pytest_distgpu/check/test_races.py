@@ -4,100 +4,63 @@ import itertools
 import random
 import weakref
 
-import pytest
+import torch
 
-from pytest_distgpu._check.races import HOST, Order
 from pytest_distgpu._check.regions import WHOLE, Region, overlap, region
+from pytest_distgpu._check.storage_uses import StorageUses, Use
+from pytest_distgpu._check.stream_order import HOST, StreamOrder
 
-READ, WRITE = False, True
-
-
-class Storage:
-    pass
+A, B, C = range(3)
 
 
-@pytest.fixture
-def order():
-    return Order()
+def test_an_event_orders_only_the_stream_that_waits_and_covers_no_later_work():
+    order = StreamOrder()
+    event = order.record(A, 1)
+    order.record(A, 2)
+    order.wait(B, event)
+    assert [order.last_tick_followed(stream, A) for stream in (B, C, HOST)] == [1, 0, 0]
 
 
-@pytest.fixture
-def access(order):
-    storage = Storage()
-    return lambda stream, writes, part=WHOLE: order.access(stream, storage, part, writes, stream)
+def test_order_passes_through_a_third_stream():
+    order = StreamOrder()
+    order.wait(B, order.record(A, 1))
+    order.wait(C, order.record(B, 2))
+    assert order.last_tick_followed(C, A) == 1
 
 
-@pytest.mark.parametrize(
-    ("first", "second", "race"),
-    [(READ, READ, None), (READ, WRITE, "a"), (WRITE, READ, "a"), (WRITE, WRITE, "a")],
-)
-def test_a_race_needs_a_write(access, first, second, race):
-    assert access("a", first) is None
-    assert access("b", second) == race
+def test_what_the_host_waited_for_comes_before_every_stream():
+    order = StreamOrder()
+    order.wait(HOST, order.record(A, 1))
+    assert order.last_tick_followed(C, A) == 1
 
 
-def test_one_stream_is_in_order(access):
-    assert [access("a", WRITE), access("a", WRITE)] == [None, None]
+def in_use(writes, part=WHOLE):
+    uses, storage = StorageUses(), torch.UntypedStorage(16)
+    uses.add(storage, Use(A, 1, part, writes, None, "call"))
+    return uses, storage
 
 
-def test_every_stream_follows_the_host_but_the_host_follows_none(access):
-    assert [access(HOST, WRITE), access("a", WRITE), access(HOST, READ)] == [None, None, "a"]
+def test_a_race_needs_a_write_to_the_same_bytes():
+    for first, second, start in itertools.product((False, True), (False, True), (7, 8)):
+        uses, storage = in_use(first, Region(0, 8))
+        found = uses.racing(storage, Region(start, 1), second, lambda use: False)
+        assert bool(found) == ((first or second) and start == 7)
 
 
-def test_an_event_orders_only_the_stream_that_waits(order, access):
-    access("a", WRITE)
-    order.wait("b", order.record("a"))
-    assert [access("b", READ), access("c", READ)] == [None, "a"]
+def test_a_use_ends_with_the_wait_for_it():
+    uses, _storage = in_use(True)
+    uses.drop({A: 0, B: 1})
+    assert uses.busy
+    uses.drop({A: 1})
+    assert not uses.busy
 
 
-def test_an_event_does_not_cover_later_work(order, access):
-    access("a", WRITE)
-    event = order.record("a")
-    access("a", WRITE)
-    order.wait("b", event)
-    assert access("b", READ) == "a"
-
-
-def test_order_passes_through_a_third_stream(order, access):
-    access("a", WRITE)
-    order.wait("b", order.record("a"))
-    order.wait("c", order.record("b"))
-    assert access("c", WRITE) is None
-
-
-def test_what_the_host_waited_for_comes_before_every_stream(order, access):
-    access("a", WRITE)
-    order.wait(HOST, order.record("a"))
-    assert access("new", WRITE) is None
-
-
-def test_synchronize_waits_for_all(order, access):
-    access("a", READ)
-    access("b", READ)
-    order.synchronize()
-    assert access("c", WRITE) is None
-
-
-def test_parts_of_one_storage_are_apart(access):
-    access("a", WRITE, Region(0, 8))
-    assert [access("b", WRITE, Region(8, 8)), access("b", READ, Region(7, 1))] == [None, "a"]
-
-
-def test_a_storage_is_forgotten_once_its_accesses_are_over(order):
-    storage = Storage()
-    order.access("a", storage, WHOLE, WRITE, "")
-    assert order.is_in_use(storage)
-    order.wait(HOST, order.record("a"))
-    order.access(HOST, storage, WHOLE, READ, "")
-    assert not order.is_in_use(storage)
-
-
-def test_a_storage_is_not_kept_alive(order):
-    storage = Storage()
-    order.access("a", storage, WHOLE, WRITE, "")
+def test_a_storage_is_not_kept_alive():
+    uses, storage = in_use(True)
     reference = weakref.ref(storage)
     del storage
     assert reference() is None
+    assert not uses.busy
 
 
 def test_overlap_agrees_with_a_list_of_the_bytes():

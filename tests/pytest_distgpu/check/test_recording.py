@@ -62,7 +62,7 @@ def test_a_sparse_tensor_counts_its_indices_and_values(with_comms):
 
 
 def test_the_function_that_is_left_out_has_the_name_that_the_check_looks_for(with_comms):
-    assert assert_replicated.__code__.co_name == QUIET
+    assert assert_replicated.__code__.co_name in QUIET
     with record_collectives() as calls:
         assert_replicated(torch.ones(1))
     assert calls == []

@@ -167,12 +167,22 @@ def test_a_thread_might_break_a_deadlock_on_nccl():
     assert crossed_groups().certain_at(spinning, lambda now: spinning(now, alone=False)) is NEVER
 
 
+def test_a_rank_may_yet_send_past_a_call_that_holds_a_side_stream():
+    def log(rank, stream):
+        there = [on_gpu(op, peer=1 - rank, stream=0) for op in ("send", "recv")]
+        return [*there[:: 1 - 2 * rank], on_gpu("recv", peer=1 - rank, stream=stream)]
+
+    assert Script(log(0, 0), log(1, 0)).certain_at(spinning, spinning) == 1.2
+    assert Script(log(0, 3), log(1, 3)).certain_at(spinning, spinning) is NEVER
+
+
 @pytest.mark.parametrize(
     ("size", "strict", "when"), [(1, [], NEVER), (1 << 24, [], 1.2), (1, [LOG_STRICT], 1.2)]
 )
 def test_a_small_send_may_get_through_on_nccl(size, strict, when):
     def log(rank):
-        return [*strict, *(on_gpu(op, peer=1 - rank, shapes=((size,),)) for op in ("send", "recv"))]
+        calls = [on_gpu(op, peer=1 - rank, shapes=((size,),), stream=0) for op in ("send", "recv")]
+        return [*strict, *calls[:: 1 - 2 * rank], *calls]  # the first two connect the pair
 
     assert Script(log(0), log(1)).certain_at(spinning, spinning) == when
 

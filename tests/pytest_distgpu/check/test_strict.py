@@ -1,4 +1,4 @@
-"""NCCL's rules, on gloo."""
+"""Which tests are judged by NCCL's rules, and sound programs that those rules must let through."""
 
 import threading
 from pathlib import Path
@@ -9,60 +9,49 @@ import torch.distributed as dist
 
 from pytest_distgpu import run
 
-SUITE = Path(__file__).parent / "suites/wrong_on_nccl.py"
-HANGS, RAISES = "on NCCL this hangs: ", "on NCCL this raises: "
-# By test: how the first line starts, and words of the fix.
-EXPECTED = {
-    "output_read_before_the_wait": ("missing wait(): ", "call its wait()"),
-    "both_send_first": (f"{HANGS}ranks 0-1 both send first", "batch_isend_irecv"),
-    "both_receive_first": (f"{HANGS}ranks 0-1 both receive first", "batch_isend_irecv"),
-    "tags_out_of_order": ("on NCCL this swaps data in silence", "in the order in which"),
-    "a_batch_meets_a_plain_receive": (f"{HANGS}rank 0's batched send never", "at both ends"),
-    "first_send_open_over_a_collective": (f"{HANGS}rank 0's isend is the first", "same point"),
-    "first_batch_on_some_ranks": ("on NCCL this is undefined", "such as barrier()"),
-    "groups_in_opposite_orders": ("on NCCL this may hang: ranks 0-1 start", "in one order"),
-    "receive_from_any_source": (f"{RAISES}recv with no source", "src="),
-    "bitwise_reduce_op[BAND]": (f"{RAISES}all_reduce with the reduce op BAND", "MIN or MAX"),
-    "bitwise_reduce_op[BOR]": (f"{RAISES}all_reduce with the reduce op BOR", "MIN or MAX"),
-    "bitwise_reduce_op[BXOR]": (f"{RAISES}all_reduce with the reduce op BXOR", "MIN or MAX"),
-    "sparse_all_reduce": (f"{RAISES}all_reduce with a sparse tensor", "to_dense()"),
-    "transposed_tensor": (f"{RAISES}all_reduce with a tensor that is not", "contiguous()"),
-}
-OPTING_OUT = """
-    import pytest, torch, torch.distributed as dist
-
-    @pytest.mark.world_size(2, strict=False)
-    def test_opts_out(with_comms):
-        dist.all_reduce(torch.ones(1, dtype=torch.int32), dist.ReduceOp.BOR)
-"""
-
 strict = pytest.mark.world_size(2, device="cpu", strict=True)
+
+# By test: whether a call that NCCL refuses fails it by default, and under --distgpu-strict.
+JUDGED = {
+    "plain": (True, True),
+    "subgroup": (True, True),
+    "own_group_with_no_backend": (True, True),
+    "asks_for_gpus": (True, True),
+    "asks_for_strict": (True, True),
+    "asks_for_the_cpu": (False, True),
+    "asks_for_gloo": (False, True),
+    "own_gloo_group": (False, True),
+    "gloo_subgroup": (False, False),
+    "opts_out": (False, False),
+    "unchecked": (False, False),
+}
 
 
 @pytest.fixture(scope="module")
 def suite(make_suite):
-    return make_suite({"test_it.py": SUITE, "test_opting_out.py": OPTING_OUT})
+    return make_suite({"test_it.py": Path(__file__).parent / "suites/whose_rules.py"})
 
 
-@pytest.fixture(scope="module")
-def result(suite):
-    return suite.run("--distgpu-device=cpu", "--distgpu-strict")
+@pytest.mark.parametrize("asked", [False, True])
+def test_which_tests_are_judged_by_nccls_rules(suite, asked):
+    result = suite.run("--distgpu-missing-gpu=cpu", *["--distgpu-strict"] * asked)
+    for name, judged in JUDGED.items():
+        refused = result[f"test_{name}"].message.startswith("on NCCL this raises")
+        assert (name, result[f"test_{name}"].status) == (name, "failed" if refused else "passed")
+        assert (name, refused) == (name, judged[asked])
+    assert result["test_a_missing_wait_on_gloo"].message.startswith("missing wait()")
+    assert result["test_a_missing_wait_that_opts_out"].status == "passed"
+    assert "no call was checked in 1 test, since the check was off" in result.output
 
 
-@pytest.mark.parametrize("name", EXPECTED)
-def test_each_rule_says_what_nccl_would_do_where_and_the_fix(result, name):
-    test, (start, fix) = result[f"test_{name}"], EXPECTED[name]
-    assert test.message.startswith(start), test.text
-    assert "test_it.py:" in test.text
-    assert fix in test.text
+def test_the_backend_option_can_ask_for_gloo(suite):
+    suite.run("--distgpu-backend=gloo", "-k", "plain").assert_all_passed(1)
 
 
-def test_a_test_can_opt_out(result):
-    assert result["test_opts_out"].status == "passed"
-
-
-def test_without_strict_they_all_pass(suite):
-    suite.run("--distgpu-device=cpu").assert_all_passed(len(EXPECTED) + 1)
+def test_the_option_needs_the_check(suite):
+    result = suite.run("--distgpu-no-check", "-o", "distgpu_strict=true")
+    assert result.code == pytest.ExitCode.USAGE_ERROR
+    assert "--distgpu-strict needs the collective check" in result.output
 
 
 def test_strict_needs_the_check():

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_distgpu._check import signatures
+from pytest_distgpu._check import operators
 from pytest_distgpu._core import torch_private
 
 
@@ -46,6 +46,6 @@ def test_calls_that_were_not_checked(lines, name, why):
 
 
 def test_every_operator_of_this_torch_is_known():
-    operators = torch_private.collective_ops()
-    on_groups = {name for name, (_, arguments) in operators.items() if "process_group" in arguments}
-    assert on_groups <= signatures.OPERATORS.keys()
+    found = torch_private.collective_ops()
+    on_groups = {name for name, (_, arguments) in found.items() if "process_group" in arguments}
+    assert on_groups <= operators.OPERATORS.keys()

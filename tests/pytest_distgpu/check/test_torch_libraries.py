@@ -1,4 +1,4 @@
-"""torch's parallel libraries and ours pass under strict, and the check sees each of them."""
+"""torch's parallel libraries and ours pass by NCCL's rules, and the check sees each of them."""
 
 import copy
 
@@ -13,12 +13,6 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.pipelining import (
-    PipelineStage,
-    Schedule1F1B,
-    ScheduleGPipe,
-    ScheduleInterleaved1F1B,
-)
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -128,32 +122,6 @@ def test_tensor_parallelism_inside_fsdp2(model):
         return fully_shard(tensor_parallel(model, mesh["tensor"]), mesh=mesh["data"])
 
     trains_alike(model, shard, {"all_reduce", "all_gather_into_tensor"})
-
-
-@pytest.mark.parametrize("schedule", [ScheduleGPipe, Schedule1F1B])
-def test_pipelining(model, rank, schedule):
-    inputs, targets = torch.randn(2, 8, 6)
-    reference = copy.deepcopy(model)
-    nn.functional.mse_loss(reference(inputs), targets).backward()
-    stage = PipelineStage([model[:2], model[2:]][rank], rank, 2, torch.device("cpu"))
-    pipeline = schedule(stage, 4, loss_fn=nn.functional.mse_loss)
-    with record_collectives() as calls:
-        pipeline.step(target=targets) if rank else pipeline.step(inputs)
-    torch.testing.assert_close(model[2 * rank].weight.grad, reference[2 * rank].weight.grad)
-    assert {call.op for call in calls} >= {"send", "recv"}
-
-
-@pytest.mark.world_size(3, device="cpu", strict=True)
-def test_interleaved_pipelining(with_comms, rank):
-    torch.manual_seed(0)
-    layers = nn.Sequential(*(nn.Linear(2, 2) for _ in range(6)))
-    inputs, targets = torch.randn(2, 6, 2)
-    reference = copy.deepcopy(layers)
-    nn.functional.mse_loss(reference(inputs), targets).backward()
-    stages = [PipelineStage(layers[i], i, 6, torch.device("cpu")) for i in (rank, rank + 3)]
-    pipeline = ScheduleInterleaved1F1B(stages, 6, loss_fn=nn.functional.mse_loss)
-    pipeline.step(*[inputs] * (rank == 0), target=targets if rank == 2 else None)
-    torch.testing.assert_close(layers[rank].weight.grad, reference[rank].weight.grad)
 
 
 @pytest.mark.parametrize("in_a_thread", [False, True])

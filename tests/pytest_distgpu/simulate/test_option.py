@@ -35,7 +35,7 @@ def test_the_spawn_route_under_xdist(make_suite):
     options = ["--distgpu-simulate-gpus=2", "--distgpu-start=spawn", "-p", "xdist.plugin", "-n1"]
     done = make_suite(SUITES / "routes").run(*options, "-k", "test_ranks")
     done.assert_all_passed(1)
-    assert "1 test on simulated cuda with cpu:gloo,cuda:nccl, start: spawn" in done.output
+    assert "1 test on simulated cuda with nccl, start: spawn" in done.output
 
 
 def test_a_torchrun_suite_on_the_fresh_route(make_suite):

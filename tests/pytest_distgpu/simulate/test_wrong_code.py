@@ -14,7 +14,7 @@ ERRORS = {
     "no_such_device": "AcceleratorError: CUDA error: invalid device ordinal",
     "numpy": "TypeError: can't convert cuda:0 device type tensor to numpy",
     "mismatch": "collective mismatch in the shape of all_reduce",
-    "both_receive": "on NCCL this hangs: ranks 0-1 both receive first",
+    "both_receive": "on NCCL this raises or hangs: ranks 0-1 both receive first",
     "wait_forgotten": "wait()",
 }
 RACES = {

@@ -20,6 +20,7 @@ WORDS = (
 def abort():
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     print(WORDS, *["frame #0: c10::Error::Error() + 0x96"] * 200, sep="\n", file=sys.stderr)
+    time.sleep(4 * int(os.environ.get("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", 15000)) / 1000)
     os.abort()
 
 
@@ -42,7 +43,7 @@ def test_the_rank_that_stayed_away_is_blamed(watchdog, check):
         dist.all_reduce(torch.ones(1), async_op=True)
         watchdog()
 
-    error = failure(body, check=check)
+    error = failure(body, check=check, timeout=50)
     call = "all_reduce at" if check else "a call"
     assert error.rank == 1
     assert str(error).startswith(f"rank 1 stayed away from {call}")

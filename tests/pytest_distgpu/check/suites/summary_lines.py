@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 from pytest_distgpu import run
-from pytest_distgpu._check import calls, kernels, signatures
+from pytest_distgpu._check import calls, kernels, operators
 
 two_ranks = pytest.mark.world_size(2, device="cpu")
 
@@ -44,7 +44,7 @@ def test_our_own_fault(with_comms, monkeypatch):
 
 @two_ranks
 def test_unknown_operator(with_comms):
-    del signatures.OPERATORS["reduce_"]
+    del operators.OPERATORS["reduce_"]
     kernels.detach()
     kernels.attach()
     dist.reduce(torch.ones(1), 0)

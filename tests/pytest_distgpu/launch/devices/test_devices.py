@@ -46,13 +46,13 @@ def machine(gpus, backends=None, asan=False):
         (Needs(2, backend="gloo"), 8, "cuda", CPU),
         (Needs(2, backend="gloo", device="cuda"), 8, "auto", Placement("cuda", "gloo", 2)),
         (Needs(2, backend="nccl"), 8, "auto", Placement("cuda", "nccl", 2)),
-        (Needs(2, gpus=4), 8, "auto", Placement("cuda", BOTH, 4)),
+        (Needs(2, gpus=4), 8, "auto", Placement("cuda", "nccl", 4)),
         (Needs(4, gpus=1, backend="gloo"), 1, "auto", Placement("cuda", "gloo", 1, shared=True)),
-        (Needs(2, required_backends=(" NCCL ",)), 8, "auto", Placement("cuda", BOTH, 2)),
+        (Needs(2, required_backends=(" NCCL ",)), 8, "auto", Placement("cuda", "nccl", 2)),
         (Needs(2, required_backends=("gloo",)), 0, "auto", CPU),
-        (Needs(4, gpus=2), 8, "auto", Placement("cuda", BOTH, 2, shared=True)),
-        (Needs(1, gpus=2), 8, "auto", Placement("cuda", BOTH, 2)),
-        (Needs(None, gpus=2), 8, "auto", Placement("cuda", BOTH, 8)),
+        (Needs(4, gpus=2), 8, "auto", Placement("cuda", "nccl", 2, shared=True)),
+        (Needs(1, gpus=2), 8, "auto", Placement("cuda", "nccl", 2)),
+        (Needs(None, gpus=2), 8, "auto", Placement("cuda", "nccl", 8)),
         (Needs(None, skip_if_asan=True), 8, "cuda", CPU),
     ],
 )
@@ -83,7 +83,7 @@ def test_missing_gpus_obey_the_option(needs, gpus, option, reason):
     [
         (Needs(4), 1, Placement("cuda", BOTH, 1, shared=True)),
         (Needs(4, gpus=4, backend="nccl"), 2, Placement("cuda", "nccl", 2, shared=True)),
-        (Needs(4, gpus=4), 8, Placement("cuda", BOTH, 4)),
+        (Needs(4, gpus=4), 8, Placement("cuda", "nccl", 4)),
         (Needs(4), 0, CPU),
         (Needs(4, gpus=4), 0, Unavailable("needs 4 GPUs, found 0", False, True)),
         (Needs(1, gpus=2), 1, Unavailable("needs 2 GPUs, found 1", False, True)),
@@ -106,6 +106,24 @@ def test_ranks_share_the_gpus_that_there_are(needs, gpus, expected):
 )
 def test_the_backend_option_is_for_gpu_tests_that_name_none(needs, option, backend):
     assert choose(needs, machine(2), Settings(backend=option)) == Placement("cuda", backend, 2)
+
+
+@pytest.mark.parametrize(
+    ("needs", "options", "on_cpu", "on_gpus"),
+    [
+        (Needs(2), {}, True, True),
+        (Needs(2), {"device": "cpu"}, True, True),
+        (Needs(2, gpus=2), {}, True, True),
+        (Needs(2, backend=BOTH), {}, True, False),
+        (Needs(2, device="cpu"), {}, False, False),
+        (Needs(2, backend="gloo"), {}, False, False),
+        (Needs(2), {"backend": "gloo"}, False, False),
+    ],
+)
+def test_whose_gloo_stands_for_nccl(needs, options, on_cpu, on_gpus):
+    settings = Settings(missing_gpu="cpu", **options)
+    found = [choose(needs, machine(gpus), settings).stands_for_nccl for gpus in (0, 2)]
+    assert found == [on_cpu, on_gpus]
 
 
 def test_the_backend_option_leaves_cpu_tests_on_gloo():

@@ -42,11 +42,14 @@ def test_unusable_gpus_leave_plain_tests_on_gloo_and_the_summary_says_why(make_s
     assert "has a GPU driver, but no GPU was used: driver too old" in run.output
 
 
+WATCHDOG = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "250"}
+
+
 def test_the_users_nccl_settings_win():
-    given = {"NCCL_SOCKET_IFNAME": "eth0", "NCCL_DEBUG": "INFO"}
+    given = {"NCCL_SOCKET_IFNAME": "eth0", "NCCL_DEBUG": "INFO", **dict.fromkeys(WATCHDOG, "3")}
     assert nccl.variables(Placement("cuda", "nccl", 2), 0, True, given) == {}
 
 
-def test_ranks_on_several_machines_or_on_cpu_get_no_defaults():
-    assert nccl.variables(Placement("cuda", "nccl", 2), 0, False, {}) == {}
-    assert nccl.variables(Placement("cpu", "gloo", 0), 0, True, {}) == {}
+def test_ranks_on_several_machines_or_on_cpu_get_only_the_watchdogs_defaults():
+    assert nccl.variables(Placement("cuda", "nccl", 2), 0, False, {}) == WATCHDOG
+    assert nccl.variables(Placement("cpu", "gloo", 0), 0, True, {}) == WATCHDOG

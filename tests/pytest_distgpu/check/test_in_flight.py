@@ -1,5 +1,6 @@
-"""Under strict, the tensors of an async call are out of bounds until it is waited for."""
+"""The tensors of an async call are out of bounds until it is waited for."""
 
+import sys
 import time
 
 import pytest
@@ -9,7 +10,7 @@ import torch.distributed._functional_collectives as funcol
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
-strict = pytest.mark.world_size(2, device="cpu", strict=True)
+on_gloo = pytest.mark.world_size(2, device="cpu")
 
 
 def read_late(comms):
@@ -21,7 +22,7 @@ def read_late(comms):
 
 
 def test_the_report_gives_the_call_and_the_access(failure, line_of):
-    report = failure(read_late, strict=True)
+    report = failure(read_late)
     assert report.summary.startswith("missing wait(): rank ")
     assert " reads the output of all_reduce before waiting for it" in report.summary
     call, access = (line for line in report.splitlines() if line.startswith("The "))
@@ -70,19 +71,100 @@ def test_an_access_after_a_dropped_handle(failure, kind):
         dist.all_to_all_single(target, source, async_op=True)
         access(source, target)
 
-    assert f"{words} of all_to_all_single before waiting" in failure(body, strict=True).summary
+    assert f"{words} of all_to_all_single before waiting" in failure(body).summary
 
 
-def test_a_call_that_backward_starts(failure):
+def run_backward_directly(loss):
+    engine = torch.autograd.Variable._execution_engine
+    engine.run_backward((loss,), (torch.ones(()),), False, False, (), True, True)
+
+
+@pytest.mark.parametrize(
+    "where", ["node", "later node", "hook", "callback", "afterwards", "after the engine"]
+)
+def test_a_call_that_backward_starts(failure, where):
     def body(comms):
-        leaf = torch.ones(4, requires_grad=True)
-        leaf.register_post_accumulate_grad_hook(
-            lambda leaf: dist.all_reduce(leaf.grad, async_op=True) and None
-        )
-        leaf.sum().backward()
-        leaf.grad.div_(2)
+        leaf, x = torch.ones(4, requires_grad=True), torch.ones(4)
+        queue_callback = torch.autograd.Variable._execution_engine.queue_callback
+        for passes in range(2 if where == "later node" else 1, 0, -1):
+            last = passes == 1
+            early = leaf * (x if "node" in where and last else 2)  # its backward reads x
+            late = early + 1
+            late.register_hook(lambda _: works.append(dist.all_reduce(x, async_op=True)))
+            if where == "callback":
+                late.register_hook(lambda _: queue_callback(lambda: x.sum()))
+            if where == "hook":
+                leaf.register_hook(lambda gradient: gradient + x)
+            run_backward_directly(late.sum()) if "engine" in where else late.sum().backward()
+            if where.startswith("after"):
+                x.sum()
+            works.pop().wait()
 
-    assert "writes the output of all_reduce" in failure(body, strict=True).summary
+    works = []
+    assert "reads the output of all_reduce" in failure(body).summary
+
+
+def test_a_call_that_outlasts_inference_mode(failure):
+    def body(comms):
+        with torch.inference_mode():
+            dist.all_reduce(x := torch.ones(1), async_op=True)
+        x.item()
+
+    assert "reads the output of all_reduce" in failure(body).summary
+
+
+def keys():
+    return torch._C._dispatch_tls_local_include_set()
+
+
+@on_gloo
+def test_operators_are_left_alone_while_no_call_is_in_flight(with_comms):
+    idle, seen = keys(), []
+    work = dist.all_reduce(x := torch.ones(1), async_op=True)
+    assert keys() != idle
+    work.wait()
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    model.module.bias.register_hook(lambda _: seen.append(keys()))
+    model(x).sum().backward()
+    assert [keys(), *seen] == [idle, idle]
+    assert sys.getprofile() is None
+
+
+@on_gloo
+def test_a_call_in_flight_makes_nothing_recompile(with_comms):
+    graphs = []
+    double = torch.compile(lambda x: x * 2, backend=lambda graph, _: graphs.append(graph) or graph)
+    double(torch.ones(1))
+    work = dist.all_reduce(torch.ones(1), async_op=True)
+    watching = keys()
+    assert double(torch.ones(1)).item() == 2
+    assert (len(graphs), keys()) == (1, watching)
+    assert torch.cond(torch.tensor(True), torch.neg, torch.abs, (torch.ones(1),)).item() == -1
+    work.wait()
+
+
+@on_gloo
+def test_replacing_data_that_something_else_holds_frees_nothing(with_comms):
+    parameter = torch.nn.Parameter(torch.ones(2))
+    whole = parameter.data
+    work = dist.all_reduce(whole, async_op=True)
+    parameter.data = torch.zeros(2)
+    work.wait()
+    assert whole.tolist() == [2, 2]
+
+
+@pytest.mark.world_size(2, device="cpu", strict=True)
+def test_nccl_keeps_the_memory_of_a_message(with_comms, rank):
+    x = torch.full((1 << 16,), 1.0 - rank)
+    if rank == 0:
+        work = dist.isend(x, 1)
+        x.data = torch.empty(1)  # as Megatron frees an activation
+        torch.zeros(1 << 16)
+        work.wait()
+    else:
+        time.sleep(0.05)
+        dist.recv(x, 0)
+        assert x.eq(1).all()
 
 
 def test_a_receive_does_not_stand_for_the_wait_of_a_collective(failure):
@@ -91,7 +173,7 @@ def test_a_receive_does_not_stand_for_the_wait_of_a_collective(failure):
         dist.recv(torch.ones(1), 0) if comms.rank else dist.send(torch.ones(1), 1)
         x.item()
 
-    assert "reads the output of all_reduce" in failure(body, strict=True).summary
+    assert "reads the output of all_reduce" in failure(body).summary
 
 
 def poll(work, x):
@@ -118,7 +200,7 @@ def test_taking_the_future_is_not_yet_the_wait(failure):
         x.item()
         future.wait()
 
-    assert "reads the output of all_reduce" in failure(body, strict=True).summary
+    assert "reads the output of all_reduce" in failure(body).summary
 
 
 WAITS = {
@@ -134,7 +216,7 @@ WAITS = {
 }
 
 
-@strict
+@on_gloo
 @pytest.mark.parametrize("wait", WAITS)
 def test_each_way_of_waiting_is_sound(with_comms, wait):
     work = dist.all_reduce(x := torch.ones(1), async_op=True)
@@ -144,7 +226,7 @@ def test_each_way_of_waiting_is_sound(with_comms, wait):
     assert x.item() == 2
 
 
-@strict
+@on_gloo
 def test_other_parts_views_and_inputs_may_be_used(with_comms, rank):
     table, source, gathered = torch.ones(3, 4), torch.ones(2), torch.zeros(2, 2)
     own = gathered[rank].fill_(rank)
@@ -167,7 +249,7 @@ def test_other_parts_views_and_inputs_may_be_used(with_comms, rank):
     assert table[1].tolist() == [2] * 4
 
 
-@strict
+@on_gloo
 def test_torchs_transforms_work_while_a_call_is_open(with_comms):
     work = dist.all_reduce(torch.ones(1), async_op=True)
     assert torch.func.vmap(torch.func.grad(torch.sin))(torch.zeros(2)).tolist() == [1, 1]
@@ -177,7 +259,7 @@ def test_torchs_transforms_work_while_a_call_is_open(with_comms):
     work.wait()
 
 
-@strict
+@on_gloo
 def test_an_index_or_a_mask_uses_only_the_elements_that_it_selects(with_comms):
     grid, inner = torch.ones(5, 2)[1:], torch.tensor([2, 1])
     mask = torch.tensor([[False], [True], [True], [False]])
