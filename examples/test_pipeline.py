@@ -35,7 +35,7 @@ class Trainer(nn.Module):
         if self.is_last:
             self.schedule.step(target=tokens[:, 1:], losses=losses)
         else:
-            self.schedule.step(tokens[:, :-1])
+            self.schedule.step(tokens[:, :-1].contiguous())  # torch 2.11 checks the strides
         self.sync_tied_weight()
         return torch.stack(losses).mean() if self.is_last else None
 

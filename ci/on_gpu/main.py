@@ -7,6 +7,8 @@ import statistics
 import sys
 import time
 
+import pytest
+
 from pytest_distgpu._launch.devices import inventory
 
 from . import predictions
@@ -24,33 +26,37 @@ GPU_TESTS = (
     "tests/pytest_distgpu/check/test_on_any_device.py",
 )
 # Seconds, counted from the script's start. What one part leaves over, the next may use.
-BUDGETS = {"tests": 170, "models": 150, "cost": 120}
+BUDGETS = {"tests": 140, "models": 220, "cost": 70}
 
 
 def run_tests(runs, budget, keyword):
-    results = runs.pytest(budget, *GPU_TESTS, "-k", keyword, "--distgpu-reuse", parallel=True)
+    results = runs.pytest(budget, *GPU_TESTS, "-k", keyword, "--distgpu-reuse", cores_each=4)
     print(results.ending)
     return results.code == 0 and "on cuda" in results.output.replace("simulated ", "")
 
 
 def compare_models(runs, budget, keyword):
-    programs = {
-        f"{suite}::test_{name}": (name, words)
+    programs = [
+        (suite, name, effect)
         for suite, predicted in predictions.by_suite().items()
-        for name, words in predicted.items()
+        for name, effect in predicted.items()
         if keyword in name
-    }
-    if not programs:
-        return True
-    results = runs.programs(budget, programs)  # one run, since most that hang are in one file
-    rows = [
-        predictions.Row(name, words, results.messages.get(f"test_{name}"))
-        for name, words in programs.values()
     ]
-    if any(row.observed is None for row in rows):
+    programs.sort(key=lambda program: "hangs" not in program[2])  # the slowest start first
+    ids = [f"{suite}::{name}" for suite, name, _ in programs]
+    results = runs.programs(budget, [*ids, predictions.CUDA_ERRORS, "-k", keyword])
+    predicted = {name: effect for _, name, effect in programs}
+    predicted |= {name: "passes" for name in results.messages if name not in predicted}
+    rows = [
+        predictions.Row(name, predicted[name], results.messages.get(name)) for name in predicted
+    ]
+    rows.sort(key=lambda row: row.name)
+    completed = results.code in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
+    if not completed:
         print(results.ending)
     print(predictions.table(rows))
-    return all(row.agrees is not False for row in rows)
+    print(predictions.share(rows, "the simulator" if runs.simulated else "the hardware"))
+    return completed and all(row.agrees is not False for row in rows)
 
 
 def time_tests(runs, budget, keyword):

@@ -1,7 +1,6 @@
-"""What strict and the simulator say of each faulty program, beside what a run did with it.
+"""What our models of NCCL and CUDA say of each program, beside what a run did with it.
 
-The predictions are the tables against which our own tests hold those two, so that they are known
-also on a torch which the simulator refuses.
+The predictions are the tables against which our own tests hold the check and the simulator.
 """
 
 import re
@@ -9,59 +8,88 @@ import runpy
 from dataclasses import dataclass
 
 _TESTS = "tests/pytest_distgpu"
-EITHER = "may fail"
-# The first that fits a message gives its kind.
-_KINDS = {
-    EITHER: r"may hang|undefined|wait\(\)|mismatch|race",
+NCCL_PROGRAMS = f"{_TESTS}/check/suites/nccl_programs.py"
+# Each of its tests expects one of the errors that the simulator raises, and so should pass.
+CUDA_ERRORS = f"{_TESTS}/simulate/suites/sound/test_cuda_errors.py"
+SKIPPED = "skipped"
+
+# What a run may show of each effect. No one run can refute those that have None.
+_SHOWS_AS = {
+    "passes": {"passes"},
+    "raises": {"raises"},
+    "hangs": {"hangs"},
+    "wrong data": {"wrong data"},
+    "raises or hangs": {"raises", "hangs", "crashes"},
+    "may hang": None,
+    "undefined": None,
+    "races": None,
+}
+# The first that fits the first line of a failure says what the program did.
+_OUTCOMES = {
+    "races": r"wait\(\)|race",
+    "may hang": r"may hang",
+    "wrong data": r"(wrong|swaps) data|layout|^(ranks? [-\d, ]+: )?(AssertionError|assert )",
+    "undefined": r"undefined|mismatch",
     "hangs": r"hangs|timed out|deadlock|waits in",
-    "wrong data": r"swaps data|^(ranks? [-\d, ]+: )?(AssertionError|assert )",
     "crashes": r"killed by|exited with",
     "raises": r".",
 }
 
 
 def by_suite():
-    """For each file of programs, what is predicted of each program, in the tool's words."""
-    strict = runpy.run_path(f"{_TESTS}/check/test_strict.py")
-    simulator = runpy.run_path(f"{_TESTS}/simulate/test_wrong_code.py")
-    return {
-        f"{_TESTS}/check/suites/wrong_on_nccl.py": {
-            name: words for name, (words, _) in strict["EXPECTED"].items()
-        },
-        f"{_TESTS}/simulate/suites/wrong/test_it.py": simulator["ERRORS"]
-        | dict.fromkeys(simulator["RACES"], "a race between streams"),
-    }
+    """For each file of programs, the effect that is predicted for each test, by its name."""
+    nccl = {}
+    for name, prediction in runpy.run_path(NCCL_PROGRAMS)["PREDICTIONS"].items():
+        nccl[name] = prediction.effect
+        nccl[name.replace("wrong]", "sound]")] = "passes"
+    tables = runpy.run_path(f"{_TESTS}/simulate/test_wrong_code.py")
+    cuda = {f"test_{name}": outcome(words) for name, words in tables["ERRORS"].items()}
+    cuda |= {f"test_{name}": "races" for name in tables["RACES"]}
+    return {NCCL_PROGRAMS: nccl, f"{_TESTS}/simulate/suites/wrong/test_it.py": cuda}
 
 
-def kind(message):
-    """What a message says that a program does. "" is a pass, and None a program that never ran."""
-    if not message:
-        return "did not run" if message is None else "passes"
+def outcome(message):
+    """What a test's message says that it did. "" is a pass, and None a test that never ran."""
+    if message is None:
+        return "did not run"
+    if message in ("", SKIPPED):
+        return message or "passes"
     line = message.splitlines()[0]
-    return next(name for name, pattern in _KINDS.items() if re.search(pattern, line))
+    return next(name for name, pattern in _OUTCOMES.items() if re.search(pattern, line))
 
 
 @dataclass
 class Row:
     name: str
     predicted: str
-    observed: str | None
+    message: str | None
 
     @property
     def agrees(self):
-        """None where a race or undefined behaviour is predicted, which no one run can refute."""
-        if self.observed is None:
+        """None where the run can say nothing of the prediction."""
+        if self.message is None:
             return False
-        if kind(self.predicted) == EITHER:
+        if _SHOWS_AS[self.predicted] is None or self.message == SKIPPED:
             return None
-        return kind(self.predicted) == kind(self.observed)
+        return outcome(self.message) in _SHOWS_AS[self.predicted]
 
 
 def table(rows):
     cells = [("program", "predicted", "observed", "", "first line")]
     for row in rows:
         mark = {True: "agrees", False: "DIFFERS", None: "-"}[row.agrees]
-        line = (row.observed or "").partition("\n")[0][:110]
-        cells.append((row.name, kind(row.predicted), kind(row.observed), mark, line))
+        line = (row.message or "").partition("\n")[0][:110]
+        name = row.name.removeprefix("test_")
+        cells.append((name, row.predicted, outcome(row.message), mark, line))
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def share(rows, machine):
+    """The line that says on how many of the programs we agree with `machine`."""
+    verdicts = [row.agrees for row in rows if row.agrees is not None]
+    percent = f" ({sum(verdicts) / len(verdicts):.0%})" if verdicts else ""
+    return (
+        f"We agree with {machine} on {sum(verdicts)} of {len(verdicts)} programs{percent}. "
+        f"{len(rows) - len(verdicts)} more race, are undefined or were skipped."
+    )

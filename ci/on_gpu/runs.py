@@ -10,7 +10,9 @@ import xml.etree.ElementTree as ElementTree
 from dataclasses import dataclass
 from pathlib import Path
 
-_WORKERS = 4
+from .predictions import SKIPPED
+
+_WORKERS = 8
 _TO_END = 15  # seconds for an interrupted pytest to report
 
 
@@ -18,7 +20,7 @@ _TO_END = 15  # seconds for an interrupted pytest to report
 class Results:
     code: int
     output: str
-    messages: dict  # by the name of each test that ran: its failure's message, or "" if it passed
+    messages: dict  # by each test's name: its failure's message, SKIPPED, or "" for a pass
     seconds: list
 
     @property
@@ -31,14 +33,18 @@ class Runs:
     simulated: bool
 
     def programs(self, budget, ids):
-        """Runs faulty programs. On real GPUs the check is off, so that NCCL alone decides."""
+        """Runs the programs of our models. On real GPUs the check is off, so that NCCL decides."""
         unchecked = [] if self.simulated else ["--distgpu-no-check"]
-        return self.pytest(budget, *ids, *unchecked, "--short-limit", parallel=True)
+        options = [*unchecked, "--distgpu-backend=nccl", "--short-limit", "--maxschedchunk=1"]
+        return self.pytest(budget, *ids, *options, cores_each=2)
 
-    def pytest(self, budget, *arguments, parallel=False):
+    def pytest(self, budget, *arguments, cores_each=0):
+        """With `cores_each`, tests run side by side, on a worker for each so many cores."""
         plugins = ["pytest_distgpu._plugin.entry", "xdist.plugin", "ci.on_gpu.plugin"]
         gpus = "--distgpu-simulate-gpus=4" if self.simulated else "--distgpu-missing-gpu=share"
-        workers = min(_WORKERS, os.cpu_count() // 4) if parallel else 0
+        workers = min(_WORKERS, os.cpu_count() // cores_each) if cores_each else 0
+        if workers == 1 and self.simulated:
+            workers = 0
         with tempfile.TemporaryDirectory() as folder:
             report, log = Path(folder, "report.xml"), Path(folder, "log")
             command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
@@ -53,7 +59,7 @@ class Runs:
             overran = _wait(process, None if self.simulated else budget)
             output = log.read_text(errors="replace") + f"\nstopped after {budget:.0f} s" * overran
             cases = list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
-        cases = [case for case in cases if case.get("name") and case.find("skipped") is None]
+        cases = [case for case in cases if case.get("name")]
         messages = {case.get("name"): _message(case) for case in cases}
         seconds = [float(case.get("time")) for case in cases]
         return Results(process.returncode, output, messages, seconds)
@@ -79,5 +85,7 @@ def _wait(process, budget):
 
 
 def _message(case):
+    if case.find("skipped") is not None:
+        return SKIPPED
     failure = next((part for part in case if part.tag in ("failure", "error")), None)
     return "" if failure is None else failure.get("message") or "failed"

@@ -34,40 +34,45 @@ def test_every_part_runs_on_simulated_gpus():
     done = gpu("--simulate", "-k", "first")
     assert done.returncode == 0, done.stdout + done.stderr
     rows = [line.split() for line in done.stdout.splitlines()]
-    assert ["both_send_first", "hangs", "hangs", "agrees"] in [row[:4] for row in rows]
+    assert ["a_first_reply_stays_open[wrong]", "hangs", "hangs", "agrees"] in [r[:4] for r in rows]
+    assert "We agree with the simulator on " in done.stdout and "programs (100%)" in done.stdout
     assert "on simulated cuda" in done.stdout
     assert ["reused", "ranks"] in [row[:2] for row in rows]
-
-
-HANGS, RAISES = "on NCCL this hangs: both send first", "on NCCL this raises: BAND"
 
 
 @pytest.mark.parametrize(
     "predicted, observed, agrees",
     [
-        (HANGS, "timed out after 25 s: rank 0 still running at it.py:3", True),
-        (HANGS, "", False),
-        (RAISES, "ranks 0-1: ValueError: Cannot use ReduceOp.BAND with NCCL\nin a traceback", True),
-        (RAISES, "rank 0: killed by SIGSEGV", False),
-        ("on NCCL this swaps data in silence", "rank 1: assert 1.0 == 2", True),
-        ("on NCCL this swaps data in silence", "rank 1: RuntimeError: no", False),
-        ("on NCCL this may hang", "", None),
-        ("missing wait(): ", "", None),
-        ("on NCCL this may hang", None, False),
+        ("hangs", "timed out after 25 s: rank 0 still running at it.py:3", True),
+        ("hangs", "", False),
+        ("raises or hangs", "rank 0: DistBackendError: NCCL error: internal error", True),
+        ("raises", "ranks 0-1: ValueError: Cannot use ReduceOp.BAND\nin a traceback", True),
+        ("raises", "rank 0: killed by SIGSEGV", False),
+        ("raises", predictions.SKIPPED, None),
+        ("wrong data", "rank 1: assert 1.0 == 2", True),
+        ("wrong data", "rank 1: RuntimeError: no", False),
+        ("passes", "", True),
+        ("may hang", "", None),
+        ("races", "", None),
+        ("may hang", None, False),
     ],
 )
 def test_agreement(predicted, observed, agrees):
     assert predictions.Row("it", predicted, observed).agrees is agrees
 
 
-def test_every_program_has_a_prediction_of_a_known_kind(monkeypatch):
+def test_the_share_leaves_out_what_a_run_cannot_refute():
+    rows = [predictions.Row("it", effect, "") for effect in ("passes", "hangs", "races")]
+    assert predictions.share(rows, "it").startswith("We agree with it on 1 of 2 programs (50%). 1 ")
+
+
+def test_every_prediction_is_of_a_program_that_exists(monkeypatch):
     monkeypatch.chdir(ROOT)
+    assert Path(predictions.CUDA_ERRORS).exists()
     for suite, predicted in predictions.by_suite().items():
         source = Path(suite).read_text()
-        assert all(f"def test_{name.partition('[')[0]}(" in source for name in predicted)
-        assert {"hangs", "raises", predictions.EITHER} <= set(
-            map(predictions.kind, predicted.values())
-        )
+        assert all(f"def {name.partition('[')[0]}(" in source for name in predicted)
+        assert {"hangs", "raises", "races"} <= set(predicted.values())
 
 
 def test_no_two_programs_have_one_name(monkeypatch):
@@ -101,7 +106,7 @@ def test_workers_that_overstay_are_stopped_and_what_ran_is_reported(monkeypatch,
     for name in [name for name in os.environ if name.startswith("PYTEST")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    monkeypatch.setattr(os, "cpu_count", lambda: 4)  # one worker
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)  # one worker
     monkeypatch.setattr(runs, "_wait", wait_once_started)
     monkeypatch.chdir(tmp_path)
     results = runs.Runs(simulated=False).programs(1, ["test_it.py"])
