@@ -145,6 +145,23 @@ class CUDAGraph:
     register_generator_state = instantiate = enable_debug_mode = _do_nothing
 
 
+class AcceleratorGraph(CUDAGraph):
+    """`torch.accelerator.Graph`, which captures on the current stream."""
+
+    def __init__(self, keep_graph: bool = False, *, pool: Any = None, **mode: str) -> None:
+        super().__init__(keep_graph)
+        self._pool = pool or self._pool
+
+    def __enter__(self) -> None:
+        __tracebackhide__ = True
+        torch.accelerator.synchronize()
+        self.capture_begin()
+
+    def __exit__(self, *error: object) -> None:
+        __tracebackhide__ = True
+        self.capture_end()
+
+
 def held(value: Any) -> Any:
     """An argument as a graph keeps it: memory by its address, and a CPU number by its value."""
     if not isinstance(value, torch.Tensor):

@@ -157,7 +157,9 @@ def _table() -> _Table:
             "_cuda_isCurrentStreamCapturing": graphs.is_current_stream_capturing,
             "_graph_pool_handle": graphs.new_pool,
         },
-        "torch.accelerator.graphs:Graph": {"__new__": skipping("torch.accelerator.Graph")},
+        "torch.accelerator.graphs:Graph": {
+            "__new__": lambda kind, *args, **kwargs: graphs.AcceleratorGraph(*args, **kwargs)
+        },
         "torch.cuda.memory:MemPool": {"__new__": skipping("CUDA memory pools")},
         "torch.backends.cuda": {"is_built": _returning(True)},
         "torch.backends.cudnn": {"is_acceptable": _returning(False)},

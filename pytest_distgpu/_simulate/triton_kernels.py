@@ -35,13 +35,19 @@ def launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> N
         )
         return
     transfers.catch_up(stream)
-    # Nothing says which tensors a kernel writes, so only what it may read is checked.
-    for value in tree_leaves((args, kwargs)):
-        if _is_on_gpu(value):
-            native.touch(value, False, stream, kernel.fn.__name__)
+    # Nothing declares which tensors a kernel writes, so one counts as written if it changes.
+    before = [(each, _bytes_of(each)) for each in tree_leaves((args, kwargs)) if _is_on_gpu(each)]
     args, kwargs = tree_map_only(_is_on_gpu, native.host_alias, (args, kwargs))
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         _interpreted(kernel).run(*args, grid=grid, warmup=False, **kwargs)
+    for tensor, old in before:
+        native.touch(tensor, not torch.equal(old, _bytes_of(tensor)), stream, kernel.fn.__name__)
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        copy = native.host_alias(tensor).clone(memory_format=torch.contiguous_format)
+        return copy.view(-1).view(torch.uint8)
 
 
 def call(kernel: Any, *args: Any, **kwargs: Any) -> Any:

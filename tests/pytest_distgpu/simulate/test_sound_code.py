@@ -64,4 +64,4 @@ def test_triton_kernels(make_suite):
         pytest.skip("Triton is not installed")
     suite = make_suite(SUITES / "triton_kernels.py")
     options = ["--distgpu-simulate-gpus=1", "-o", f"pythonpath={shlex.quote(str(extra))}"]
-    suite.run(*options).assert_all_passed(4)
+    suite.run(*options).assert_all_passed(5)

@@ -41,5 +41,15 @@ def test_kernel_in_a_graph():
     assert y.tolist() == [1] * 6
 
 
+def test_what_a_kernel_writes_can_race():
+    x, y, side = torch.ones(6, device=0), torch.zeros(6, device=0), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        double_less_largest[(2,)](x, y, 6)
+    x.sum()
+    with pytest.raises(BaseException, match="writes it in double_less_largest"):
+        y.sum()
+
+
 def test_kernel_in_compiled_code():
     assert torch.compile(launch, fullgraph=True)(torch.ones(6, device=0)).tolist() == [1] * 6

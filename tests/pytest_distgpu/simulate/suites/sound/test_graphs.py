@@ -23,6 +23,15 @@ def test_capture_runs_nothing_and_replay_uses_its_memory():
     assert (y.item(), steps.item()) == (10, 2)
 
 
+@pytest.mark.skipif(not hasattr(torch.accelerator, "Graph"), reason="this torch lacks it")
+def test_the_graph_of_any_accelerator():
+    x, graph = torch.zeros(1, device=0), torch.accelerator.Graph()
+    with torch.Stream(), graph:
+        x += 1
+    graph.replay()
+    assert x.item() == 1
+
+
 def test_each_replay_draws_anew():
     graph, draws = torch.cuda.CUDAGraph(), []
     with torch.cuda.graph(graph):
