@@ -42,7 +42,7 @@ class Snapshot:
         while pending:
             place, holder = pending.popleft()
             if id(holder) not in self._copies:
-                copy = dict(_entries(holder))
+                copy = _copy(holder)
                 self._copies[id(holder)] = place, holder, copy
                 if len(place) < depth:
                     parts = ((k, v) for k, v in copy.items() if enter(v) and k not in _INTERNAL)
@@ -50,7 +50,7 @@ class Snapshot:
 
     def changes(self) -> Iterator[Change]:
         for place, holder, old in self._copies.values():
-            new = dict(_entries(holder))
+            new = _copy(holder)
             if Special.ITEMS in old:
                 before, after = old[Special.ITEMS], new[Special.ITEMS]
                 if not _same(before, after):
@@ -92,6 +92,13 @@ def describe(place: Place) -> str:
     return ".".join(str(key) for key in place if key is not Special.ITEMS)
 
 
+def _copy(holder: object) -> dict[Any, object]:
+    """Copies the entries without a subclass's methods, which may import, or raise."""
+    entries = _entries(holder)
+    is_subclass = type(entries) is not dict and issubclass(type(entries), dict)
+    return dict(dict.items(entries) if is_subclass else entries)
+
+
 def _entries(holder: Any) -> Any:
     kind = type(holder)  # not isinstance(), which would wake a lazy proxy
     if issubclass(kind, dict):
@@ -99,7 +106,7 @@ def _entries(holder: Any) -> Any:
     if issubclass(kind, list | set):
         return {Special.ITEMS: tuple(holder)}
     if issubclass(kind, type):
-        return vars(holder)
+        return type.__getattribute__(holder, "__dict__")
     try:
         return object.__getattribute__(holder, "__dict__")
     except AttributeError:

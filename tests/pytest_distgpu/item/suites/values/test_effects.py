@@ -23,6 +23,18 @@ class Settings:
     level = 0
 
 
+class Lazy(dict):
+    """Like the tables of transformers' Auto classes, which import a model for each key."""
+
+    def keys(self):
+        raise ImportError
+
+    __iter__ = items = values = keys
+
+
+table = json.lazy_table = Lazy(key=1)
+
+
 @wide
 def gives_none():
     yield
