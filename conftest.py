@@ -148,6 +148,7 @@ def inner_environment():
         **{name: value for name, value in os.environ.items() if not name.startswith(outer)},
         "COLUMNS": "200",
         "CUDA_VISIBLE_DEVICES": "",  # so that inner runs are the same on every machine
+        "DISTGPU_SIMULATION": "",  # and whether or not the outer run simulates GPUs
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "PYTEST_PLUGINS": "pytest_distgpu._plugin.entry,suite_recorder",
     }
@@ -188,7 +189,7 @@ class Suite:
         return subprocess.Popen(
             [*command, *map(str, args)],
             cwd=self.path,
-            env={**self.env, **dict(env)},
+            env={**self._env_for(args), **dict(env)},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -211,8 +212,14 @@ class Suite:
         if cold or options or self.env != self._default_env:
             return self.finish(self.start(*args, **options))
         self._reports.write_text("")
-        server = self._fork_server()
-        return self._result(*server.run(list(map(str, args)), self.path, self.env, TIMEOUT))
+        server, env = self._fork_server(), self._env_for(args)
+        return self._result(*server.run(list(map(str, args)), self.path, env, TIMEOUT))
+
+    def _env_for(self, args):
+        """The variable that hides the machine's real GPUs would hide simulated ones too."""
+        if any(str(arg).startswith("--distgpu-simulate-gpus") for arg in args):
+            return dict(self.env.items() - {("CUDA_VISIBLE_DEVICES", "")})
+        return self.env
 
     def _result(self, code, output):
         reports = list(map(json.loads, self._reports.read_text().splitlines()))

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
@@ -65,8 +66,10 @@ def new_group_options(frame: FrameType) -> tuple[str, Any]:
 
 def connects_a_subgroup(frame: FrameType) -> bool:
     """Whether this innermost frame is where `new_group()` waits for the members."""
-    caller = frame.f_back and frame.f_back.f_code.co_name
-    return (frame.f_code.co_name, caller) == ("_new_process_group_helper", "_new_group_with_tag")
+    if frame.f_code.co_name != "_new_process_group_helper":
+        return False
+    callers = (caller for caller, _ in walk_stack(frame.f_back))  # it may have been wrapped
+    return _frame_of("_new_group_with_tag", callers) is not None
 
 
 def label(group: Any) -> str:

@@ -92,6 +92,14 @@ def library_lines(inside: list[FrameType]) -> tuple[Line, ...]:
 
 def find(frame: FrameType | None) -> tuple[FrameType | None, list[FrameType]]:
     """The innermost frame of the user's, and the library frames inside it, innermost first."""
+    found, inside = _find_in_thread(frame)
+    if found is None and (caller := _backward_caller()):
+        found, outer = _find_in_thread(caller)
+        inside += outer
+    return (found, inside) if found else _installed_program(inside)
+
+
+def _find_in_thread(frame: FrameType | None) -> tuple[FrameType | None, list[FrameType]]:
     inside: list[FrameType] = []
     while frame is not None:
         code = frame.f_code
@@ -103,10 +111,17 @@ def find(frame: FrameType | None) -> tuple[FrameType | None, list[FrameType]]:
         elif code is _RANK_ENTRY:
             return _installed_test(inside)
         frame = frame.f_back
-    if frame := _backward_caller():
-        frame, outer = find(frame)
-        return frame, inside + outer
     return None, inside
+
+
+def _installed_program(frames: list[FrameType]) -> tuple[FrameType | None, list[FrameType]]:
+    """Where the whole program is installed code, the site is its innermost line outside torch."""
+    for index, frame in enumerate(frames):
+        package = c10d_private.module_of(frame).partition(".")[0]
+        is_beneath = package in ("torch", "fsdp_lite") or package in sys.stdlib_module_names
+        if not is_beneath and not is_harness(frame.f_code.co_filename):
+            return frame, frames[:index]
+    return None, frames
 
 
 def _installed_test(frames: list[FrameType]) -> tuple[FrameType | None, list[FrameType]]:

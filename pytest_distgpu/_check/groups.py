@@ -72,6 +72,13 @@ def opened_by_harness() -> Iterator[None]:
         _harness_opens = False
 
 
+def name_afresh() -> None:
+    """Forgets earlier default groups, since the members of the next may have had different ones."""
+    global _worlds
+    _worlds = 0
+    known.clear()
+
+
 def world() -> Group | None:
     return known.get(id(sys.modules["torch.distributed"].group.WORLD))
 

@@ -17,7 +17,7 @@ from typing import Any
 PACKAGES = re.compile("(site|dist)-packages/")  # Debian's Python has the second
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_OWN_MODULES = ("pytest_distgpu.", "_distgpu_private.")
+_OWN_MODULES = ("pytest_distgpu.", "_distgpu_private.", "_distgpu_autoload")
 
 
 @dataclass(frozen=True)

@@ -28,8 +28,11 @@ def take() -> list[str]:
     return [_waiting.pop(0) for _ in range(len(_waiting))]
 
 
-def forward_to(deliver: Callable[[str], None]) -> None:
-    """Gives `deliver` the waiting notices and all later ones. A rank calls this before each job."""
+def forward_to(deliver: Callable[[str], None] = _waiting.append) -> None:
+    """Gives `deliver` the waiting notices and all later ones. A rank calls this before each job.
+
+    With no argument, they wait here again.
+    """
     global _deliver
     _deliver = deliver
     _seen.clear()

@@ -47,6 +47,10 @@ def threads() -> list[Task]:
     return _tasks("/proc/self/task")
 
 
+def processes() -> list[Task]:
+    return _tasks("/proc")
+
+
 def children() -> set[int]:
     """The ids of this process's children: at least the main thread's, which adopts orphans."""
     me = os.getpid()
@@ -54,7 +58,7 @@ def children() -> set[int]:
         with open(f"/proc/self/task/{me}/children", "rb", buffering=0) as file:
             return set(map(int, file.read().split()))
     except OSError:
-        return {task.id for task in _tasks("/proc") if task.parent == me}
+        return {task.id for task in processes() if task.parent == me}
 
 
 def open_files() -> dict[int, str]:

@@ -86,6 +86,31 @@ def world_size(what: str, value: object, settings: Settings) -> int:
     return size
 
 
+def gpu_count(what: str, value: object) -> int:
+    """A number of simulated GPUs, as an int or as its text."""
+    text = str(value).strip()
+    if not (text.isdecimal() and 1 <= int(text) <= MOST_SIMULATED_GPUS):
+        raise BadInput(
+            f"{what} is {value!r}: use a count from 1 to {MOST_SIMULATED_GPUS}, such as 8"
+        )
+    return int(text)
+
+
+def names(what: str, value: object) -> tuple[str, ...]:
+    parts: list[Any] = value if isinstance(value, list) else [value]
+    if not all(isinstance(part, str) for part in parts):
+        raise BadInput(f"{what} is {value!r}: use names, separated by spaces, commas or lines")
+    return tuple(re.findall(r"[^\s,]+", " ".join(parts)))
+
+
+def modules(what: str, value: object) -> tuple[str, ...]:
+    found = names(what, value)
+    for name in found:
+        if not all(part.isidentifier() for part in name.split(".")):
+            raise BadInput(f"{what} has {name!r}: use names as in `import`, such as my_package.io")
+    return found
+
+
 def seconds(what: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
         raise BadInput(f"{what} is {value!r}: use a number of seconds above 0, such as 60, or inf")

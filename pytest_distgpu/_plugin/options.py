@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import re
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ import pytest
 
 from .._core import settings as _settings
 from .._core.errors import BadInput
-from .._core.settings import Settings
+from .._core.settings import Settings, gpu_count, modules, names
 from .._item import pytest_private
 
 Reader = Callable[[str, Any], Any]
@@ -43,15 +43,6 @@ def _or_off(read: Reader) -> Reader:
     return read_or_off
 
 
-def _gpu_count(what: str, value: Any) -> int:
-    number = _typed(int, value)
-    if type(number) is not int or not 1 <= number <= _settings.MOST_SIMULATED_GPUS:
-        raise BadInput(
-            f"{what} is {value!r}: use a count from 1 to {_settings.MOST_SIMULATED_GPUS}, such as 8"
-        )
-    return number
-
-
 def _seconds(what: str, value: object) -> float:
     return _settings.seconds(what, _typed(float, value))
 
@@ -65,21 +56,6 @@ def _seed(what: str, value: object) -> int:
 
 def _flag(what: str, value: object) -> bool:
     return _settings.choice(what, str(value), (*_TRUE, *_FALSE)) in _TRUE
-
-
-def _names(what: str, value: object) -> tuple[str, ...]:
-    parts: list[Any] = value if isinstance(value, list) else [value]
-    if not all(isinstance(part, str) for part in parts):
-        raise BadInput(f"{what} is {value!r}: use names, separated by spaces, commas or lines")
-    return tuple(re.findall(r"[^\s,]+", " ".join(parts)))
-
-
-def _modules(what: str, value: object) -> tuple[str, ...]:
-    names = _names(what, value)
-    for name in names:
-        if not all(part.isidentifier() for part in name.split(".")):
-            raise BadInput(f"{what} has {name!r}: use names as in `import`, such as my_package.io")
-    return names
 
 
 @dataclass(frozen=True)
@@ -123,7 +99,7 @@ _OPTIONS = (
     _Option("jitter", _or_off(_seed), "delay ranks by seeded amounts, to bring out races", "SEED"),
     _Option("reuse", _flag, "keep ranks and their group between passing tests of one size"),
     _Option("debug", _flag, "log what the harness does to a file, which the summary names"),
-    _Option("simulate_gpus", _or_off(_gpu_count), "seem to have N GPUs and NCCL", "N", mode=True),
+    _Option("simulate_gpus", _or_off(gpu_count), "seem to have N GPUs and NCCL", "N", mode=True),
     _Option("gpu_memory", _settings.byte_size, "of each simulated GPU (default: 80GiB)", "SIZE"),
     _Option("torch_suites", _flag, "run torch's MultiProcessTestCase on our ranks", mode=True),
     _Option(
@@ -137,10 +113,10 @@ _OPTIONS = (
     _Option("world_size", _count, "ranks of a test that gives no size (default: 2)", ini_only=True),
     _Option("max_world_size", _count, "most ranks of one test (default: 64)", ini_only=True),
     _choice("tmp_path", ("shared", "per_rank"), "whether ranks share tmp_path", ini_only=True),
-    _Option("preload", _names, "modules to import once, before ranks are forked", ini_only=True),
-    _Option("per_rank", _names, "fixtures that run in each rank", ini_only=True),
-    _Option("once", _names, "fixtures that run in the pytest process", ini_only=True),
-    _Option("allow_races_in", _modules, "modules whose stream races fail no test", ini_only=True),
+    _Option("preload", names, "modules to import once, before ranks are forked", ini_only=True),
+    _Option("per_rank", names, "fixtures that run in each rank", ini_only=True),
+    _Option("once", names, "fixtures that run in the pytest process", ini_only=True),
+    _Option("allow_races_in", modules, "modules whose stream races fail no test", ini_only=True),
     _Option("claim_marks", _flag, "act on marks that the project registers too", ini_only=True),
 )
 
@@ -173,9 +149,22 @@ def value(config: pytest.Config, name: str) -> Any:
         if given is not None:
             return option.read(option.flag, given)
         given = pytest_private.ini_value(config, option.ini)
-        return None if given == "" else option.read(f"the ini option {option.ini}", given)
+        if given == "":
+            return _inherited(name)
+        return option.read(f"the ini option {option.ini}", given)
     except BadInput as error:
         raise pytest.UsageError(str(error)) from None
+
+
+def _inherited(name: str) -> int | None:
+    """A pytest that `distgpu run` or a simulated test has started is on a simulated machine too."""
+    if not os.environ.get("DISTGPU_SIMULATION"):  # checked first, to spare plain runs the import
+        return None
+    from .._core import simulation
+
+    given = simulation.inherited()
+    assert given is not None
+    return {"simulate_gpus": given.gpus, "gpu_memory": given.memory}.get(name)
 
 
 def modes(config: pytest.Config) -> dict[str, Any]:

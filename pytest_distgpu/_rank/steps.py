@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from .._check import kernels
-from .._core import environment
+from .._core import environment, simulation
 from .._core.environment import ProcessEnv
 from .._core.errors import BadInput
 from .._core.messages import LoadStep
@@ -66,6 +66,7 @@ class ImportTorch:
     key = "torch"
 
     def run(self) -> None:
+        simulation.is_launched = True
         import torch.distributed
 
         if not torch.distributed.is_available():

@@ -24,10 +24,11 @@ def _answer(channel: Channel, main: int, last_words: Callable[[], object | None]
         while isinstance(probe := channel.receive(), Probe):
             if probe.last and (message := last_words()):
                 channel.send(message)
-            channel.send(_snapshot(main, load))
+            channel.send(snapshot(main, load))
 
 
-def _snapshot(main: int, load: Load) -> Snapshot:
+def snapshot(main: int, load: Load) -> Snapshot:
+    """What the other threads are doing. `main` is the id of the thread that runs the program."""
     stack, waiting, within, timed, alone = waits.look(main)
     # Connecting a group polls a store, which says nothing of progress.
     runnable = waiting and load.has_runnable_thread() and within != "new_group"

@@ -16,10 +16,13 @@ def install(count: int) -> None:
     Builds the device on first use. Raises BadInput if that fails, or for an unknown torch.
     """
     global _installed
-    if _installed:
-        return
-    from . import patches
+    import torch  # noqa: F401  (first: in a child, its import ends with a call of this function)
 
+    from . import gpus, patches
+
+    if _installed:
+        gpus.set_machine_count(count)  # a child that is pytest may ask for another
+        return
     patches.apply(count)
     _installed = True
 

@@ -11,7 +11,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import filelock
 import torch
 
 from .._core.errors import BadInput
@@ -28,6 +27,8 @@ def library() -> Path:
         raise BadInput(f"simulated GPUs cannot run on torch {torch.__version__}: {_versions()}")
     path = _cache() / f"device-{_digest()}.so"
     if not path.exists():
+        import filelock  # here, since it is slow to import, and every child process comes by
+
         # The lock ends with its process, so a killed build holds nobody up.
         with filelock.FileLock(path.with_suffix(".lock")):
             if not path.exists():

@@ -10,11 +10,10 @@ from typing import Any
 
 import torch
 
-from . import native
+from . import native, nvml
 
-CUDA_VERSION = "12.8"  # for a build that has none
 NCCL_VERSION = (2, 28, 9)
-CYCLES_PER_MS = 1_980_000
+CYCLES_PER_MS = nvml.CLOCK_MHZ * 1000
 
 machine_count = 0
 total_memory = 80 << 30
@@ -33,10 +32,10 @@ class Properties:
     total_memory: int
     pci_device_id: int = 0
     pci_domain_id: int = 0
-    name: str = "Simulated GPU"
-    gcnArchName: str = "Simulated GPU"
-    major: int = 9
-    minor: int = 0
+    name: str = nvml.NAME
+    gcnArchName: str = nvml.NAME
+    major: int = nvml.CAPABILITY[0]
+    minor: int = nvml.CAPABILITY[1]
     multi_processor_count: int = 132
     max_threads_per_multi_processor: int = 2048
     max_threads_per_block: int = 1024
@@ -46,7 +45,7 @@ class Properties:
     shared_memory_per_multiprocessor: int = 228 << 10
     L2_cache_size: int = 50 << 20
     clock_rate: int = CYCLES_PER_MS
-    memory_clock_rate: int = 2_619_000
+    memory_clock_rate: int = nvml.MEMORY_CLOCK_MHZ * 1000
     memory_bus_width: int = 5120
     warp_size: int = 32
     is_integrated: int = 0
@@ -54,11 +53,17 @@ class Properties:
 
 
 def install(count: int) -> None:
-    global machine_count
-    machine_count = count
-    native.set_gpus(count, False)
+    set_machine_count(count)
     os.register_at_fork(after_in_child=_forget_start)
     multiprocessing.util.register_after_fork(Properties, _note_bad_fork)
+
+
+def set_machine_count(count: int) -> None:
+    """It is too late once the driver has counted them."""
+    global machine_count
+    if _fixed is None:
+        machine_count = count
+        native.set_gpus(count, False)
 
 
 def _forget_start() -> None:
@@ -90,12 +95,32 @@ def visible() -> tuple[int, ...]:
     if _fixed is not None:
         return _fixed
     found = []
-    for entry in torch.cuda._parse_visible_devices():
-        if not isinstance(entry, int) or entry >= machine_count:
+    entries: Any = torch.cuda._parse_visible_devices()
+    if entries and isinstance(entries[0], str):
+        entries = torch.cuda._transform_uuid_to_ordinals(entries, uuids())
+    for entry in entries:
+        if entry >= machine_count:
             break
         found.append(entry)
     native.set_gpus(len(found), False)
     return tuple(found)
+
+
+def uuids() -> list[str]:
+    return [nvml.name_by_uuid(gpu) for gpu in range(machine_count)]
+
+
+def memory_used(gpu: int) -> int:
+    """The bytes that this process holds on the GPU with that index on the machine."""
+    return torch.cuda.memory_reserved(visible().index(gpu))
+
+
+def list_processes(device: Any = None) -> str:
+    """`torch.cuda.list_gpu_processes`. A process knows only of its own memory."""
+    gpu = torch.cuda._get_nvml_device_index(device)
+    if used := memory_used(gpu):
+        return f"GPU:{gpu}\nprocess {os.getpid():>10} uses {used / 2**20:>12.3f} MB GPU memory"
+    return f"GPU:{gpu}\nno processes are running"
 
 
 def count() -> int:
@@ -138,13 +163,13 @@ def require_gpu(index: int) -> int:
 @native.hook
 def cuda_version() -> int:
     """As the CUDA runtime numbers it."""
-    major, minor = (torch.version.cuda or CUDA_VERSION).split(".")[:2]
+    major, minor = (torch.version.cuda or nvml.CUDA_VERSION).split(".")[:2]
     return int(major) * 1000 + int(minor) * 10
 
 
 def properties(index: int) -> Properties:
     physical = visible()[index]
-    return Properties(uuid.UUID(int=physical + 1), physical + 1, total_memory)
+    return Properties(nvml.uuid_of(physical), physical + 1, total_memory)
 
 
 def exchange(index: int) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import multiprocessing.spawn  # noqa: F401  (it is patched)
 import os
 import sys
 import warnings
@@ -23,10 +22,10 @@ from . import (
     gpus,
     graphs,
     imports,
-    install,
     legacy_types,
     memory,
     native,
+    nvml,
     operators,
     order,
     parallel,
@@ -112,6 +111,26 @@ def _driver() -> dict[str, Any]:
     }
 
 
+def _nvml() -> dict[str, Any]:
+    """The names of `torch.cuda` that call NVML. pynvml need not be installed."""
+    readings = SimpleNamespace(
+        nvmlDeviceGetHandleByIndex=lambda gpu: gpu,
+        nvmlDeviceGetMemoryInfo=lambda gpu: SimpleNamespace(used=gpus.memory_used(gpu)),
+        nvmlDeviceGetUtilizationRates=_returning(SimpleNamespace(gpu=0, memory=0)),
+        nvmlDeviceGetTemperature=_returning(nvml.CELSIUS),
+        nvmlDeviceGetPowerUsage=_returning(nvml.WATTS * 1000),
+        nvmlDeviceGetClockInfo=_returning(nvml.CLOCK_MHZ),
+    )
+    return {
+        "+pynvml": readings,
+        "_get_pynvml_handler": _returning(),
+        "_device_count_nvml": gpus.count,
+        "_raw_device_count_nvml": lambda: gpus.machine_count,
+        "_raw_device_uuid_nvml": gpus.uuids,
+        "list_gpu_processes": gpus.list_processes,
+    }
+
+
 def _table() -> _Table:
     """The replacements, by "module:owner" and name. A name with + may be missing from a build.
 
@@ -127,8 +146,7 @@ def _table() -> _Table:
             **stream_types,
             **legacy_types.all_types(),
             "CUDAGraph": graphs.CUDAGraph,
-            "_device_count_nvml": gpus.count,
-            "_raw_device_uuid_nvml": _returning(),
+            **_nvml(),
             "_initialized": False,
             "_cached_device_count": None,
             "_is_in_bad_fork": gpus.is_in_bad_fork,
@@ -145,10 +163,10 @@ def _table() -> _Table:
                 cudaProfilerStop=_returning(memory.SUCCESS),
             ),
             "check_error": memory.check_error,
-            "_get_pynvml_handler": skipping("NVML's readings, such as utilization"),
             "ExternalStream": skipping("a stream that another library made"),
             "_compile_kernel": skipping("a custom CUDA kernel"),
         },
+        "torch.cuda.memory": {"list_gpu_processes": gpus.list_processes},
         "torch.cuda.streams": stream_types,
         "torch.cuda.nccl": {"is_available": _returning(False)},  # for tensors of one process
         "torch.cuda.nvtx": {"_nvtx": _Quiet()},
@@ -163,7 +181,7 @@ def _table() -> _Table:
         "torch.cuda.memory:MemPool": {"__new__": skipping("CUDA memory pools")},
         "torch.backends.cuda": {"is_built": _returning(True)},
         "torch.backends.cudnn": {"is_acceptable": _returning(False)},
-        "torch.version": {"cuda": torch.version.cuda or gpus.CUDA_VERSION},
+        "torch.version": {"cuda": torch.version.cuda or nvml.CUDA_VERSION},
         "torch": {"set_default_tensor_type": _Around(legacy_types.setting_default)},
         "torch._tensor:Tensor": {
             "numpy": _Around(races.reading),
@@ -216,7 +234,6 @@ def _table() -> _Table:
             "_register_backend": _Around(groups.registering),
             "split_group": _Around(groups.splitting),
         },
-        "multiprocessing.spawn": {"get_preparation_data": _Around(_with_installer)},
     }
 
 
@@ -232,14 +249,6 @@ def _profiling_the_cpu(plain: Callable[..., None]) -> Callable[..., None]:
         plain(profile, *args, **{**kwargs, "use_device": None, "use_cpu": True})
 
     return initialize
-
-
-def _with_installer(plain: Callable[[str], dict[str, Any]]) -> Callable[[str], dict[str, Any]]:
-    class Installer:
-        def __reduce__(self) -> Any:
-            return install, (gpus.machine_count,)  # a spawned process unpickles this first
-
-    return lambda name: {**plain(name), "simulated_gpus": Installer()}
 
 
 def apply(count: int) -> None:

@@ -18,6 +18,7 @@ from .._check import (
     regions,
     terms,
 )
+from .._check.call_text import Finding
 from .._check.log_format import POINT_TO_POINT, Access, Race
 from .._check.stream_order import HOST
 from .._core import notices
@@ -25,6 +26,8 @@ from . import native, order, sites
 
 _allowed: tuple[str, ...] = ("torch",)
 _unraised: list[StreamRace] = []
+# They are told of each race that is in no log, since a child has no test of its own to fail.
+listeners: list[Callable[[Finding], None]] = []
 
 
 class StreamRace(BaseException):
@@ -84,6 +87,8 @@ def race(first: _Access, second: _Access, tensor: torch.Tensor) -> None:
         notices.add(race_reports.allowed(found, package))
     elif not call_log.log_race(found):
         report = race_reports.race(None, found)
+        for listener in listeners:
+            listener(report)
         _unraised.append(StreamRace(f"{report.summary}\n\n{report.text}"))
         if later.stream != HOST:  # else this is in one of torch's observers, which cannot raise
             raise_unraised()

@@ -15,11 +15,16 @@ import torch
 
 _DRIVER_CALL = r"_(?:cuda|nccl)_[a-z]\w*"
 
+# They are told each reason, since a child process has no test of its own to skip.
+listeners: list[Callable[[str], None]] = []
+
 
 def skip(feature: str) -> NoReturn:
     """pytest's exception is no `Exception`, so a fallback in the tested code cannot hide it."""
     __tracebackhide__ = True
     reason = f"simulated GPUs cannot run {feature}"
+    for listener in listeners:
+        listener(reason)
     if pytest := sys.modules.get("pytest"):
         pytest.skip(reason, allow_module_level=True)
     raise unittest.SkipTest(reason)

@@ -118,6 +118,6 @@ def find_deadlock(run: Run, stranded: Mapping[int, tuple[Frame, ...]]) -> Findin
     if not run.deadlock and not any(item.missing & set(finished) for item in waits.values()):
         return None
     finding = call_reports.deadlock(waits, finished, run.ledger)
-    shown = grouped(sorted(stacks), lambda rank: format_stack(stacks[rank]))
+    shown = grouped(sorted(filter(stacks.get, stacks)), lambda rank: format_stack(stacks[rank]))
     text = "\n".join(f"Stack of {name_ranks(s)}:\n{format_stack(stacks[s[0]])}" for s in shown)
-    return Finding(finding.summary, f"{finding.text}\n\n{text}", finding.ranks)
+    return Finding(finding.summary, f"{finding.text}\n\n{text}".rstrip(), finding.ranks)

@@ -9,7 +9,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from ..._core import procfs
+from ..._core import procfs, simulation
 from ..._core.debug import log
 from . import hardware, probe
 from .choice import TORCH_BACKENDS, Gpu, Inventory
@@ -30,6 +30,10 @@ def take() -> Inventory:
     """This machine's GPUs and backends. The first call on a machine with GPUs takes seconds."""
     import torch
 
+    if simulation.current and hardware.current.uses_driver:  # `run()` in a child
+        from .simulated import SimulatedHardware
+
+        SimulatedHardware(simulation.current.gpus).install()
     if offered := hardware.current.inventory():
         return offered
     gpus: tuple[Gpu, ...]

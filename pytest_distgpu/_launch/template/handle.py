@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..._core import limits, stacks
+from ..._core import limits, simulation, stacks
 from ..._core.channel import Channel
 from ..._core.debug import log
 from ..._core.messages import (
@@ -95,7 +95,8 @@ class Template:
                 stdout=subprocess.DEVNULL,
                 stderr=errors,
                 pass_fds=[fd],
-                env={**os.environ, "PYTHONHASHSEED": str(hash_seed)},
+                # It serves later tests too, and so must not pass for a child of this one.
+                env={**os.environ, "PYTHONHASHSEED": str(hash_seed), simulation.VARIABLE: ""},
             )
 
         return cls(start)

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 from collections.abc import Generator
 
 import pytest
 
-from ..._core import notices
+from ..._child import connection
+from ..._commands import machine
+from ..._core import notices, simulation
 from ..._core.errors import BadInput
-from ..._core.settings import Keywords
+from ..._core.settings import Keywords, Settings
 from ..._launch.devices import hardware
+from ..._launch.devices.simulated import SimulatedHardware
 from ..._plugin import options
 from ..._plugin.hookspecs import Services, hookimpl
 from ..._rank import context
-from .hardware import SimulatedHardware
+from .children import Children
+
+_DIRECTORY = pytest.StashKey[str]()
 
 
 @hookimpl(tryfirst=True)
@@ -25,31 +31,38 @@ def distgpu_before_conftests(config: pytest.Config) -> None:
             "--distgpu-missing-gpu=fail asks for real GPUs, and --distgpu-simulate-gpus would "
             "stand in for them: drop one of the two options"
         )
-    if isinstance(hardware.current, SimulatedHardware):
+    if _DIRECTORY in config.stash:
         return
-    # These variables speak of the real GPUs.
-    environment = pytest.MonkeyPatch()
-    for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
-        environment.delenv(name, raising=False)
-    config.add_cleanup(environment.undo)
+    count = options.value(config, "simulate_gpus")
+    memory = options.value(config, "gpu_memory") or Settings.gpu_memory
+    connection.disconnect()  # if this process was a child, it now watches its own
+    stack = contextlib.ExitStack()
+    config.add_cleanup(stack.close)
+    offer = machine.offered(simulation.Simulation(count, memory))
+    config.stash[_DIRECTORY] = stack.enter_context(offer)
     try:
-        SimulatedHardware(options.value(config, "simulate_gpus")).install()
+        SimulatedHardware(count).install()
     except BadInput as error:
         raise pytest.UsageError(str(error)) from None
 
 
 @hookimpl(tryfirst=True)
 def distgpu_configure(services: Services) -> None:
-    distgpu_before_conftests(services.config)  # in case a conftest file loaded the plugin
+    config = services.config
+    distgpu_before_conftests(config)  # in case a conftest file loaded the plugin
     simulated = hardware.current
     assert isinstance(simulated, SimulatedHardware)
-    simulated.before_job(Keywords(), services.settings)()
+    simulated.before_job(Keywords(), services.settings)(in_pytest=True)
     notices.add(
         f"GPUs were simulated (--distgpu-simulate-gpus={simulated.count}); "
         "no test ran on a real GPU"
     )
+    if (visible := len(simulated.inventory().gpus)) < simulated.count:
+        value = os.environ.get("CUDA_VISIBLE_DEVICES")
+        notices.add(f"CUDA_VISIBLE_DEVICES={value!r} left {visible} of those GPUs visible")
     services.register(_EachTest(services, simulated), "distgpu-simulate-gpus")
     services.register(_Threads(), "distgpu-simulate-gpus-threads")
+    services.register(Children(services, config.stash[_DIRECTORY]), "distgpu-simulate-children")
 
 
 class _EachTest:
@@ -67,7 +80,7 @@ class _EachTest:
             wanted = self._services.requirements(item)
             if wanted and not wanted.needs.world_size:  # else its keywords are for its ranks
                 keywords = wanted.keywords
-        self._simulated.before_job(keywords, self._services.settings)()
+        self._simulated.before_job(keywords, self._services.settings)(in_pytest=True)
 
 
 class _Threads:

@@ -16,7 +16,7 @@ def test_plain():
 @pytest.fixture(scope="module")
 def forked(make_suite):
     suite = make_suite(SUITES / "routes").write({"pytest.ini": "[pytest]\ndistgpu_simulate_gpus=2"})
-    return suite.run(env={"CUDA_VISIBLE_DEVICES": "5"})  # it speaks of real GPUs
+    return suite.run(env={"CUDA_VISIBLE_DEVICES": "0,1"})
 
 
 @pytest.mark.parametrize(
