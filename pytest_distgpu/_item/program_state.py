@@ -58,10 +58,8 @@ class Snapshot:
             elif not (_same(old, new) and _same(old.values(), new.values())):
                 for key in old | new:
                     before, after = old.get(key, Special.MISSING), new.get(key, Special.MISSING)
-                    imported = before is Special.MISSING and issubclass(
-                        type(after), types.ModuleType
-                    )
-                    if before is not after and not imported and key not in _INTERNAL:
+                    ignored = before is Special.MISSING and _is_by_a_tool(holder, key, after)
+                    if before is not after and not ignored and key not in _INTERNAL:
                         yield Change((*place, key), holder, before, after)
 
 
@@ -90,6 +88,16 @@ def write(root: object, place: Place, value: Any) -> None:
 
 def describe(place: Place) -> str:
     return ".".join(str(key) for key in place if key is not Special.ITEMS)
+
+
+def _is_by_a_tool(holder: object, key: object, value: object) -> bool:
+    """Whether a new entry is a module that was imported, or a global that Dynamo generated.
+
+    For the second, see `install_global` in torch/_dynamo/output_graph.py.
+    """
+    if issubclass(type(value), types.ModuleType):
+        return True
+    return type(holder) is types.ModuleType and str(key).startswith("__")
 
 
 def _copy(holder: object) -> dict[Any, object]:

@@ -156,8 +156,10 @@ def _is_patch(change: Change, modules: Collection[str]) -> bool:
     # Private globals, and those of the standard library, are filled on first use.
     if len(path) > 1 or path[0][0] == "_" or module.partition(".")[0] in sys.stdlib_module_names:
         return False
-    both_scalar = type(change.before) in _SCALARS and type(change.after) in _SCALARS
-    return both_scalar and change.before != change.after
+    before, after = change.before, change.after
+    if type(before) is int and type(after) is int:
+        return after < before  # one that grows may be a counter, as torch.compile's ids are
+    return type(before) in _SCALARS and type(after) in _SCALARS and before != after
 
 
 def _torch_settings() -> dict[str, object]:

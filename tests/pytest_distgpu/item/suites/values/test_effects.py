@@ -231,6 +231,8 @@ def address():
 def path(tmp_path_factory):
     with mock.patch("json.detect_encoding"):  # over before the test
         torch.manual_seed(0)
+    torch.hub.READ_DATA_CHUNK += 1  # as a counter would
+    globals()["__compiled_fn_1"] = threading.Lock()  # as torch.compile would
     with pytest.MonkeyPatch.context() as patch, mock.patch.dict(os.environ, FIRST="1"):
         patch.setenv("SECOND", "2")
         yield tmp_path_factory.mktemp("data")
