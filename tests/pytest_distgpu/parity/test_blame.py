@@ -7,7 +7,14 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from pytest_distgpu import ParityError, assert_parity
+from pytest_distgpu import (
+    ParityError,
+    RankFailure,
+    assert_parity,
+    assert_partitioned,
+    record_collectives,
+    run,
+)
 from pytest_distgpu._parity.compare import difference
 
 on_two = pytest.mark.world_size(2, device="cpu")
@@ -68,6 +75,37 @@ def test_a_mean_over_a_ranks_own_tokens_is_the_bug_and_the_fix_passes(with_comms
     assert "it is a sum" in report_for(nn.Linear(4, 3), DDP, batches, lambda m, x: m(x).sum())
     report = report_for(nn.Linear(4, 3), DDP, batches, lambda m, x: m(x).logsumexp(0).mean())
     assert "The samples of a batch affect each other, as in" in report
+
+
+@on_two
+def test_only_the_models_own_collectives_are_recorded(with_comms):
+    def forward_backward(module, batch):
+        loss = module(batch).square().mean()
+        loss.backward()
+        module.weight.grad /= 2
+        dist.all_reduce(module.weight.grad)
+        return loss
+
+    torch.manual_seed(0)
+    model, batches = nn.Linear(4, 3, bias=False), torch.arange(32.0).view(2, 4, 4) / 32
+    options = {"forward_backward": forward_backward, "max_norm": 100}
+    with record_collectives() as calls:
+        assert_parity(model, lambda m: m, batches, lambda m, x: m(x).square().mean(), **options)
+        assert_partitioned([with_comms.rank])
+    assert [call.op for call in calls] == ["all_reduce"] * 2
+
+
+def test_a_report_shows_none_of_its_own_collectives():
+    def work(comms):
+        dist.barrier()
+        model, batches = nn.Linear(4, 3), torch.arange(16.0).view(1, 4, 4)
+        assert_parity(model, DDP, batches, lambda m, x: m(x).mean())
+        dist.all_reduce(torch.ones(1 + comms.rank))
+
+    with pytest.raises(RankFailure, match="Last calls that agreed") as caught:
+        run(work, world_size=2, device="cpu")
+    assert "all_reduce(float32[15]" in str(caught.value)  # DDP's bucket
+    assert "all_gather" not in str(caught.value)
 
 
 def from_the_other_rank(module, inputs, y):
