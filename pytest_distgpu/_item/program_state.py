@@ -22,7 +22,7 @@ class Special(enum.Enum):
     ITEMS = "the key under which a list or a set has all of its items"
 
 
-class Change(NamedTuple):
+class Assignment(NamedTuple):
     """A place that has another value, with the object that holds it."""
 
     place: Place
@@ -31,7 +31,7 @@ class Change(NamedTuple):
     after: object
 
 
-class Snapshot:
+class StateCopy:
     """Shallow copies of some roots, and of each object below them that `enter` accepts."""
 
     def __init__(
@@ -48,19 +48,19 @@ class Snapshot:
                     parts = ((k, v) for k, v in copy.items() if enter(v) and k not in _INTERNAL)
                     pending += [((*place, key), value) for key, value in parts]
 
-    def changes(self) -> Iterator[Change]:
+    def changes(self) -> Iterator[Assignment]:
         for place, holder, old in self._copies.values():
             new = _copy(holder)
             if Special.ITEMS in old:
                 before, after = old[Special.ITEMS], new[Special.ITEMS]
                 if not _same(before, after):
-                    yield Change((*place, Special.ITEMS), holder, before, after)
+                    yield Assignment((*place, Special.ITEMS), holder, before, after)
             elif not (_same(old, new) and _same(old.values(), new.values())):
                 for key in old | new:
                     before, after = old.get(key, Special.MISSING), new.get(key, Special.MISSING)
                     ignored = before is Special.MISSING and _is_by_a_tool(holder, key, after)
                     if before is not after and not ignored and key not in _INTERNAL:
-                        yield Change((*place, key), holder, before, after)
+                        yield Assignment((*place, key), holder, before, after)
 
 
 def read(root: object, place: Place) -> object:

@@ -16,7 +16,7 @@ from .._core.messages import FixtureValue, WantFixture
 from .._rank.context import Rank
 from . import program_state
 from .fixture_rules import Key
-from .program_state import PLAIN_HOLDERS, Place, Snapshot
+from .program_state import PLAIN_HOLDERS, Place, StateCopy
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class ReceivedFixtures:
                     self.take(delivery)
         value = self._values[key]
         if key in self._with_teardown and _may_record(value):
-            snapshot = Snapshot({key[0]: value}, _may_record)
+            snapshot = StateCopy({key[0]: value}, _may_record)
             item.addfinalizer(functools.partial(_refuse_records, key[0], snapshot))
         return value
 
@@ -99,7 +99,7 @@ def _may_record(value: object) -> bool:
     return bool(file) and not is_library(file) and not issubclass(kind, torch.nn.Module)
 
 
-def _refuse_records(name: str, snapshot: Snapshot) -> None:
+def _refuse_records(name: str, snapshot: StateCopy) -> None:
     """Fails a test that has noted something for a fixture's teardown, which will not see it."""
     __tracebackhide__ = True
     for place, holder, _, _ in snapshot.changes():

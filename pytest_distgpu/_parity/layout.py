@@ -13,7 +13,7 @@ from torch import nn
 
 from . import exchange, report
 from .compare import Shard, dense, difference, first_names, is_inexact
-from .probe import Placement, ProbeResult, probe
+from .probe import ElementMap, ProbeResult, probe
 from .wrappers import Tensors, WrappedModel
 
 __tracebackhide__ = True
@@ -23,7 +23,7 @@ __tracebackhide__ = True
 class Layout:
     """Which elements of the reference's parameters this rank's tensors hold."""
 
-    placements: list[Placement]
+    placements: list[ElementMap]
     first_names: Mapping[str, str]
     is_whole: bool  # every rank can read every parameter whole
     is_probed: bool = False
@@ -103,7 +103,7 @@ def wrap(
     wrapped = WrappedModel(copy.deepcopy(model), parallelize)
     local = wrapped.weights()
     plain = {wrapped.plain_name(local_name): local_name for local_name in local}
-    placements = [Placement(plain[name], name) for name in names if name in plain]
+    placements = [ElementMap(plain[name], name) for name in names if name in plain]
     misshapen = [
         (place.name, list(getattr(local[place.local_name], "shape", ())))
         for place in placements

@@ -23,7 +23,7 @@ __tracebackhide__ = True
 
 
 @dataclass(frozen=True)
-class Placement:
+class ElementMap:
     """Says that `local.flatten()[local_index]` is a copy of `whole.flatten()[index]`.
 
     The indexes are None where the local tensor is the whole parameter, as it is.
@@ -39,7 +39,7 @@ class Placement:
 class ProbeResult:
     """What this rank's parameters turned out to hold."""
 
-    placements: list[Placement]
+    placements: list[ElementMap]
     shapes: dict[str, torch.Size]  # of the local tensors
     altered: list[str]  # local tensors with elements that are neither copies nor zeros
 
@@ -79,7 +79,7 @@ def probe(model: nn.Module, parallelize: Callable[[Any], Any]) -> ProbeResult:
         for name, start, low, high in zip(parameters, starts, bounds, bounds[1:], strict=False):
             if low < high:
                 placements.append(
-                    Placement(local_name, name, local_index[low:high], index[low:high] - start)
+                    ElementMap(local_name, name, local_index[low:high], index[low:high] - start)
                 )
     return ProbeResult(placements, {name: t.shape for name, t in indexes.items()}, list(altered))
 

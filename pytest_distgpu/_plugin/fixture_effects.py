@@ -24,7 +24,7 @@ from .._core import torch_private
 from .._core.environment import file_of, is_library
 from .._item import program_state, pytest_private
 from .._item.fixture_rules import PROCESS_BOUND, package_of
-from .._item.program_state import PLAIN_HOLDERS, Change, Place, Snapshot, Special
+from .._item.program_state import PLAIN_HOLDERS, Assignment, Place, Special, StateCopy
 from .._item.pytest_private import Definition
 from .._rank import context
 
@@ -78,8 +78,8 @@ class EffectWatcher:
             return (yield)
         own, libraries = _modules(request.config)
         names = {module.__name__ for module in own.values()}
-        own_state = Snapshot(own, functools.partial(_is_own_state, names))
-        library_state = Snapshot(libraries, _is_class_or_dict, depth=2)
+        own_state = StateCopy(own, functools.partial(_is_own_state, names))
+        library_state = StateCopy(libraries, _is_class_or_dict, depth=2)
         settings, finalizers = _torch_settings(), pytest_private.count_finalizers(fixturedef)
         with _noting_patchers() as patchers:
             value = yield
@@ -143,7 +143,7 @@ def _is_class_or_dict(value: object) -> bool:
     return issubclass(type(value), (type, dict))
 
 
-def _is_patch(change: Change, modules: Collection[str]) -> bool:
+def _is_patch(change: Assignment, modules: Collection[str]) -> bool:
     """Whether a change in a library is a patch or a setting, and not the library's own business.
 
     `modules` are those that make patches: the user's, and the mocking tools.

@@ -76,7 +76,7 @@ def assert_resumes(
     rtol, atol = _tolerance("rtol", rtol), _tolerance("atol", atol)
     system.require_posix()
     from . import crash_points, seccomp, states
-    from .job import Job
+    from .job import ResumableJob
     from .progress import progress_line
     from .results import Tolerance
     from .resumes import Resumes
@@ -85,7 +85,7 @@ def assert_resumes(
 
     seccomp.require_support()
     folder = tempfile.mkdtemp(prefix="distgpu-resume-") if replay is None else os.fspath(replay)
-    job = Job(train, tuple(args), keywords, os.path.realpath(folder))
+    job = ResumableJob(train, tuple(args), keywords, os.path.realpath(folder))
     keep = replay is not None
     if keep and not os.path.isdir(job.kept):
         raise BadInput(

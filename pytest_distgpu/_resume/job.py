@@ -12,7 +12,7 @@ from .._api import echo_output, run
 from . import states
 from .in_rank import Leaves, call_job
 from .states import State
-from .watching import Watcher
+from .watching import FileWatcher
 
 DIRECTORY = "directory"  # the name of the job's own, under the root
 
@@ -26,7 +26,7 @@ class Ending:
 
 
 @dataclass(frozen=True)
-class Job:
+class ResumableJob:
     """The user's function, with the temporary folder of one `assert_resumes`."""
 
     train: Callable[..., object]
@@ -50,7 +50,11 @@ class Job:
         return states.Scanner(self.root).scan()
 
     def run(
-        self, size: int, watcher: Watcher | None = None, reseed: bool = False, quiet: bool = True
+        self,
+        size: int,
+        watcher: FileWatcher | None = None,
+        reseed: bool = False,
+        quiet: bool = True,
     ) -> Ending:
         """Runs the job on what the root holds. Raises what `run()` does."""
         __tracebackhide__ = True

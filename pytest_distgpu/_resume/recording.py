@@ -28,7 +28,7 @@ from . import seccomp
 from .seccomp import Effect, StoppedCall
 from .states import Scanner, State
 from .subscribing import stack_signal
-from .watching import Watcher
+from .watching import FileWatcher
 
 # Seconds that a call is held for threads that keep running. A thread that waits by spinning, as
 # one does for a GPU, never sleeps, so the time is halved whenever it runs out.
@@ -41,7 +41,7 @@ class Writer(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Cause:
+class FileCall:
     """The call that made a change."""
 
     writer: Writer
@@ -51,12 +51,12 @@ class Cause:
 
 @dataclass(frozen=True)
 class Change:
-    cause: Cause
+    cause: FileCall
     before: State
     after: State
 
 
-class Recorder(Watcher):
+class Recorder(FileWatcher):
     """Records one run of `size` ranks in `changes`. Writers go on in the order of their ranks."""
 
     effects = frozenset({Effect.WRITE, Effect.OTHER})
@@ -70,7 +70,7 @@ class Recorder(Watcher):
         self._state = scanner.scan()
         self._held: dict[int, tuple[StoppedCall, str | None]] = {}  # by thread, oldest first
         self._processes: dict[int, int] = {}  # of each thread that has made a call
-        self._last: Cause | None = None
+        self._last: FileCall | None = None
         self._patience = _MOST_PATIENCE
 
     def finish(self) -> None:
@@ -145,7 +145,7 @@ class Recorder(Watcher):
         if thread in self._held:
             call, file = self._held.pop(thread)
             written = file if call.effect is Effect.WRITE else None
-            self._last = Cause(self._writer(call), frames, written)
+            self._last = FileCall(self._writer(call), frames, written)
             self._count(call, file)
             call.proceed()
 

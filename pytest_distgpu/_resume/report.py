@@ -10,7 +10,7 @@ from .._core import stacks
 from .crash_points import CrashPoint
 from .job import DIRECTORY
 from .recording import Change, Writer
-from .states import Entry, State
+from .states import PathEntry, State
 
 _LISTED = 24  # entries of the directory
 
@@ -58,7 +58,7 @@ def listing(state: State) -> str:
     return "\n".join(lines)
 
 
-def _line(entry: Entry) -> str:
+def _line(entry: PathEntry) -> str:
     name = os.path.relpath(entry.path, DIRECTORY)
     if entry.kind == stat.S_IFDIR:
         return f"{name}/  (empty)"

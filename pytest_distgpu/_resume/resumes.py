@@ -11,10 +11,10 @@ from .._core.errors import RankFailure
 from . import crash_points, states
 from .crash_points import CrashPoint
 from .diagnosis import Resume
-from .job import Job
+from .job import ResumableJob
 from .states import State
 from .unbroken import Record, Unbroken
-from .watching import Watcher
+from .watching import FileWatcher
 
 # After a failure, further resumes only refine the report, and each may hang until its timeout.
 _SECONDS_AFTER_A_FAILURE = 60
@@ -28,7 +28,7 @@ class Resumes:
         has_read: Whether any resume has read a file of its state.
     """
 
-    def __init__(self, job: Job, size: int, unbroken: Unbroken, record: Record) -> None:
+    def __init__(self, job: ResumableJob, size: int, unbroken: Unbroken, record: Record) -> None:
         self.timelines = record.timelines
         self.points = crash_points.distinct(record.timelines)
         self.by_state: dict[State, Resume] = {}
@@ -56,7 +56,7 @@ class Resumes:
     def _run(self, point: CrashPoint) -> Resume:
         __tracebackhide__ = True
         states.restore(point.state, self._job.root)
-        watcher = Watcher(self._job.root)
+        watcher = FileWatcher(self._job.root)
         # Watching costs time, so it stops once it has nothing more to tell.
         needs_watching = not self.has_read or not self._effort.graph_nodes
         try:

@@ -14,7 +14,7 @@ _BLOCK = 64 * 1024
 
 
 @dataclass(frozen=True)
-class Entry:
+class PathEntry:
     """A file, folder or symbolic link. Two are equal if they have one name, kind and content."""
 
     path: str  # relative to the root
@@ -33,7 +33,7 @@ class Entry:
         return b"".join(self.blocks)
 
 
-State = tuple[Entry, ...]  # sorted by name, with each folder before what it holds
+State = tuple[PathEntry, ...]  # sorted by name, with each folder before what it holds
 
 
 class Scanner:
@@ -47,7 +47,7 @@ class Scanner:
         """Reads every file whole, since a write through a memory map shows in no other way."""
         return tuple(self._entries(""))
 
-    def _entries(self, folder: str) -> Iterator[Entry]:
+    def _entries(self, folder: str) -> Iterator[PathEntry]:
         for name in sorted(os.listdir(os.path.join(self._root, folder))):
             path = os.path.join(folder, name)
             full = os.path.join(self._root, path)
@@ -62,7 +62,7 @@ class Scanner:
             else:
                 continue  # a pipe or a socket stores nothing
             mode = stat.S_IMODE(status.st_mode)
-            yield Entry(path, kind, blocks, status.st_ino, mode, status.st_mtime_ns)
+            yield PathEntry(path, kind, blocks, status.st_ino, mode, status.st_mtime_ns)
             if kind == stat.S_IFDIR:
                 yield from self._entries(path)
 

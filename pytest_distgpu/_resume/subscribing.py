@@ -1,4 +1,4 @@
-"""The rank's side of being watched: it sends its seccomp listener to the `Watcher`."""
+"""The rank's side of being watched: it sends its seccomp listener to the `FileWatcher`."""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ from . import crash_points, diagnosis, report, states
 from .crash_points import CrashPoint
 from .diagnosis import Pattern
 from .errors import ResumeError
-from .job import DIRECTORY, Job
+from .job import DIRECTORY, ResumableJob
 from .resumes import Resumes
 from .states import Scanner, State
 from .unbroken import Unbroken
@@ -31,7 +31,7 @@ _NEEDS_ITS_SEED = (
 class Trial:
     """Judges the resumes of a job on `size` ranks against its unbroken run."""
 
-    def __init__(self, job: Job, size: int, unbroken: Unbroken) -> None:
+    def __init__(self, job: ResumableJob, size: int, unbroken: Unbroken) -> None:
         self._job, self._size, self._unbroken = job, size, unbroken
 
     def judge(

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from .._core.errors import BadInput, RankFailure
 from . import crash_points, report, results, states
 from .crash_points import CrashPoint
-from .job import Ending, Job
+from .job import Ending, ResumableJob
 from .recording import Recorder, Writer
 from .results import Tolerance
 from .states import Scanner
-from .watching import Watcher
+from .watching import FileWatcher
 
 _ROUNDING = Tolerance(rtol=1e-5, atol=1e-7)
 
@@ -35,7 +35,7 @@ class Record:
 class Unbroken:
     """Runs the job from an empty directory on `size` ranks, and keeps what it returned."""
 
-    def __init__(self, job: Job, size: int, tolerance: Tolerance) -> None:
+    def __init__(self, job: ResumableJob, size: int, tolerance: Tolerance) -> None:
         __tracebackhide__ = True
         self._job, self._size, self._tolerance = job, size, tolerance
         self._scanner = Scanner(job.root)
@@ -109,7 +109,7 @@ class Unbroken:
     def _run_on(self, size: int) -> Effort:
         __tracebackhide__ = True
         states.restore(self._empty, self._job.root)
-        watcher = Watcher(self._job.root)
+        watcher = FileWatcher(self._job.root)
         ending = self._job.run(size, watcher)
         if difference := self.difference(ending, f"world of {size}: {{}}; of {self._size}: {{}}"):
             raise BadInput(

@@ -1,6 +1,6 @@
 """Watches the file system calls of one run's ranks, from a thread of the calling process.
 
-Each rank calls `subscribe`, which sends its seccomp listener to the `Watcher`. The ranks cannot
+Each rank calls `subscribe`, which sends its seccomp listener to the `FileWatcher`. The ranks cannot
 watch themselves, since native code may hold the GIL while it writes.
 """
 
@@ -26,7 +26,7 @@ class WatchedRank:
     stacks: int  # the descriptor of the file that its threads write their stacks to
 
 
-class Watcher:
+class FileWatcher:
     """Receives the ranks' calls, and notes those that concern the files under `root`.
 
     Attributes:

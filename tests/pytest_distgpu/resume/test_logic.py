@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from pytest_distgpu._core.messages import Frame
 from pytest_distgpu._resume import crash_points, report, states
 from pytest_distgpu._resume.in_rank import flatten
-from pytest_distgpu._resume.recording import Cause, Change, Writer
+from pytest_distgpu._resume.recording import Change, FileCall, Writer
 from pytest_distgpu._resume.results import Tolerance, first_difference
-from pytest_distgpu._resume.states import Entry, Scanner
+from pytest_distgpu._resume.states import PathEntry, Scanner
 
 
 def test_a_restored_state_has_the_links_modes_and_times_of_the_original(tmp_path):
@@ -39,7 +39,7 @@ def test_a_restored_state_has_the_links_modes_and_times_of_the_original(tmp_path
 
 def file_of(content, path="f", modified=0):
     blocks = tuple(content[i : i + states._BLOCK] for i in range(0, len(content), states._BLOCK))
-    return Entry(path, stat.S_IFREG, blocks, 1, 0o600, modified)
+    return PathEntry(path, stat.S_IFREG, blocks, 1, 0o600, modified)
 
 
 @settings(derandomize=True, database=None, deadline=None)
@@ -67,7 +67,7 @@ def test_a_long_listing_keeps_the_newest():
 def test_a_sample_is_repeatable_and_has_each_place_and_the_end():
     def change(number):
         line = 2 if number == 500 else 1
-        cause = Cause(Writer(0, False), (Frame("job.py", line, "save"),), None)
+        cause = FileCall(Writer(0, False), (Frame("job.py", line, "save"),), None)
         return Change(cause, (), (file_of(b"%d" % number),))
 
     points = list(crash_points.timeline([change(number) for number in range(1000)]))

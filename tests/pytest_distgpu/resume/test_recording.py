@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from pytest_distgpu import RankFailure, run
 from pytest_distgpu._resume import crash_points, recording, report, seccomp
-from pytest_distgpu._resume.job import DIRECTORY, Job
+from pytest_distgpu._resume.job import DIRECTORY, ResumableJob
 from pytest_distgpu._resume.recording import Recorder, Writer
 from pytest_distgpu._resume.states import Scanner
 
@@ -25,7 +25,7 @@ def record(tmp_path):
     run(lambda comms: None, world_size=1, device="cpu")  # forks the template, before any thread
 
     def record(train, size=1, slow=None):
-        job = Job(train, (), {"device": "cpu"}, str(tmp_path.resolve()))
+        job = ResumableJob(train, (), {"device": "cpu"}, str(tmp_path.resolve()))
         job.empty_state()
         recorder = Recorder(job.root, Scanner(job.root), size, slow)
         job.run(size, recorder)
