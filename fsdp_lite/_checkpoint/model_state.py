@@ -166,6 +166,8 @@ class ModelState:
     def apply_tensors(self, staged: dict[str, Any], names: Collection[str]) -> None:
         for name in dict.fromkeys(self.first_name(name) for name in names if name in self.shards):
             parameter = self.shards[name].parameter
+            if home := home_of(parameter):
+                home[0].writes.copies.forgive(home[0].names[home[1]])
             if isinstance(parameter, FSDPTensor):
                 parameter._run.shard.copy_(staged[name])
                 torch.autograd.graph.increment_version(parameter)

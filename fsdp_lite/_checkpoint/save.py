@@ -19,6 +19,7 @@ from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.optim import Optimizer
 
+from .._training.slots import flats_of
 from . import directory, generators, index, optimizer_state, values
 from .extra import Extra
 from .model_state import ModelState
@@ -86,6 +87,8 @@ def _take_inventory(
 ) -> Inventory:
     """Describes what this rank holds, and puts the data itself in `contents`."""
     state = ModelState(model)
+    for flat in flats_of(model.modules()):
+        flat.writes.copies.require_unwritten()
     found = {**state.hooks.contents(), **state.contents(), **extra.contents()}
     common: dict[Key, tuple[Sharers, str]] = {}
     kind = None

@@ -22,7 +22,7 @@ from torch._subclasses.fake_tensor import UnsupportedOperatorException, is_fake
 from . import fsdp_tensor as types
 from . import order, reductions
 from .cut import Cut
-from .gathered import mark, tensors_among
+from .gathered import mark, mark_with_bases, tensors_among
 from .guards import unguarded
 from .operators import Kind, Operator, describe
 
@@ -57,6 +57,8 @@ def run(func: OpOverload, args: Args, kwargs: Kwargs) -> object:
         sharded = _sharded_among(args, kwargs)
         if is_fake(sharded[0]._run.shard):
             raise UnsupportedOperatorException(func)  # on which torch.compile breaks its graph
+        for tensor in sharded:
+            tensor._run.require_current()
         if kind in (Kind.COLLECTIVE, Kind.RESHAPES_IN_PLACE):
             raise _refusal(operator, sharded[0]._run.cut)
         result = reductions.try_on_shards(func, args, kwargs)
@@ -69,6 +71,7 @@ def run(func: OpOverload, args: Args, kwargs: Kwargs) -> object:
 def gather(tensor: FSDPTensor, method: str) -> torch.Tensor:
     """A plain copy of the whole, for the method of that name. Every rank calls it."""
     run = tensor._run
+    run.require_current()
     elements = run.cut.gather(run.shard, order.tensor_step(method, run.cut.name))
     return types.View.of(tensor).within(elements)
 
@@ -97,6 +100,7 @@ def _common_layout(
         if isinstance(operand, types.FSDPTensor):
             if not operand._is_whole_run:
                 return None
+            operand._run.require_current()
             other = operand._run.cut
             if cut is None:
                 cut, shape = other, operand.shape
@@ -192,6 +196,7 @@ def _run_on_wholes(func: OpOverload, operator: Operator, args: Args, kwargs: Kwa
             return tensor
         run = tensor._run
         if run not in wholes:
+            run.require_current()
             wholes[run] = run.cut.gather(run.shard, order.tensor_step(operator.name, run.cut.name))
         return stand_ins.setdefault(id(tensor), types.View.of(tensor).within(wholes[run]))
 
@@ -210,6 +215,7 @@ def _run_on_wholes(func: OpOverload, operator: Operator, args: Args, kwargs: Kwa
     if not targets:
         mark([result])
         return result
+    mark_with_bases(targets)
     originals = {id(stand_ins[id(target)]): target for target in written}
     return _map(lambda tensor: originals.get(id(tensor), tensor), result)
 

@@ -30,7 +30,7 @@ from .fsdp_tensor import (
     MOVE_BEFORE_WRAPPING,
     FSDPTensor,
     Run,
-    WriteCount,
+    Writes,
     become_sharded,
     whole_run,
 )
@@ -94,8 +94,8 @@ class Flat:
             Cut(Edges.within(self.chunk_size, p.offset, p.shape.numel(), groups), groups, device)
             for p in self.places
         ]
-        self._writes = WriteCount()
-        self._gradient_writes = WriteCount(is_of_gradients=True)
+        self.writes = Writes()
+        self.gradient_writes = Writes(is_of_gradients=True)
         self._offsets = [place.offset for place in self.places]
 
         whole = torch.zeros(self.chunk_size * groups.shard_count, dtype=dtype, device=device)
@@ -109,9 +109,7 @@ class Flat:
         self._shards = self.split(self.chunk)
         self._addresses = [shard.data_ptr() for shard in self._shards]
         self._left: set[int] = set()  # see _leave_chunk()
-        self._runs = [
-            Run(*pair, self._writes) for pair in zip(self._shards, self.cuts, strict=True)
-        ]
+        self._runs = [Run(*pair, self.writes) for pair in zip(self._shards, self.cuts, strict=True)]
         for index, parameter in enumerate(parameters):
             parameter.grad = None
             if self.sharded:
@@ -152,7 +150,7 @@ class Flat:
 
     def set_grad(self, index: int, shard: torch.Tensor) -> None:
         if self.sharded:
-            run = Run(shard, self.cuts[index], self._gradient_writes)
+            run = Run(shard, self.cuts[index], self.gradient_writes)
             shard = FSDPTensor.of(run, self.places[index].shape)
         self.parameters[index].grad = shard
 
@@ -178,6 +176,7 @@ class Flat:
 
     def start_gather(self, dtype: torch.dtype, call: str = "") -> _collectives.Pending:
         """`call` names the method that asks for it, if that is not forward or backward."""
+        self.writes.copies.require_unwritten()
         self._follow_data()
         return self.start_gather_of(self.chunk.to(dtype), call)
 
@@ -191,8 +190,8 @@ class Flat:
         else:
             step = Step(f"gather {self.serial}", f"needs {self.unit_name}")
         # An elementwise write sends nothing, so this is where one that a rank made alone shows.
-        writes = self._writes.count + self._gradient_writes.count
-        self._writes.count = self._gradient_writes.count = 0
+        writes = self.writes.count + self.gradient_writes.count
+        self.writes.count = self.gradient_writes.count = 0
         return order.start(group, step.after(writes), lambda: _collectives.all_gather(chunk, group))
 
     def finish_gather(self, pending: _collectives.Pending) -> torch.Tensor:

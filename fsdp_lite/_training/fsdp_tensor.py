@@ -11,7 +11,7 @@ import copy
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
@@ -19,9 +19,10 @@ from torch import nn
 
 from .._boxes import Shape, chunks
 from . import dispatch, engine
+from .copies import Copies
 from .cut import Cut, Edges
 from .gathered import GatheredTensor
-from .guards import settled
+from .guards import settled, unguarded
 
 if TYPE_CHECKING:
     from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
@@ -34,11 +35,13 @@ MOVE_BEFORE_WRAPPING = (
 
 
 @dataclass
-class WriteCount:
-    """Writes to a flat's parameters or gradients, which ranks compare at its next gather."""
+class Writes:
+    """What the runs of a flat's parameters, or of its gradients, have in common."""
 
     is_of_gradients: bool = False
-    count: int = 0
+    count: int = 0  # since the flat's last gather; the ranks compare it at the next
+    are_summoned: bool = False  # their values are in plain copies for now
+    copies: Copies = field(default_factory=Copies)
 
 
 @dataclass(eq=False, slots=True)
@@ -47,7 +50,15 @@ class Run:
 
     shard: torch.Tensor  # flat and plain
     cut: Cut
-    writes: WriteCount | None = None
+    writes: Writes | None = None  # None for a result that is not in a model
+
+    def require_current(self) -> None:
+        if self.writes is not None and self.writes.are_summoned:
+            raise RuntimeError(
+                f"this reference to {self.cut.name!r} or its gradient was taken before "
+                "summon_full_params() or apply() began, and would miss what is written inside. "
+                "Take it from the module again, or use it afterwards."
+            )
 
 
 class View(NamedTuple):
@@ -131,6 +142,7 @@ class FSDPTensor(torch.Tensor):
     def data(self, value: torch.Tensor) -> None:
         """As on a plain tensor, earlier aliases keep the old values, and `value` becomes one."""
         old, new = self._run, whole_run(value)
+        old.require_current()
         was, now = ((tuple(t.shape), t.dtype, str(t.device)) for t in (self, value))
         is_in_model = old.writes is not None
         lines_up = new is not None and new.cut == old.cut
@@ -148,6 +160,10 @@ class FSDPTensor(torch.Tensor):
         if old.writes is not None:
             old.writes.count += 1
             new.writes = old.writes
+            old.writes.copies.forgive(old.cut.name)
+            if not isinstance(value, FSDPTensor):
+                with unguarded():
+                    old.writes.copies.watch(old.cut.name, value)
 
     def tolist(self) -> Any:
         return dispatch.gather(self, "tolist").tolist()
@@ -160,28 +176,34 @@ class FSDPTensor(torch.Tensor):
         return array
 
     def data_ptr(self) -> int:
-        self._refuse_memory("data_ptr")
+        _refuse_memory("data_ptr", self._run.cut.name)
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        """It has no memory. torch.compile needs it, and safetensors would ask for its address."""
+        storage = super().untyped_storage()
+        vars(storage)["data_ptr"] = functools.partial(
+            _refuse_memory, "data_ptr", self._run.cut.name
+        )
+        return storage
 
     def __dlpack__(self, *args: object, **kwargs: object) -> NoReturn:
-        self._refuse_memory("__dlpack__")
+        _refuse_memory("__dlpack__", self._run.cut.name)
 
     def share_memory_(self) -> NoReturn:
-        self._refuse_memory("share_memory_")
+        _refuse_memory("share_memory_", self._run.cut.name)
 
     def apply_(self, function: object) -> NoReturn:
-        self._refuse_memory("apply_")
-
-    def _refuse_memory(self, method: str) -> NoReturn:
-        raise RuntimeError(
-            f"{method}() needs the memory of {self._run.cut.name!r}, of which this rank holds only "
-            "a part. Use fsdp_lite.local_shard(tensor) for that part, or work inside "
-            "FSDP.summon_full_params(model) on every rank."
-        )
+        _refuse_memory("apply_", self._run.cut.name)
 
     def __repr__(self) -> str:  # type: ignore[override]
         """Never communicates, so one rank can print."""
         run = self._run
         span = run.cut.edges.span
+        if not self._is_whole_run:
+            return (
+                f"FSDPTensor(shape={tuple(self.shape)}, a view of {run.cut.name!r}, whose values "
+                "tolist() gives if every rank calls it)"
+            )
         return (
             f"FSDPTensor(shape={tuple(self.shape)}, from {run.cut.name!r}, of whose elements this "
             f"rank holds [{span.start}:{span.stop}]: {run.shard!r})"
@@ -258,6 +280,38 @@ class FSDPTensor(torch.Tensor):
         return FSDPTensor.view_of(Run(inner["_shard"], cut), view)
 
 
+def _refuse_memory(method: str, name: str) -> NoReturn:
+    raise RuntimeError(
+        f"{method}() needs the memory of {name!r}, of which this rank holds only a part. Use "
+        "fsdp_lite.local_shard(tensor) for that part, or work inside "
+        "FSDP.summon_full_params(model) on every rank."
+    )
+
+
+@functools.cache
+def guard_data_of_plain_tensors() -> torch.library.Library:
+    """Refuses `plain.data = sharded`, which would leave `plain` with no memory.
+
+    That statement calls no method of ours. But VariableHooks::set_data, in torch's
+    csrc/autograd/variable.cpp, calls this operator, and only subclasses and modes have this key.
+    """
+    operator = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def is_compatible(target: torch.Tensor, value: torch.Tensor) -> object:
+        if isinstance(value, FSDPTensor) and not isinstance(target, FSDPTensor):
+            raise RuntimeError(
+                f"`.data` of a plain tensor cannot be one that is sharded like "
+                f"{value._run.cut.name!r}. Use copy_(), or work inside "
+                "FSDP.summon_full_params(model) on every rank."
+            )
+        with unguarded():
+            return operator.decompose(target, value)
+
+    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    library.impl(operator, is_compatible, "PythonTLSSnapshot")  # type: ignore[no-untyped-call]
+    return library
+
+
 def hide_from_compiler() -> None:
     """When compiled code falls back to eager on an FSDPTensor, its insides must not be traced."""
     setter = vars(FSDPTensor)["data"].fset
@@ -282,6 +336,7 @@ def local_shard(tensor: torch.Tensor) -> torch.Tensor:
         raise TypeError(f"local_shard() takes a tensor, not {type(tensor).__name__}")
     tensor = settled(tensor)
     if run := whole_run(tensor):
+        run.require_current()
         return run.shard.detach()
     if isinstance(tensor, FSDPTensor | GatheredTensor):
         raise ValueError(

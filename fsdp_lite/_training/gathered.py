@@ -16,16 +16,18 @@ from .guards import unguarded
 
 # Those with which a program collects numbers in a tensor of its own.
 _COLLECTING = {
-    torch.Tensor.add_,
-    torch.Tensor.__iadd__,
-    torch.Tensor.copy_,
-    torch.Tensor.__setitem__,
+    getattr(torch.Tensor, name)
+    for name in """add_ __iadd__ sub_ __isub__ addcmul_ index_add_ scatter_add_
+    copy_ fill_ __setitem__ index_put_ index_copy_ scatter_""".split()  # noqa: SIM905
 }
 _IDEMPOTENT = (dist.ReduceOp.MAX, dist.ReduceOp.MIN)
 
 
 class GatheredTensor(torch.Tensor):
-    """What is computed from it and from single numbers has this type too."""
+    """What is computed from it has this type too, unless a larger plain tensor takes part.
+
+    So the type stays with the numbers that a program derives, and does not spread to its data.
+    """
 
     @classmethod
     def __torch_function__(
@@ -44,9 +46,10 @@ class GatheredTensor(torch.Tensor):
             _require_no_sum_over_ranks(func, kwargs)
             result = func(*args, **kwargs)
             operands = list(tensors_among((*args, *kwargs.values())))
-            if func in _COLLECTING:
-                mark([args[0], args[0]._base])
-            elif all(isinstance(t, cls) or t.numel() == 1 for t in operands):
+            largest = max((t.numel() for t in operands if isinstance(t, cls)), default=1)
+            if func in _COLLECTING or kwargs.get("out") is not None:
+                mark_with_bases([kwargs.get("out", args[0])])
+            elif all(t.numel() <= largest for t in operands):
                 new = [t for t in tensors_among([result]) if all(t is not o for o in operands)]
                 mark(new)
         return result
@@ -75,6 +78,11 @@ def mark(values: Iterable[object]) -> None:
     for tensor in tensors_among(values):
         if type(tensor) is torch.Tensor:
             tensor.__class__ = GatheredTensor
+
+
+def mark_with_bases(targets: Iterable[object]) -> None:
+    """Marks tensors that were written to, and those that they are views of."""
+    mark([tensor, tensor._base] for tensor in tensors_among(targets))
 
 
 def tensors_among(values: Iterable[object]) -> Iterator[torch.Tensor]:

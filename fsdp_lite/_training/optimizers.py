@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from torch.optim import optimizer as torch_optimizer
 
 from . import order
+from .copies import require_no_summoned
 from .fsdp_tensor import FSDPTensor, Run, whole_run
 from .optimizer_state import ELEMENTWISE, adopt_state
 from .outsiders import Outsiders
@@ -69,6 +70,7 @@ def _check(optimizer: Optimizer) -> None:
         if hasattr(optimizer, "_optimizer_load_state_dict_post_hooks"):
             optimizer.register_load_state_dict_post_hook(_note_load)
     if not record.is_adopted:
+        require_no_summoned(optimizer)
         adopt_state(optimizer)
         record.is_adopted = True
     for check in step_checks:
@@ -156,6 +158,7 @@ def _shards(parameter: FSDPTensor, values: list[Any]) -> list[Any] | None:
         if run := whole_run(value):
             if run.cut is not cut and run.cut != cut:
                 return None
+            run.require_current()
             value = run.shard
         elif isinstance(value, torch.Tensor) and (value.dim() or type(value) is not torch.Tensor):
             return None

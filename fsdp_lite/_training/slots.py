@@ -141,6 +141,7 @@ def _cut_to_shards(module: nn.Module, state: dict[str, Any], prefix: str, *rest:
         value = state.get(prefix + name)
         if not isinstance(value, torch.Tensor) or weights_of(flat) is not None:
             continue
+        flat.writes.copies.forgive(flat.names[index])
         shape = flat.places[index].shape
         if value.shape != shape:
             state[prefix + name] = flat.parameters[index]

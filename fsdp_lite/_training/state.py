@@ -25,7 +25,8 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     for key, value in list(state.items()):
         if isinstance(value, torch.Tensor):
             if id(value) not in copies:
-                copies[id(value)] = value.detach().clone() if id(value) in live else value.detach()
+                # `.data` has a version counter of its own, so a write to it is no error.
+                copies[id(value)] = value.detach().clone() if id(value) in live else value.data
             state[key] = copies[id(value)]
     return state
 

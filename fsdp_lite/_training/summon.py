@@ -15,6 +15,7 @@ from torch.utils.hooks import unserializable_hook
 from .. import _collectives
 from .._checksum import checksum
 from . import order
+from .copies import note_summoned
 from .flat import Flat
 from .forward import in_forward
 from .fsdp_tensor import attributes
@@ -30,11 +31,15 @@ def summoned(
     """Flats that are whole already, by an outer summons or a running forward, are left so."""
     flats = [] if in_forward() else [flat for flat in flats if flat.summoned is None]
     try:
-        for flat in flats:
-            flat.summoned = _gather(flat, call, with_grads)
+        with torch.inference_mode(False):  # in which tensors would count no versions
+            for flat in flats:
+                flat.summoned = _gather(flat, call, with_grads)
         before = {flat: _checksums(flat, with_grads) for flat in flats if writeback}
         try:
-            yield
+            with contextlib.ExitStack() as stack:
+                for flat in before:
+                    stack.enter_context(_standing_in(flat, with_grads))
+                yield
         except Exception:
             # The other ranks may not come, and that must not hide this error.
             with contextlib.suppress(RuntimeError):
@@ -43,7 +48,45 @@ def summoned(
         _write_back(before, call, with_grads)
     finally:
         for flat in flats:
+            for name, whole in zip(flat.names, flat.summoned or (), strict=False):
+                flat.writes.copies.watch(name, whole)
+                note_summoned(name, whole)
             flat.summoned = None
+
+
+@contextlib.contextmanager
+def _standing_in(flat: Flat, with_grads: bool) -> Iterator[None]:
+    """Ties the summoned copies to the parameters in all but the values, which `_write_back` takes.
+
+    The program may still hold a parameter itself. A plain one shows its copy's memory meanwhile,
+    and a sharded one refuses to be used.
+    """
+    pairs = list(zip(flat.parameters, flat.summoned or (), strict=True))
+    before = [(p.data, p.grad, p.requires_grad) for p in flat.parameters]
+    for parameter, whole in pairs:
+        if not flat.sharded:
+            parameter.data = whole.data
+        if not with_grads:
+            whole.grad = parameter.grad
+    shown = [] if flat.sharded else [parameter.data_ptr() for parameter in flat.parameters]
+    flat.writes.are_summoned, flat.gradient_writes.are_summoned = True, with_grads
+    try:
+        yield
+    finally:
+        flat.writes.are_summoned = flat.gradient_writes.are_summoned = False
+        for index, (parameter, whole) in enumerate(pairs):
+            data, grad, trained = before[index]
+            if not flat.sharded:
+                if parameter.data_ptr() != shown[index]:  # the program has assigned its `.data`
+                    whole.data = parameter.data
+                parameter.data = data
+            if not with_grads:
+                if whole.grad is not grad:
+                    parameter.grad = whole.grad
+                whole.grad = None
+            if whole.requires_grad != trained:
+                parameter.requires_grad_(whole.requires_grad)
+            vars(parameter).update(attributes(whole))
 
 
 @torch.no_grad()

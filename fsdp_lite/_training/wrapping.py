@@ -15,7 +15,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from . import buffers, checks, engine, forward, meta, order, slots
 from .flat import Flat, home_of
-from .fsdp_tensor import hide_from_compiler
+from .fsdp_tensor import guard_data_of_plain_tensors, hide_from_compiler
 from .groups import Groups
 from .guards import has_gradient_hook
 from .optimizers import watch_optimizers
@@ -66,6 +66,7 @@ class Plan:
         self._agree_on_serials()
         watch_optimizers()
         hide_from_compiler()
+        guard_data_of_plain_tensors()
         on_meta = {m for m in self._names if any(t.is_meta for t in meta.own_tensors(m).values())}
         for parameter in self._holders:
             self._bind(parameter)  # if it is tied to a unit that was wrapped earlier

@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 
-from fsdp_lite import FSDP, ShardingStrategy, full_state_dict, local_shard
+from fsdp_lite import FSDP, ShardingStrategy, full_state_dict, local_shard, save_checkpoint
 from fsdp_lite._training.cut import Edges
 from pytest_distgpu import record_collectives
 
@@ -242,6 +242,12 @@ def summed_in_a_buffer(p):
     return buffer
 
 
+def packed_in_a_buffer(p):
+    buffer = p.new_zeros(p.numel() + 1)
+    buffer[1:] = p.flatten()
+    return buffer.square().sum()
+
+
 def test_a_sum_over_the_ranks_of_what_is_already_whole_is_refused(with_comms, twins):
     pair = twins(mlp, FSDP)
     pair.both()
@@ -255,6 +261,8 @@ def test_a_sum_over_the_ranks_of_what_is_already_whole_is_refused(with_comms, tw
         concatenated=lambda: torch.cat([p.flatten(), p.flatten()]).abs().sum(),
         accumulated=lambda: p.new_zeros(1).add_(p.sum()),
         buffer=lambda: summed_in_a_buffer(p),
+        packed=lambda: packed_in_a_buffer(p),
+        weighted=lambda: (p.sum(0) * p.new_ones(6)).sum(),
     ):
         with pytest.raises(RuntimeError, match="local_shard"):
             dist.all_reduce(value())
@@ -294,6 +302,8 @@ def test_what_cannot_work_names_the_way_out_and_changes_nothing(twins):
     weight = pair.wrapped[0].weight
     for misuse in each(
         address=weight.data_ptr,
+        address_of_storage=weight.untyped_storage().data_ptr,
+        data_of_a_plain_tensor=lambda: setattr(weight.new_empty(6, 6), "data", weight.data.clone()),
         dlpack=lambda: torch.from_dlpack(weight.detach()),
         reshaped_in_place=lambda: weight.data.t_(),
         resized=lambda: weight.data.resize_(3),
@@ -307,6 +317,57 @@ def test_what_cannot_work_names_the_way_out_and_changes_nothing(twins):
     with pytest.raises(IndexError, match="out of bounds for dimension 0 with size 6"):
         weight[6]
     pair.train()
+
+
+def kept_after_summon(model):
+    with FSDP.summon_full_params(model):
+        return model[0].weight
+
+
+def assigned_to_data(model):
+    model[0].weight.data = value = full_state_dict(model)["0.weight"]
+    return value
+
+
+def test_a_write_to_a_copy_that_stands_for_an_alias_is_not_lost(twins, tmp_path):
+    pair = twins(mlp, FSDP)
+    model, (x, _) = pair.wrapped, pair.batches()
+    for take in (lambda m: m.state_dict()["0.weight"], kept_after_summon, assigned_to_data):
+        take(model).detach()[0].zero_()
+        with pytest.raises(RuntimeError, match=r"a copy of '0\.weight' was changed in place"):
+            model(x)
+    model.state_dict()["2.bias"].zero_()
+    with pytest.raises(RuntimeError, match=r"a copy of '2\.bias'"):
+        save_checkpoint(tmp_path, model)
+    with pytest.raises(RuntimeError, match=r"optimizer holds a copy of '0\.weight'"):
+        torch.optim.SGD([kept_after_summon(model)]).step()
+
+    full_state_dict(model)["0.weight"].zero_()
+    for one in pair.models:
+        state = one.state_dict()
+        state["0.bias"].mul_(2)
+        one.load_state_dict(state)
+    pair.train()
+
+
+@pytest.mark.parametrize("strategy", [ShardingStrategy.FULL_SHARD, ShardingStrategy.NO_SHARD])
+def test_summoned_parameters_stand_for_the_real_ones(twins, strategy):
+    pair = twins(mlp, lambda model: FSDP(model, sharding_strategy=strategy))
+    pair.both()
+    for model, optimizer in zip(pair.models, pair.optimizers, strict=True):
+        earlier = model[0].weight
+        with FSDP.summon_full_params(model), torch.inference_mode():
+            model[0].weight.add_(1).grad.mul_(2)
+            model[0].bias.grad = None
+            model[2].bias.requires_grad_(False).note = "frozen"
+            if model is pair.plain or strategy is ShardingStrategy.NO_SHARD:
+                assert torch.equal(earlier, model[0].weight)
+                continue
+            for use in (earlier.norm, earlier.zero_, earlier.tolist, optimizer.step):
+                with pytest.raises(RuntimeError, match=r"reference to '0\.weight'.*taken before"):
+                    use()
+    assert (pair.wrapped[2].bias.requires_grad, pair.wrapped[2].bias.note) == (False, "frozen")
+    pair.step()
 
 
 def test_another_ranks_saved_shard_is_refused(with_comms, tmp_path):

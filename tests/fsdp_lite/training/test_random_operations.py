@@ -88,7 +88,8 @@ def attempt(name, operands):
 
 def assert_same(wrapped, plain):
     assert (wrapped.shape, wrapped.dtype) == (plain.shape, plain.dtype)
-    torch.testing.assert_close(torch.empty_like(plain).copy_(wrapped), plain, equal_nan=True)
+    whole = torch.empty_like(plain).copy_(wrapped)
+    torch.testing.assert_close(whole, plain.detach(), equal_nan=True)
 
 
 @pytest.mark.world_size(3)
