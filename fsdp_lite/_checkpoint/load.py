@@ -7,8 +7,11 @@ from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 
+from .._training.fsdp_tensor import FSDPTensor
 from .._training.rollback import restored_on_error
+from .._training.slots import flats_of
 from . import directory, generators, optimizer_state
 from .extra import Extra
 from .model_state import ModelState
@@ -37,6 +40,7 @@ def load(
     staged, kept, extra_states = ranks.together(
         lambda: (state.read(reader), state.hooks.read(reader), extra.read(reader))
     )
+    _rejoin_shards((staged, kept, extra_states), model)
     resumes = optimizer is not None and reader.same_size
     random_states: Any = ranks.together(lambda: reader.value(generators.KEY) if resumes else {})
 
@@ -54,6 +58,15 @@ def load(
     # Also over what hooks have loaded, which they may have rounded.
     ranks.together(lambda: state.apply_tensors(staged, state.all_names))
     return True
+
+
+def _rejoin_shards(states: object, model: nn.Module) -> None:
+    """Gives sharded tensors in the user's state, such as an average, their process groups again."""
+    cuts = {(cut.name, cut.edges): cut for flat in flats_of(model.modules()) for cut in flat.cuts}
+    for value in tree_leaves(states):
+        if isinstance(value, FSDPTensor):
+            saved = value._run.cut
+            value._run.cut = cuts.get((saved.name, saved.edges), saved)
 
 
 def _require_same_call(ranks: Ranks, path: Path, name: str | None, has_optimizer: bool) -> None:

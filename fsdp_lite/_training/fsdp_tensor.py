@@ -307,8 +307,8 @@ def guard_data_of_plain_tensors() -> torch.library.Library:
         with unguarded():
             return operator.decompose(target, value)
 
-    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
-    library.impl(operator, is_compatible, "PythonTLSSnapshot")  # type: ignore[no-untyped-call]
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(operator, is_compatible, "PythonTLSSnapshot")
     return library
 
 

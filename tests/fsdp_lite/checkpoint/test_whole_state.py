@@ -235,6 +235,25 @@ def test_what_a_hook_computes_from_a_sharded_weight_loads_anywhere(with_comms, t
         assert model.weight.tolist() == weight.tolist()
 
 
+class Average:
+    def __init__(self, model):
+        self.values = [parameter.detach() / 2 for parameter in model.parameters()]
+
+    def state_dict(self):
+        return {"values": self.values}
+
+    def load_state_dict(self, state):
+        self.values = state["values"]
+
+
+def test_sharded_tensors_in_extra_come_back_as_whole_tensors(with_comms, tmp_path):
+    models = [FSDP(nn.Linear(5, 3), device_id=with_comms.device) for _ in range(2)]
+    saved, loaded = map(Average, models)
+    save_checkpoint(tmp_path, models[0], extra={"average": saved})
+    load_checkpoint(tmp_path, models[1], extra={"average": loaded})
+    assert [v.tolist() for v in loaded.values] == [v.tolist() for v in saved.values]
+
+
 def test_a_buffer_of_another_shape_that_no_hook_resizes_is_refused(tmp_path):
     save_checkpoint(tmp_path, nn.BatchNorm1d(3, affine=False))
     with pytest.raises(ValueError, match="size mismatch for running_mean"):

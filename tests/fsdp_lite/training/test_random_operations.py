@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from fsdp_lite import FSDP
+from fsdp_lite._training.fsdp_tensor import whole_run
 
 CHAINS, LENGTH = 24, 16
 SHAPES = [(), (4,), (4, 4), (4, 4), (2, 4), (2, 2, 4), (0, 4)]
@@ -88,8 +89,11 @@ def attempt(name, operands):
 
 def assert_same(wrapped, plain):
     assert (wrapped.shape, wrapped.dtype) == (plain.shape, plain.dtype)
-    whole = torch.empty_like(plain).copy_(wrapped)
-    torch.testing.assert_close(whole, plain.detach(), equal_nan=True)
+    if run := whole_run(wrapped):  # each rank checks its own part, which saves a gather
+        found, expected = run.shard, run.cut.take(plain.detach())
+    else:
+        found, expected = torch.empty_like(plain).copy_(wrapped), plain.detach()
+    torch.testing.assert_close(found, expected, equal_nan=True)
 
 
 @pytest.mark.world_size(3)
