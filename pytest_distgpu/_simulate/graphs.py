@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -118,6 +119,12 @@ class CUDAGraph:
             )
         if not capture.is_joined():
             raise torch.AcceleratorError("CUDA error: capturing stream has unjoined work")
+        if not capture.nodes:  # capture_end() in ATen/cuda/CUDAGraph.cpp
+            warnings.warn(
+                "The CUDA Graph is empty. This usually means that the graph was attempted to be "
+                "captured on wrong device or stream.",
+                stacklevel=2,
+            )
         self._nodes = capture.nodes
 
     def replay(self) -> None:
@@ -188,6 +195,9 @@ def capture(name: str, *values: Any) -> tuple[Any, ...] | None:
         capturing.refuse()
     else:
         results = _placeholders(call)
+    if "generator" in call.arguments:  # a replay draws from the state that it has now
+        default = torch.cuda.default_generators[order.id_and_gpu(stream)[1]]
+        call.arguments["generator"] = (call["generator"] or default).graphsafe_get_state()
     arguments = tree_map(held, list(call.arguments.values()))
     call.arguments = dict(zip(call.arguments, arguments, strict=True))
     is_new = [each.alias_info is None for each in call.operator._schema.returns]

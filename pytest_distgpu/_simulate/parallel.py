@@ -27,3 +27,16 @@ def gather(tensors: list[Tensor], dim: int, destination: int) -> Tensor:
     return torch.cat(
         [tensor.to("cpu" if destination == -1 else destination) for tensor in tensors], dim
     )
+
+
+def broadcast_out(tensor: Tensor, targets: list[Tensor]) -> list[Tensor]:
+    return [target.copy_(tensor) for target in targets]
+
+
+def scatter_out(tensor: Tensor, targets: list[Tensor], dim: int, streams: Any) -> list[Tensor]:
+    chunks = tensor.split([target.size(dim) for target in targets], dim)
+    return [target.copy_(chunk) for target, chunk in zip(targets, chunks, strict=True)]
+
+
+def gather_out(tensors: list[Tensor], target: Tensor, dim: int) -> Tensor:
+    return target.copy_(gather(tensors, dim, target.get_device()))

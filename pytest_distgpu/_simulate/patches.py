@@ -108,6 +108,9 @@ def _driver() -> dict[str, Any]:
         "_broadcast_coalesced": parallel.broadcast_coalesced,
         "_scatter": parallel.scatter,
         "_gather": parallel.gather,
+        "_broadcast_out": parallel.broadcast_out,
+        "_scatter_out": parallel.scatter_out,
+        "_gather_out": parallel.gather_out,
     }
 
 

@@ -122,6 +122,11 @@ class Event(torch.Event):
         other.query()
         return order.elapsed_time(self._recorded, other._recorded)
 
+    def __repr__(self) -> str:
+        return (
+            f"<torch.cuda.Event {f'{self.cuda_event:#x}' if self._recorded else 'uninitialized'}>"
+        )
+
 
 def _key(stream: torch.Stream) -> int:
     return order.key(stream.device_index, stream.stream_id)

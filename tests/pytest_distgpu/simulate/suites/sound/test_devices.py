@@ -265,6 +265,13 @@ def test_data_parallel():
     torch.testing.assert_close(model.weight.grad, batch.sum(0, keepdim=True))
 
 
+def test_copies_into_given_tensors():
+    comm, x = torch.nn.parallel.comm, torch.arange(4.0, device=0)
+    (copied,) = comm.broadcast(x, out=[torch.empty(4, device=1)])
+    parts = comm.scatter(copied, out=[torch.empty(1, device=2), torch.empty(3, device=3)])
+    assert comm.gather(parts, out=torch.empty(4)).tolist() == [0, 1, 2, 3]
+
+
 def test_pinned_memory():
     assert not torch.ones(1).is_pinned()
     assert torch.ones(1).pin_memory().is_pinned()

@@ -42,6 +42,18 @@ def test_each_replay_draws_anew():
     assert draws[0] != draws[1]
 
 
+def test_a_replay_draws_from_the_state_of_its_capture():
+    generator, graph = torch.cuda.default_generators[0], torch.cuda.CUDAGraph()
+    usual, other = generator.graphsafe_get_state(), generator.clone_state().manual_seed(5)
+    graph.register_generator_state(other)
+    with torch.cuda.graph(graph):
+        generator.graphsafe_set_state(other)
+        x = torch.rand(4, device=0)
+        generator.graphsafe_set_state(usual)
+    graph.replay()
+    assert x.equal(torch.rand(4, device=0, generator=torch.Generator("cuda").manual_seed(5)))
+
+
 def test_a_captured_training_step():
     torch.manual_seed(0)
     plain = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.GELU(), nn.Linear(4, 1)).cuda()
