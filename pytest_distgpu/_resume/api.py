@@ -57,8 +57,9 @@ def assert_resumes(
     Raises:
         ResumeError: A resumed run failed, ended differently, or had lost its checkpoint.
         RankFailure: An unbroken run failed.
-        ValueError: An argument is bad, or a pass would prove nothing: the job saves nothing, does
-            not use what it saved, returns nothing, or ends differently in two unbroken runs.
+        ValueError: An argument is bad, or a pass would prove nothing: the job saves nothing
+            before its end, does not use what it saved, returns nothing, or ends differently in two
+            unbroken runs.
     """
     __tracebackhide__ = True
     if not callable(train):

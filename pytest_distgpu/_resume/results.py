@@ -99,7 +99,8 @@ def _as_tensor(number: float | complex) -> torch.Tensor:
 
 def _wrong_elements(got: torch.Tensor, wanted: torch.Tensor, tolerance: Tolerance) -> torch.Tensor:
     """Returns a flat mask. Without a tolerance, the bits must be equal."""
-    got, wanted = got.flatten().contiguous(), wanted.flatten().contiguous()
+    # Not contiguous(), which leaves a single element with a stride that view() refuses.
+    got, wanted = (t.flatten().clone(memory_format=torch.contiguous_format) for t in (got, wanted))
     is_inexact = got.is_floating_point() or got.is_complex()
     if is_inexact and (tolerance.rtol or tolerance.atol):
         wide = torch.complex128 if got.is_complex() else torch.float64

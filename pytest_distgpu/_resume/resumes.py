@@ -41,6 +41,11 @@ class Resumes:
         return [self.by_state[p.state] for p in self.points if p.state in self.by_state]
 
     @property
+    def counts_training(self) -> bool:
+        """Whether work is counted in autograd's nodes, so that none means no training."""
+        return bool(self._effort.graph_nodes)
+
+    @property
     def is_late(self) -> bool:
         return time.monotonic() > self._deadline
 
@@ -58,12 +63,12 @@ class Resumes:
         states.restore(point.state, self._job.root)
         watcher = FileWatcher(self._job.root)
         # Watching costs time, so it stops once it has nothing more to tell.
-        needs_watching = not self.has_read or not self._effort.graph_nodes
+        needs_watching = not self.has_read or not self.counts_training
         try:
             ending = self._job.run(self._size, watcher if needs_watching else None)
         except RankFailure as failure:
             return Resume(point, str(failure), None)
-        if self._effort.graph_nodes:
+        if self.counts_training:
             work = ending.graph_nodes / self._effort.graph_nodes
         else:
             work = watcher.writes / max(self._effort.writes, 1)

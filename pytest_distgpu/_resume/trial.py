@@ -49,7 +49,7 @@ class Trial:
             if lost := diagnosis.lost_progress(timeline, resumes.by_state):
                 first = resumes.onset(lost[0], lambda resume: not resume.skipped_work)
                 self._fail(first.point, first.failure or _STARTED_OVER, Pattern.SOME_MOMENTS.value)
-        self._try_other_seeds(resumes)
+        self._try_other_seeds(self._earliest_checkpoint(resumes))
 
     def _explain_failure(self, resumes: Resumes) -> NoReturn:
         """Tries enough other states to tell which resumes fail, and from which change on."""
@@ -91,11 +91,26 @@ class Trial:
                 "check that no `except` hides a load that fails"
             )
 
-    def _try_other_seeds(self, resumes: Resumes) -> None:
+    def _earliest_checkpoint(self, resumes: Resumes) -> CrashPoint:
+        """Returns the point whose resume had most left to do, or raises if that is no training."""
+        __tracebackhide__ = True
+        earliest = max((r for r in resumes.tried if r.skipped_work), key=lambda r: r.work or 0)
+        if earliest.work or not resumes.counts_training:
+            return earliest.point
+        # A small sample may have met only the last checkpoint.
+        earliest = resumes.onset(earliest.point, lambda r: r.skipped_work or bool(r.failure))
+        if earliest.failure:
+            self._explain_failure(resumes)
+        if not earliest.work:
+            raise BadInput(
+                "train has a checkpoint only once its training is over, so no restart trained on "
+                "from one: have it save more often, such as after each step"
+            )
+        return earliest.point
+
+    def _try_other_seeds(self, point: CrashPoint) -> None:
         """Resumes once with other seeds, as equal ones can make up for what was not saved."""
         __tracebackhide__ = True
-        resumed = sorted((r for r in resumes.tried if r.skipped_work), key=lambda r: r.work or 0)
-        point = resumed[len(resumed) // 2].point
         if failure := self._failure_from(point.state, reseed=True):
             self._fail(point, failure, _NEEDS_ITS_SEED)
 

@@ -109,6 +109,19 @@ def hides_a_failing_load(comms, directory, _):
     return weight.grad
 
 
+def forgets_momentum(comms, directory, _, save_every=2):
+    weight, momentum, start = torch.ones(2), torch.zeros(2), 0
+    if (directory / "last.pt").exists():
+        start, weight = torch.load(directory / "last.pt")
+    for step in range(start + 1, 3):
+        momentum += torch.autograd.grad(weight.requires_grad_().square().sum(), weight)[0]
+        weight = weight.detach() - momentum / 8
+        if step % save_every == 0:
+            torch.save((step, weight), directory / "new.pt")
+            os.replace(directory / "new.pt", directory / "last.pt")
+    return weight
+
+
 def is_not_repeatable(comms, directory, _):
     return {"total": count(comms, directory), "id": random.SystemRandom().random()}
 
@@ -125,6 +138,7 @@ REFUSED = {
     saves_elsewhere: "train saves nothing in its directory",
     never_loads: "train never reads what it saved",
     hides_a_failing_load: "train reads what it saved, but each of 3 restarts did as much",
+    forgets_momentum: "train has a checkpoint only once its training is over",
     is_not_repeatable: r"two unbroken runs differ.*result\['id'\] differs on rank 0",
     returns_nothing: "train returns nothing to compare",
     diverges: r"result\['weight'\] is all NaN on rank 0",
@@ -136,6 +150,11 @@ def test_a_pass_that_would_prove_nothing_is_refused(job, temporary, tmp_path):
     with pytest.raises(ValueError, match=REFUSED[job]):
         check(job, args=(tmp_path,), max_states=3)
     assert list(temporary.iterdir()) == []
+
+
+def test_the_smallest_sample_has_a_restart_that_trains():
+    with pytest.raises(ResumeError, match="some state is not saved"):
+        check(forgets_momentum, args=(None, 1), max_states=1)
 
 
 def test_a_job_may_delete_its_checkpoints_when_it_has_finished():

@@ -119,6 +119,10 @@ def test_nan_equals_itself_and_an_empty_tensor_is_compared():
     assert difference(value, value, rtol=1e-3) is None
 
 
+def test_a_column_of_one_row_is_compared():
+    assert "differs" in difference(torch.ones(1, 4)[:, 0], torch.zeros(1, 4)[:, 0])
+
+
 def test_an_object_that_cannot_be_compared_says_so():
     assert "its class has no __eq__" in difference(object(), object())
 
