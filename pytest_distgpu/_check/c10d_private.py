@@ -92,6 +92,7 @@ def forbid_inlining(function: Any) -> None:
     function._torchdynamo_disable = True
 
 
+@functools.cache
 def core() -> Any:
     return sys.modules["torch"]._C
 
@@ -148,6 +149,7 @@ def operator_named(name: str) -> Callable[..., Any]:
     return call
 
 
+@functools.cache
 def storage_id() -> Callable[[Any], int]:
     """The function that gives the id of a tensor's storage, and makes no Python object for it."""
     function: Callable[[Any], int] = core()._storage_id

@@ -24,7 +24,8 @@ class Circumstances(NamedTuple):
 
     from_python: bool = False  # by a method of ProcessGroup, which returns the handle
     batched: bool = False
-    stream: int | None = None  # the id of the current stream, for a call on a GPU
+    gpu: int | None = None
+    stream: int | None = None  # the id of that GPU's current stream
 
 
 def describe(arguments: Arguments, info: Group, site: Site, how: Circumstances) -> Call:

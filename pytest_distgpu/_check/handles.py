@@ -7,6 +7,7 @@ Simulated GPUs carry out their waits through this too, and so keep it installed 
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -163,21 +164,18 @@ def circumstances(arguments: Arguments, caller: FrameType | None) -> Circumstanc
         if size := c10d_private.batch_size(call_sites.find(caller)[1]):
             _thread.batch_left = (_thread.batch_left or size) - 1
         batched = bool(size) or _thread.coalescing
-    return Circumstances(_thread.from_python, batched, _current_stream(_gpu_of(arguments)))
-
-
-def _gpu_of(arguments: Arguments) -> int | None:
     tensor = arguments.any_tensor
-    return tensor.device.index if tensor.is_cuda else None
+    if tensor.is_cuda:
+        gpu = tensor.get_device()
+        return Circumstances(_thread.from_python, batched, gpu, _current_stream(gpu))
+    return Circumstances(_thread.from_python, batched)
 
 
-def _current_stream(gpu: int | None) -> int | None:
-    import torch
-
-    return None if gpu is None else int(torch.cuda.current_stream(gpu).stream_id)
+def _current_stream(gpu: int) -> int:
+    return int(sys.modules["torch"].cuda.current_stream(gpu).stream_id)
 
 
-def started(entry: Entry, arguments: Arguments) -> None:
+def started(entry: Entry, arguments: Arguments, how: Circumstances) -> None:
     """Takes note of a call that has just been logged."""
     call = entry.call
     event = None if terms.current.opted_out else in_flight.started(entry, arguments)
@@ -186,7 +184,7 @@ def started(entry: Entry, arguments: Arguments) -> None:
         return
     ticket = _thread.batch if call.batched and call.nccl else None
     if ticket is None:
-        ticket = _Ticket(entry, _gpu_of(arguments))
+        ticket = _Ticket(entry, how.gpu)
     ticket.entry, ticket.event = entry, event
     if call.nccl and call.op in POINT_TO_POINT and not call.on_gpu:
         ticket.storages += [tensor.untyped_storage() for tensor in arguments.first]
@@ -287,7 +285,8 @@ def _waiting(plain: Function) -> Function:
         ticket, thread = known.ticket, threading.get_ident()
         if known.ended and _is_message_on_stand_in(ticket):
             return True  # as on NCCL: on gloo, a second wait for a message never ends
-        expires = any(map(waits.expires, (*limit, *named_limit.values())))
+        limits = (*limit, *named_limit.values())
+        expires = limits and any(map(waits.expires, limits))
         if expires:
             waits.timed.add(thread)
         if ticket:

@@ -54,9 +54,10 @@ class _Host:
 
     def wait(self, stream: int, event: Clock) -> None:
         if stream == HOST:
-            self.uses.drop(event)
-            self.simulated_uses.drop(event)
-        else:
+            for uses in (self.uses, self.simulated_uses):
+                if uses.busy:
+                    uses.drop(event)
+        elif event.keys() - {stream}:
             self.order.wait(stream, event)
 
     def racing(self, stream: int, storage: Any, part: Region, writes: bool) -> Use[Call] | None:
@@ -128,8 +129,10 @@ def started(entry: Entry, arguments: Arguments) -> Clock | None:
 
 
 def _region(tensor: Tensor) -> Region:
-    offset = int(tensor.storage_offset())
-    return region(offset, tensor.shape, tensor.stride(), tensor.element_size())
+    offset, itemsize = int(tensor.storage_offset()), tensor.itemsize
+    if tensor.is_contiguous():
+        return Region(offset * itemsize, tensor.nbytes)
+    return region(offset, tensor.shape, tensor.stride(), itemsize)
 
 
 def _give(call: Call, stream: int, tensor: Tensor, writes: bool) -> None:
@@ -143,23 +146,18 @@ def _give(call: Call, stream: int, tensor: Tensor, writes: bool) -> None:
     if is_busy and (earlier := _host.racing(stream, storage, part, writes)):
         _report(earlier, "writes" if writes else "reads", call.name)
     if call.watched and part.run:
-        _uses.add(
-            storage, Use(stream, next(_host.ticks), part, writes, _holder(call, tensor), call)
-        )
+        # A collective keeps only its tensor, where a message has the allocator keep the memory.
+        kept = call.nccl and call.op in POINT_TO_POINT
+        holder = None if kept else c10d_private.sole_holder(tensor, storage)
+        _uses.add(storage, Use(stream, next(_host.ticks), part, writes, holder, call))
 
 
 def _give_simulated(call: Call, stream: int, tensor: Tensor, writes: bool) -> None:
     # A message has the allocator keep its memory, even if the storage is resized.
     if call.watched and call.op not in POINT_TO_POINT and c10d_private.has_storage(tensor):
-        use = Use(stream, next(_host.ticks), WHOLE, writes, _holder(call, tensor), call)
-        _simulated_uses.add(tensor.untyped_storage(), use)
-
-
-def _holder(call: Call, tensor: Tensor) -> int | None:
-    """A collective keeps only its tensor, where a message of NCCL's keeps the memory."""
-    if call.nccl and call.op in POINT_TO_POINT:
-        return None
-    return c10d_private.sole_holder(tensor, tensor.untyped_storage())
+        storage = tensor.untyped_storage()
+        holder = c10d_private.sole_holder(tensor, storage)
+        _simulated_uses.add(storage, Use(stream, next(_host.ticks), WHOLE, writes, holder, call))
 
 
 def finished(event: Clock) -> None:

@@ -134,7 +134,8 @@ def _kernel(name: str, op: Any, names: Sequence[str]) -> Function:
     redispatch = torch_private.redispatcher(op)
     unobserved = torch_private.no_torch_function()
     unbox = dist.ProcessGroup.unbox
-    group_at = names.index("process_group")
+    positions = operators.positions(names)
+    group_at = positions["process_group"]
 
     def kernel(keyset: Any, *values: Any) -> Any:
         __tracebackhide__ = True
@@ -143,7 +144,7 @@ def _kernel(name: str, op: Any, names: Sequence[str]) -> Function:
             if operator is None:
                 call_log.leave_out(f"the check does not know the operator c10d::{name}")
             elif not _is_traced(values) and not _thread.repeats_a_barrier:
-                arguments = Arguments(operator, names, values, unbox(values[group_at]))
+                arguments = Arguments(operator, positions, values, unbox(values[group_at]))
                 entry = _observe(arguments, sys._getframe().f_back)
         try:
             if entry and entry.call.on_both:
@@ -162,9 +163,9 @@ def _observe(arguments: Arguments, caller: FrameType | None) -> Entry | None:
     jitter.around_call()
     entry = None
     try:
-        entry = call_log.log(arguments, handles.circumstances(arguments, caller), caller)
-        if entry:
-            handles.started(entry, arguments)
+        how = handles.circumstances(arguments, caller)
+        if entry := call_log.log(arguments, how, caller):
+            handles.started(entry, arguments, how)
     except Exception as error:  # the call is for the backend to accept or refuse
         call_log.give_up(error)
     if _recordings and not call_sites.is_quiet(caller):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -93,17 +93,22 @@ _REDUCE_OPS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR", "PR
 class Arguments:
     """The arguments of one call of an operator. Ranks here are ranks in the call's group."""
 
-    __slots__ = ("_names", "group", "operator", "values")
+    __slots__ = ("_positions", "first", "group", "operator", "second", "values")
 
     def __init__(
-        self, operator: Operator, names: Sequence[str], values: Sequence[Any], group: Any
+        self, operator: Operator, positions: Mapping[str, int], values: Sequence[Any], group: Any
     ) -> None:
-        """`names` are those of the schema in this version of torch. `group` is the unboxed one."""
-        self.operator, self._names, self.values, self.group = operator, names, values, group
+        """`positions` are those of the schema in this version of torch. `group` is unboxed."""
+        self.operator, self._positions, self.values, self.group = operator, positions, values, group
+        self.first = self.tensors(0) if operator.first else []
+        self.second = self.tensors(1) if operator.second else []
 
     def get(self, name: str, default: Any = None) -> Any:
         """The dispatcher leaves out trailing arguments that have their default value."""
-        return dict(zip(self._names, self.values, strict=False)).get(name, default)
+        position = self._positions.get(name)
+        if position is None or position >= len(self.values):
+            return default
+        return self.values[position]
 
     def mapped(self, function: Callable[[Tensor], Tensor]) -> Arguments:
         """The same call with `function(tensor)` for each of its tensors."""
@@ -111,7 +116,7 @@ class Arguments:
         values = list(self.values)
         for position in (0, 1) if self.operator.second else (0,):
             values[position] = _mapped(function, values[position])
-        return Arguments(self.operator, self._names, values, self.group)
+        return Arguments(self.operator, self._positions, values, self.group)
 
     def tensors(self, position: int | None) -> list[Tensor]:
         """Those of one argument, which is a tensor, a list of them or a list of lists."""
@@ -125,21 +130,13 @@ class Arguments:
         return value
 
     @property
-    def first(self) -> list[Tensor]:
-        return self.tensors(0) if self.operator.first else []
-
-    @property
-    def second(self) -> list[Tensor]:
-        return self.tensors(1) if self.operator.second else []
-
-    @property
     def data(self) -> list[Tensor]:
         return self.tensors(self.operator.data)
 
     @property
     def any_tensor(self) -> Tensor:
         """One that is on the call's device. Raises IndexError if the call has none."""
-        return (self.data or self.tensors(0))[0]
+        return (self.second or self.first or self.tensors(0))[0]
 
     @property
     def root(self) -> int | None:
@@ -190,14 +187,17 @@ class Arguments:
 
     def key(self) -> tuple[object, ...]:
         """Equal for calls that differ only in their tensors' values."""
-        key: list[object] = [self.operator.name, self.operator.title]
-        for name, value in zip(self._names, self.values, strict=False):
-            if value is None or isinstance(value, int):
+        key: list[object] = [self.operator.name, self.operator.title, len(self.first)]
+        for tensor in self.first + self.second or self.tensors(0):
+            key += tensor.dtype, tensor.shape, tensor.device, tensor.is_sparse or tensor.stride()
+        start = 2 if self.operator.second else 1
+        for value in self.values[start:]:
+            if type(value) is list:  # of numbers
+                key.append(tuple(value))
+            elif value is None or isinstance(value, int):
                 key.append(value)
-            elif name == "reduce_op":
-                key.append(_reduce_number(value))
-            elif name != "process_group":
-                key.append(_key(value))
+        if "reduce_op" in self._positions:
+            key.append(_reduce_number(self.get("reduce_op")))
         return tuple(key)
 
 
@@ -208,19 +208,16 @@ def _mapped(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     return function(value)
 
 
-def _key(value: Any) -> object:
-    if isinstance(value, list):
-        return _key(value[0]) if len(value) == 1 else tuple([_key(item) for item in value])
-    if isinstance(value, int):
-        return value
-    return value.dtype, value.shape, value.is_cpu, value.is_sparse or value.stride()
-
-
 def _reduce_number(value: Any) -> int | None:
     if value is None:
         return None
     read = getattr(value, "op", None)
     return torch_private.reduce_op_of_caller() if read is None else int(read())
+
+
+def positions(names: Sequence[str]) -> dict[str, int]:
+    """Those of an operator's arguments, by name."""
+    return {name: position for position, name in enumerate(names)}
 
 
 def shapes(tensors: Sequence[Tensor]) -> Shapes:

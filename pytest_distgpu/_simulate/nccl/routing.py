@@ -13,7 +13,7 @@ import torch
 
 from ..._check import handles, nccl_rules, nccl_streams
 from ..._check.c10d_private import has_nccl
-from ..._check.operators import OPERATORS, Arguments
+from ..._check.operators import OPERATORS, Arguments, positions
 from ..._core import torch_private
 from .. import graphs, native, order, unsupported
 from . import collectives, groups, transfers
@@ -38,7 +38,7 @@ def all_reduce_sparse(tensors: list[torch.Tensor], boxed_group: Any, *options: A
     __tracebackhide__ = True
     group = _c10d.ProcessGroup.unbox(boxed_group)
     if has_nccl(group):
-        _refuse_as_nccl(Arguments(OPERATORS["allreduce_"], ["tensors"], [tensors], group), False)
+        _refuse_as_nccl(Arguments(OPERATORS["allreduce_"], {}, [tensors], group), False)
     on_host = [tensor.cpu() for tensor in tensors]
     on_cpu = torch._C.DispatchKeySet(torch._C.DispatchKey.SparseCPU)
     _, work = torch.ops.c10d.allreduce_.default.redispatch(on_cpu, on_host, boxed_group, *options)
@@ -50,7 +50,7 @@ def all_reduce_sparse(tensors: list[torch.Tensor], boxed_group: Any, *options: A
 def _refuse_as_nccl(call: Arguments, batched: bool) -> None:
     __tracebackhide__ = True
     accepted = groups.communicator(call.group).accepted
-    key = call.key(), batched, *(tensor.device for tensor in (*call.first, *call.second))
+    key = call.key(), batched
     if key in accepted:
         return
     breach = nccl_rules.first_breach(call, batched=batched)
@@ -71,19 +71,19 @@ class _Kernel:
 
     def __init__(self, name: str, names: list[str]) -> None:
         operator = getattr(torch.ops.c10d, name).default
-        self._name, self._names, self._group_at = name, names, names.index("process_group")
+        self._name, self._positions = name, positions(names)
         self._returns_tensors = len(operator._schema.returns) > 1
         self._plain: Any = torch.library.get_kernel(operator, "CUDA")  # it asks the group's backend
 
     def __call__(self, *values: Any) -> Any:
         __tracebackhide__ = True
-        group = _c10d.ProcessGroup.unbox(values[self._group_at])
+        group = _c10d.ProcessGroup.unbox(values[self._positions["process_group"]])
         backend = group._get_backend(_CUDA)  # raises if there is none
         if not isinstance(getattr(backend, "wrapped_pg", backend), _c10d.ProcessGroupGloo):
             return self._plain.call_boxed(_ON_GPU, *values)  # such as torch's fake backend
         if self._name not in OPERATORS:
             unsupported.skip(f"NCCL's {self._name.strip('_')}")
-        call = Arguments(OPERATORS[self._name], self._names, values, group)
+        call = Arguments(OPERATORS[self._name], self._positions, values, group)
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             handle = self._call(call, handles.current_batch()).boxed()
         return (values[0], handle) if self._returns_tensors else handle
