@@ -92,7 +92,9 @@ class ProcessGroupNCCL(_c10d.ProcessGroupGloo):  # type: ignore[misc]
         if not isinstance(options, Options):
             limit, options = options or timeout, Options()
             options._timeout = limit
-        super().__init__(store, rank, size, options._timeout)
+        # gloo connects at once. Groups of one name may differ on NCCL, as long as none is used.
+        apart = _c10d.PrefixStore(f"{options.global_ranks_in_group}/", store)
+        super().__init__(apart, rank, size, options._timeout)
         self._options, self.uid = options, next(_uids)
         self.has_connected = False
         self.splits = 0

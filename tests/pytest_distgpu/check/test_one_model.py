@@ -42,8 +42,17 @@ def test_a_program_fails_as_on_nccl_and_its_neighbour_passes(result, machine, na
     if machine == "simulated" and error:
         assert error in wrong.message
         return
+    if not report:
+        return
     assert re.match(STARTS[effect], wrong.message), wrong.text
     assert report in wrong.message
     if wrong.message.startswith(("on NCCL", "missing wait")):
         assert "strict=False" in wrong.text
         assert machine == "simulated" or 'device="cpu" or backend="gloo"' in wrong.text
+
+
+def test_a_wrong_result_is_as_wrong_on_simulated_gpus_with_the_check_off(make_suite):
+    names = [name for name, (effect, _, _) in PREDICTIONS.items() if effect == "wrong data"]
+    options = "--distgpu-simulate-gpus=2", "--distgpu-no-check"
+    result = make_suite({"test_it.py": SUITE}).run(*options, *(f"test_it.py::{n}" for n in names))
+    assert all("assert" in result[name].message.lower() for name in names), result.output

@@ -18,7 +18,7 @@ LARGE = 1 << 23  # elements: NCCL lets a small send through
 
 class Prediction(NamedTuple):
     effect: str  # what NCCL does
-    report: str  # words of the first line of our report
+    report: str  # words of the first line of our report, or "" if any failure will do
     error: str  # words of the error, if simulated GPUs raise one in place of a report
 
 
@@ -110,12 +110,15 @@ def test_write_before_the_wait(ones, rank, wrong):
     work.wait()
 
 
-@races("frees the output of all_reduce")
-def test_data_replaced_before_the_wait(ones, wrong):
+@races("frees the output of all_reduce", cases=("data", "storage"))
+def test_freed_before_the_wait(ones, wrong, case):
     work = dist.all_reduce(x := ones(4), async_op=True)
     if not wrong:
         work.wait()
-    x.data = ones(4)
+    if case == "data":
+        x.data = ones(4)
+    else:
+        x.untyped_storage().resize_(0)
     work.wait()
 
 
@@ -302,7 +305,7 @@ def test_a_group_made_by_its_members_alone(rank, wrong, case):
 @three_ranks
 @program("undefined", "mismatch in the ranks of new_group")
 def test_lists_that_differ_matter_once_the_group_is_used(ones, rank, wrong):
-    group = dist.new_group([0, 1] if rank < 2 else [1, 2])
+    group = dist.new_group([0, 1] if rank < 2 else [2])
     if wrong:
         dist.all_reduce(x := ones(1), group=group)
         x.item()
@@ -372,6 +375,7 @@ def test_a_batch_has_one_handle(ones, rank, wrong):
     works = batch((dist.isend, ones(1) * 2, 1 - rank), (dist.irecv, x := ones(1), 1 - rank))
     works[0].wait()
     assert x.item() == 2
+    works[0].wait()  # on gloo, a second wait would never end
     if wrong:
         _, _ = works
 
@@ -397,6 +401,68 @@ def test_a_tensor_off_the_bound_device(rank, wrong):
 @program("raises", "", "No backend type associated with device type cpu")
 def test_a_tensor_left_on_the_cpu(ones, wrong):
     dist.all_reduce(ones(1).cpu() if wrong else ones(1))
+
+
+def coalesced(tensor):
+    dist.group.WORLD.allreduce_coalesced([tensor]).wait()
+
+
+def gather_to(root, parts, own):
+    options = dist.GatherOptions()
+    options.rootRank = root
+    dist.group.WORLD.gather([parts] if root in (2, dist.get_rank()) else [], [own], options).wait()
+
+
+def to_itself(tensor):
+    wait(batch((dist.isend, tensor, dist.get_rank()), (dist.irecv, tensor + 1, dist.get_rank())))
+
+
+def premul(tensor):
+    dist.all_reduce(tensor, dist._make_nccl_premul_sum(2.0))
+
+
+# By words of NCCL's error, a call that is wrong if its second argument is 1, and sound if it is 0.
+# On the CPU, gloo's own error may come before our report.
+REFUSED = {
+    "must be CUDA and dense": lambda ones, wrong: dist.all_gather(
+        [ones(1), ones(1).cpu() if wrong else ones(1)], ones(1)
+    ),
+    "invalid root rank": lambda ones, wrong: gather_to(2 * wrong, [ones(1), ones(1)], ones(1)),
+    "Incorrect": lambda ones, wrong: gather_to(0, [ones(1) for _ in range(2 + wrong)], ones(1)),
+    "invalid tensor size": lambda ones, wrong: gather_to(0, [ones(1), ones(1 + wrong)], ones(1)),
+    "same number of elements": lambda ones, wrong: dist.all_gather(
+        [ones(1), ones(2)], ones(dist.get_rank() + 1 + wrong)
+    ),
+    "same type as input": lambda ones, wrong: gather_single(
+        ones(2, dtype=torch.int32 if wrong else None), ones(1)
+    ),
+    "output size times world size": lambda ones, wrong: scatter_single(ones(1), ones(2 + wrong)),
+    "world_size times input": lambda ones, wrong: gather_single(ones(2 + wrong), ones(1)),
+    "does not divide equally": lambda ones, wrong: dist.all_to_all_single(ones(2), ones(2 + wrong)),
+    "Tensors for P2P must be": lambda ones, wrong: to_itself(ones(4)[:: 1 + wrong]),
+    "Tensors must be non-overlapping": lambda ones, wrong: coalesced(ones(4)[:: 1 + wrong]),
+    "Unsupported Float8": lambda ones, wrong: dist.all_reduce(
+        ones(1).to(torch.float8_e4m3fnuz if wrong else torch.float16)
+    ),
+    "Unconvertible NCCL type": lambda ones, wrong: dist.all_to_all_single(
+        *(ones(2, dtype=torch.uint32 if wrong else torch.int32) for _ in range(2))
+    ),
+    "AVG with boolean": lambda ones, wrong: dist.all_reduce(
+        ones(1, dtype=torch.bool if wrong else None), dist.ReduceOp.AVG
+    ),
+    "PreMulSum Data type": lambda ones, wrong: premul(ones(1).long() if wrong else ones(1)),
+}
+NOT_ON_GLOO = (
+    *("must be CUDA and dense", "same number of elements", "Tensors for P2P must be"),
+    *("AVG with boolean", "PreMulSum Data type"),
+)
+
+
+@program("raises", "", "{}", cases=REFUSED)
+def test_a_call_is_refused(with_comms, ones, wrong, case):
+    if with_comms.device.type == "cpu" and case in NOT_ON_GLOO:
+        pytest.skip("needs NCCL for its sound neighbour")
+    REFUSED[case](ones, int(wrong))
 
 
 @program("wrong data", "gather with a tensor that has gaps")

@@ -244,3 +244,53 @@ def test_polling_orders_the_host(with_comms):
     while not handle.is_completed():
         pass
     assert x.item() == 2
+
+
+@pytest.mark.world_size(4, backend="nccl", timeout=60)
+def test_groups_of_one_name_that_are_never_used(with_comms, rank):
+    members = [rank % 2, rank % 2 + 2]
+    assert dist.get_process_group_ranks(dist.new_group(members)) == members
+    dist.barrier()
+
+
+def test_a_side_stream_is_held_up_alone(nccl, rank):
+    """Rank 1 joins the collective only once rank 0 has gone past it."""
+    host, x, side = dist.new_group(backend="gloo"), filled(1), torch.cuda.Stream()
+    dist.all_reduce(x)
+    if rank == 1:
+        dist.barrier(host)
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        dist.all_reduce(x)
+    assert filled(1).sum().item() == 2
+    if rank == 0:
+        dist.barrier(host)
+    torch.cuda.current_stream().wait_stream(side)
+    assert (x + 1).tolist() == [5, 5]
+
+
+def test_a_message_follows_the_call_that_fills_it(nccl, rank):
+    x = filled(rank)
+    if rank == 0:
+        dist.irecv(x, 1)
+        dist.isend(x, 1).synchronize()
+        x.zero_()
+    else:
+        dist.send(x, 0)
+        dist.recv(x.zero_(), 0)
+        assert x.tolist() == [1, 1]
+
+
+def test_the_backend_has_the_surface_of_the_real_one(monkeypatch):
+    nccl, limit = dist.ProcessGroupNCCL, datetime.timedelta(seconds=10)
+    backend = nccl(dist.HashStore(), 0, 1, timeout=limit)
+    assert (backend.options._timeout, backend.options.backend) == (limit, "nccl")
+    assert nccl.Options()._timeout == dist.constants.default_pg_nccl_timeout == 60 * limit
+    assert (nccl.NCCL_CTA_POLICY_ZERO, backend._is_initialized()) == (2, False)
+    with pytest.raises(pytest.skip.Exception, match="outside its group"):
+        backend.allreduce([torch.ones(1, device="cuda")])
+    with pytest.raises(pytest.skip.Exception, match="flight recorder"):
+        torch._C._distributed_c10d._dump_nccl_trace()
+    monkeypatch.setenv("TORCH_NCCL_BLOCKING_WAIT", "maybe")
+    with pytest.raises(RuntimeError, match="Invalid value for environment variable"):
+        nccl(dist.HashStore(), 0, 1)
