@@ -47,8 +47,10 @@ def compare_models(runs, budget, keyword):
     results = runs.programs(budget, [*ids, predictions.CUDA_ERRORS, "-k", keyword])
     predicted = {name: effect for _, name, effect in programs}
     predicted |= {name: "passes" for name in results.messages if name not in predicted}
+    errors = predictions.errors()
     rows = [
-        predictions.Row(name, predicted[name], results.messages.get(name)) for name in predicted
+        predictions.Row(name, effect, results.messages.get(name), errors.get(name, ""))
+        for name, effect in predicted.items()
     ]
     rows.sort(key=lambda row: row.name)
     completed = results.code in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)

@@ -27,5 +27,5 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def one_host(request, monkeypatch):
     """Lets NCCL see that ranks share a GPU, in the programs that are about that."""
-    if "set_device_forgotten" in request.node.name:
+    if request.node.name.startswith(("test_set_device_forgotten", "test_visible_devices_set_late")):
         monkeypatch.delenv("NCCL_HOSTID", raising=False)

@@ -19,7 +19,7 @@ _SHOWS_AS = {
     "raises": {"raises"},
     "hangs": {"hangs"},
     "wrong data": {"wrong data"},
-    "raises or hangs": {"raises", "hangs", "crashes"},
+    "raises or hangs": {"raises or hangs", "raises", "hangs", "crashes"},
     "may hang": None,
     "undefined": None,
     "races": None,
@@ -27,9 +27,10 @@ _SHOWS_AS = {
 # The first that fits the first line of a failure says what the program did.
 _OUTCOMES = {
     "races": r"wait\(\)|race",
-    "may hang": r"may hang",
+    "raises or hangs": r"raises or hangs",
     "wrong data": r"(wrong|swaps) data|layout|^(ranks? [-\d, ]+: )?(AssertionError|assert )",
     "undefined": r"undefined|mismatch",
+    "may hang": r"may hang",
     "hangs": r"hangs|timed out|deadlock|waits in",
     "crashes": r"killed by|exited with",
     "raises": r".",
@@ -44,8 +45,15 @@ def by_suite():
         nccl[name.replace("wrong]", "sound]")] = "passes"
     tables = runpy.run_path(f"{_TESTS}/simulate/test_wrong_code.py")
     cuda = {f"test_{name}": outcome(words) for name, words in tables["ERRORS"].items()}
+    del cuda["test_race_in_another_library"]  # it needs a package that its own test writes
     cuda |= {f"test_{name}": "races" for name in tables["RACES"]}
     return {NCCL_PROGRAMS: nccl, f"{_TESTS}/simulate/suites/wrong/test_it.py": cuda}
+
+
+def errors():
+    """For each of NCCL's programs that raises, words of the error."""
+    predicted = runpy.run_path(NCCL_PROGRAMS)["PREDICTIONS"]
+    return {name: prediction.error for name, prediction in predicted.items()}
 
 
 def outcome(message):
@@ -63,6 +71,7 @@ class Row:
     name: str
     predicted: str
     message: str | None
+    error: str = ""  # words that the message must have, so that no other error passes for it
 
     @property
     def agrees(self):
@@ -71,7 +80,7 @@ class Row:
             return False
         if _SHOWS_AS[self.predicted] is None or self.message == SKIPPED:
             return None
-        return outcome(self.message) in _SHOWS_AS[self.predicted]
+        return outcome(self.message) in _SHOWS_AS[self.predicted] and self.error in self.message
 
 
 def table(rows):

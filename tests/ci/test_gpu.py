@@ -61,6 +61,10 @@ def test_agreement(predicted, observed, agrees):
     assert predictions.Row("it", predicted, observed).agrees is agrees
 
 
+def test_another_error_than_the_predicted_one_differs():
+    assert predictions.Row("it", "raises", "rank 0: NameError: x", "contiguous").agrees is False
+
+
 def test_the_share_leaves_out_what_a_run_cannot_refute():
     rows = [predictions.Row("it", effect, "") for effect in ("passes", "hangs", "races")]
     assert predictions.share(rows, "it").startswith("We agree with it on 1 of 2 programs (50%). 1 ")
@@ -72,7 +76,7 @@ def test_every_prediction_is_of_a_program_that_exists(monkeypatch):
     for suite, predicted in predictions.by_suite().items():
         source = Path(suite).read_text()
         assert all(f"def {name.partition('[')[0]}(" in source for name in predicted)
-        assert {"hangs", "raises", "races"} <= set(predicted.values())
+        assert {"raises or hangs", "raises", "races"} <= set(predicted.values())
 
 
 def test_no_two_programs_have_one_name(monkeypatch):

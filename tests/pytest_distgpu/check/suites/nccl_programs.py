@@ -424,8 +424,8 @@ def premul(tensor):
 # By words of NCCL's error, a call that is wrong if its second argument is 1, and sound if it is 0.
 # On the CPU, gloo's own error may come before our report.
 REFUSED = {
-    "must be CUDA and dense": lambda ones, wrong: dist.all_gather(
-        [ones(1), ones(1).cpu() if wrong else ones(1)], ones(1)
+    "must be CUDA and dense": lambda ones, wrong: gather_single(
+        ones(2).cpu() if wrong else ones(2), ones(1)
     ),
     "invalid root rank": lambda ones, wrong: gather_to(2 * wrong, [ones(1), ones(1)], ones(1)),
     "Incorrect": lambda ones, wrong: gather_to(0, [ones(1) for _ in range(2 + wrong)], ones(1)),
