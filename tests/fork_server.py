@@ -9,6 +9,7 @@ that the inner tests would see.
 
 import contextlib
 import gc
+import importlib
 import json
 import os
 import runpy
@@ -88,8 +89,8 @@ def become_pytest(args, cwd, env):
 if __name__ == "__main__":
     sys.path.remove("")
     gc.disable()
-    import pytest  # noqa: F401
-    import torch  # noqa: F401
+    for name in ("torch", "pytest"):  # in the other order, a plugin would seem to have loaded torch
+        importlib.import_module(name)
 
     gc.freeze()  # or each run's collections would copy every page that holds an object
     gc.enable()

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import re
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -133,6 +134,7 @@ class Read:
 
     reader: str
     variable: str
+    by_a_library: bool
 
     @property
     def tells_the_rank(self) -> bool:
@@ -208,22 +210,20 @@ def name_of_code(frame: FrameType) -> str:
     return os.path.basename(file)
 
 
-def may_have_read(modules: Iterable[str], packages: Collection[str]) -> str | None:
-    """Says which of `modules` may have read a variable of torchrun's, if one may.
+def unwatched_import(modules: Sequence[str]) -> str | None:
+    """Names what may have read its rank, among the `modules` imported before we could watch.
 
-    They were imported before we could watch, so any that spells such a name rules out a fork. Of
-    installed code, only `packages` count.
+    They are in the order of `sys.modules`. Any of the user's own may have. So may a plugin that
+    brought in torch, as the libraries that read their rank do.
     """
-    names = "|".join(RANK_VARIABLES)
-    quoted = re.compile(f"[\"']({names})[\"']".encode())
     for name in modules:
         file = file_of(name)
-        if not file.endswith(".py") or file.startswith(_PACKAGE) or name == "__main__":
+        if name in ("__main__", "__mp_main__") or name.startswith(_OWN_MODULES):
             continue
-        if name.partition(".")[0] in packages or not is_library(file):
-            with contextlib.suppress(OSError), open(file, "rb") as source:
-                if found := quoted.search(source.read()):
-                    return f"{os.path.basename(file)} may have read {found[1].decode()} on import"
+        if os.path.isabs(file) and not is_library(file):
+            return f"{name} was imported before this plugin could see whether it reads its rank"
+    if "torch" in itertools.dropwhile(lambda name: name != "pytest", modules):
+        return "an earlier plugin imported torch; -p distgpu loads this one first"
     return None
 
 
@@ -275,7 +275,7 @@ def _tell(frame: FrameType, variable: str) -> None:
     for watch in _watches:
         watch.read.add(variable)
     if variable in RANK_VARIABLES or variable == _WHOLE:
-        read = Read(name_of_code(frame), variable)
+        read = Read(name_of_code(frame), variable, is_library(frame.f_code.co_filename))
         for name in being_imported() if read.tells_the_rank else ():
             if "@pytest_ar" not in _attributes(sys.modules[name]):  # such files share names
                 rank_readers.setdefault(name, read)

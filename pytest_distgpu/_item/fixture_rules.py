@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -23,10 +22,6 @@ Key = tuple[str, int]
 _PLACE = "_distgpu_place"
 # Their fixtures hold this process's own machinery: patchers, event loops, tracers.
 PROCESS_BOUND = ("_pytest", "pytest_mock", "pytest_asyncio", "pytest_cov", "anyio", "pyfakefs")
-_RANK_WORDS = frozenset(
-    {"RANK", "LOCAL_RANK", "WORLD_SIZE", "get_rank", "get_world_size"}
-    | {"init_process_group", "init_device_mesh", "new_group"}
-)
 
 
 def per_rank(function: F) -> F:
@@ -103,15 +98,6 @@ class FixtureRules:
             or package in PROCESS_BOUND
             or key[0] in self._for_effects
         )
-
-    def asks_for_its_rank(self, key: Key) -> str | None:
-        """A name such as RANK in the code of an unmarked fixture, for advice in the summary."""
-        definition = self._definition(key)
-        if definition is None or self._chosen(definition):
-            return None
-        code = getattr(inspect.unwrap(definition.func), "__code__", None)
-        words = (*code.co_names, *code.co_consts) if code else ()
-        return next((word for word in words if isinstance(word, str) and word in _RANK_WORDS), None)
 
     def split(self, names: Iterable[str], asked: Iterable[str]) -> tuple[set[str], dict[Key, bool]]:
         """Splits the fixtures `names`, and all that they need, by where they run.

@@ -21,7 +21,7 @@ from unittest import mock
 import pytest
 
 from .._core import torch_private
-from .._core.environment import file_of, is_library
+from .._core.environment import RankReads, Read, file_of, is_library
 from .._item import program_state, pytest_private
 from .._item.fixture_rules import PROCESS_BOUND, package_of
 from .._item.program_state import PLAIN_HOLDERS, Assignment, Place, Special, StateCopy
@@ -48,6 +48,7 @@ _TORCH_SETTINGS: dict[str, Callable[[Any], object]] = {
         for kernel in ("math", "flash", "mem_efficient")
     ],
     "dispatch or function modes": lambda torch: torch_private.count_modes(),
+    "default process group": lambda torch: torch.distributed.is_initialized(),
 }
 
 
@@ -59,6 +60,7 @@ class Effects:
     changed: list[tuple[types.ModuleType, Place]]
     holders: list[tuple[types.ModuleType, Place]]  # the user's globals that are its value
     has_teardown: bool
+    rank_variable: str | None  # one of torchrun's that the user's code read, such as RANK
 
 
 class EffectWatcher:
@@ -81,7 +83,7 @@ class EffectWatcher:
         own_state = StateCopy(own, functools.partial(_is_own_state, names))
         library_state = StateCopy(libraries, _is_class_or_dict, depth=2)
         settings, finalizers = _torch_settings(), pytest_private.count_finalizers(fixturedef)
-        with _noting_patchers() as patchers:
+        with _noting_patchers() as patchers, _noting_reads() as reads:
             value = yield
         changed = [(own[change.place[0]], change.place) for change in own_state.changes()]
         has_teardown = pytest_private.count_finalizers(fixturedef) > finalizers
@@ -100,7 +102,10 @@ class EffectWatcher:
         if _is_own_state(names, value) and not isinstance(value, type):
             for file, module in own.items():
                 holders += [(module, (file, n)) for n, v in vars(module).items() if v is value]
-        self.effects[fixturedef] = Effects(next(iter(lost), None), changed, holders, has_teardown)
+        variables = (r.variable for r in reads if r.tells_the_rank and not r.by_a_library)
+        self.effects[fixturedef] = Effects(
+            next(iter(lost), None), changed, holders, has_teardown, next(variables, None)
+        )
         return value
 
 
@@ -167,9 +172,21 @@ def _torch_settings() -> dict[str, object]:
     if torch := sys.modules.get("torch"):
         for name, read in _TORCH_SETTINGS.items():
             # Since 2.9, reading a TF32 flag raises once its newer twin has been set differently.
-            with contextlib.suppress(RuntimeError):
+            # A build without torch.distributed lacks its functions.
+            with contextlib.suppress(RuntimeError, AttributeError):
                 found[name] = read(torch)
     return found
+
+
+@contextlib.contextmanager
+def _noting_reads() -> Iterator[list[Read]]:
+    """Lists the reads of torchrun's variables."""
+    reads: list[Read] = []
+    watch = RankReads(reads.append).start()
+    try:
+        yield reads
+    finally:
+        watch.stop()
 
 
 @contextlib.contextmanager

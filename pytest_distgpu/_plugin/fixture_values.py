@@ -45,6 +45,7 @@ class FixtureValues:
         self._applied: set[Key] = set()  # the fixtures whose effects have been sent
         self._deliveries: list[Delivery] = []
         self._refusal: str | None = None
+        self.advice: list[str] = []  # for the summary
         return self._deliver(ran, {key: ran[key] for key in sent}) if ran else None
 
     def serve(self, wanted: WantFixture) -> FixtureValue:
@@ -95,6 +96,12 @@ class FixtureValues:
                 raise BadInput(
                     f"fixture {name!r} {effects.lost}, but it runs in the pytest process, and "
                     f"that does not reach the ranks. {ways_out(name)}"
+                )
+            if effects.rank_variable:
+                self.advice.append(
+                    f"fixture {name!r} of {{}} uses {effects.rank_variable} but ran in the pytest "
+                    "process; @pytest_distgpu.per_rank runs it in each rank, and "
+                    "@pytest_distgpu.once keeps it"
                 )
         for key, value in values.items():
             what = f"fixture {key[0]!r} runs in the pytest process, and its value"

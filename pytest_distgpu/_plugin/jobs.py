@@ -32,26 +32,20 @@ def make(
     policy: Policy,
     forked: bool,
     fixtures: FixtureValues,
-) -> tuple[ItemJob, list[str]]:
-    """Runs the fixtures that run once. Returns the test's job, and advice for the summary."""
+) -> ItemJob:
+    """Runs the fixtures that run once, and returns the test's job."""
     __tracebackhide__ = True
     rules = item_job.fixture_rules(item, settings, policy)
     direct = _added(item).union(pytest_private.initial_fixtures(item))
     roots = [name for name in item.fixturenames if name in direct]
     in_ranks, shared = rules.split(roots, pytest_private.asked_fixtures(item))
     order = {name: position for position, name in enumerate(item.fixturenames)}
-    values, advice = {}, []
-    for key in sorted(shared, key=lambda key: order.get(key[0], len(order))):
-        if word := rules.asks_for_its_rank(key):
-            advice.append(
-                f"fixture {key[0]!r} of {{}} uses {word} but ran in the pytest process; "
-                "@pytest_distgpu.per_rank runs it in each rank, and @pytest_distgpu.once keeps it"
-            )
-        values[key] = pytest_private.fixture_value(item, *key)
+    in_order = sorted(shared, key=lambda key: order.get(key[0], len(order)))
+    values = {key: pytest_private.fixture_value(item, *key) for key in in_order}
     delivery = fixtures.begin(item, rules, values, [key for key in values if shared[key]])
     base = pytest_private.base_temp(item.config)
     handlers = pytest_private.log_handlers(item.config)
-    job = ItemJob(
+    return ItemJob(
         locator.locate(item, index, with_params=policy.params_from_pytest and not forked),
         settings,
         policy,
@@ -60,7 +54,6 @@ def make(
         base and f"{base}/distgpu/{next(_numbers)}",
         {destination: level for destination, (_, level) in handlers.items()},
     )
-    return job, advice
 
 
 def _added(item: pytest.Function) -> set[str]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from .._core.environment import may_have_read
+from .._core.environment import unwatched_import
 from .._core.errors import BadInput, RankFailure
 from .._item import pytest_private, rank_session
 from .._item.locator import SessionItems
@@ -51,9 +51,7 @@ class Runner:
         inventory.take()  # imports torch, for the template to inherit
         self._indexes = {item: index for index, item in enumerate(session.items)}
         adopt = functools.partial(rank_session.adopt, session, self._coordinator)
-        names = (getattr(p, "__name__", "") for p in self._config.pluginmanager.get_plugins())
-        plugins = {name.partition(".")[0] for name in names} - {"_pytest"}
-        read = imports.reads.first or may_have_read(imports.unwatched, plugins)
+        read = imports.reads.first or unwatched_import(imports.unwatched)
         open_files.before_fork()
         self.launcher.templates.fork_this_process(adopt, read)
 
@@ -90,10 +88,7 @@ class Runner:
             templates.rule_out_fork("a test became distributed after collection")
         self._boot = self._boot or rank_session.Boot.of(item.session, SessionItems(item.session))
         index = self._indexes.get(item, -1)
-        job, advice = jobs.make(
-            item, index, settings, policy, templates.will_fork(policy), self._values
-        )
-        self._coordinator.add_summary_lines(item, *advice)
+        job = jobs.make(item, index, settings, policy, templates.will_fork(policy), self._values)
         name = f"{item.parent.nodeid}::{item.name}" if item.parent else item.name
         size = wanted.needs.world_size or 1
         plan = dataclasses.replace(
@@ -111,6 +106,7 @@ class Runner:
             result: Result = self._coordinator.hook.distgpu_launch(plan=plan, host=item_host)
         finally:
             item_host.finish()
+            self._coordinator.add_summary_lines(item, *self._values.advice)
         return result
 
     def _decide(

@@ -1,6 +1,5 @@
 """`FixtureRules`, on definitions that are written by hand."""
 
-import os
 import types
 
 import pytest
@@ -13,7 +12,7 @@ from pytest_distgpu._item.fixture_rules import FixtureRules
 
 def fixture(name, scope="module", needs=(), place=None, module="conftest"):
     def function():
-        return os.environ["RANK"]
+        pass
 
     function.__module__ = module
     function = place(function) if place else function
@@ -85,8 +84,3 @@ def test_only_the_values_that_ranks_take_are_sent():
 def test_fixtures_that_need_each_other_are_left_to_pytest():
     found = rules(fixture("a", "function", needs=["b"]), fixture("b", "function", needs=["a"]))
     assert found.split(["a"], ["a"]) == ({"a", "b"}, {})
-
-
-@pytest.mark.parametrize("place, word", [(None, "RANK"), (once, None)])
-def test_code_that_asks_for_its_rank_is_pointed_out_unless_placed(place, word):
-    assert rules(fixture("it", place=place)).asks_for_its_rank(("it", 0)) == word

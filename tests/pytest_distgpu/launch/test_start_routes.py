@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from pytest_distgpu._core.environment import unwatched_import
+
 SUITES = Path(__file__).parent / "suites"
 
 
@@ -43,7 +45,7 @@ def test_the_summary_says_what_spoiled_the_fork(spoiled, words):
     [
         ("openmp", [], "(native threads"),
         ("conftest_reads", [], "(conftest.py reads WORLD_SIZE on import)"),
-        ("plugin_reads", ["-pearly"], "(early.py may have read RANK on import)"),
+        ("plugin_reads", ["-pearly"], "(early was imported before this plugin could see"),
     ],
     ids=["openmp", "conftest", "plugin loaded before ours"],
 )
@@ -51,6 +53,11 @@ def test_what_rules_out_the_fork(project, name, args, reason):
     run = project(name).run(*args)
     run.assert_all_passed(1)
     assert f"start: fresh {reason}" in run.output
+
+
+def test_so_does_an_installed_plugin_that_imported_torch_unwatched():
+    assert "an earlier plugin imported torch" in unwatched_import(["pytest", "torch"])
+    assert unwatched_import(["torch", "pytest"]) is None
 
 
 @pytest.fixture(scope="module")
