@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 # A root, and then the attribute names or dictionary keys that lead from it to a value.
 Place = tuple[Hashable, ...]
-PLAIN_HOLDERS = (dict, list, set, types.SimpleNamespace, argparse.Namespace)
+PLAIN_HOLDERS = (dict, list, set, deque, types.SimpleNamespace, argparse.Namespace)
 # Python's own records in modules and classes.
 _INTERNAL = {"__annotations__", "__builtins__", "__slotnames__", "__warningregistry__"}
 
 
 class Special(enum.Enum):
     MISSING = "no value"
-    ITEMS = "the key under which a list or a set has all of its items"
+    ITEMS = "the key under which a list, a set or a deque has all of its items"
 
 
 class Assignment(NamedTuple):
@@ -38,6 +38,12 @@ class StateCopy:
         self, roots: Mapping[Any, object], enter: Callable[[Any], bool], depth: int = 5
     ) -> None:
         self._copies: dict[int, tuple[Place, object, dict[Any, object]]] = {}
+        self._enter, self._depth = enter, depth
+        self.add(roots)
+
+    def add(self, roots: Mapping[Any, object]) -> None:
+        """Copies more roots as they are now. What has been copied before keeps that copy."""
+        enter, depth = self._enter, self._depth
         pending: deque[tuple[Place, object]] = deque(((n,), root) for n, root in roots.items())
         while pending:
             place, holder = pending.popleft()
@@ -45,8 +51,8 @@ class StateCopy:
                 copy = _copy(holder)
                 self._copies[id(holder)] = place, holder, copy
                 if len(place) < depth:
-                    parts = ((k, v) for k, v in copy.items() if enter(v) and k not in _INTERNAL)
-                    pending += [((*place, key), value) for key, value in parts]
+                    inner = [(k, v) for k, v in copy.items() if enter(v) and k not in _INTERNAL]
+                    pending += [((*place, key), value) for key, value in inner]
 
     def changes(self) -> Iterator[Assignment]:
         for place, holder, old in self._copies.values():
@@ -75,7 +81,7 @@ def write(root: object, place: Place, value: Any) -> None:
     key: Any = place[-1]
     if key is Special.ITEMS:
         holder.clear()
-        (holder.extend if isinstance(holder, list) else holder.update)(value)
+        (holder.update if isinstance(holder, set) else holder.extend)(value)
     elif value is not Special.MISSING and isinstance(holder, type):
         setattr(holder, key, value)
     elif value is not Special.MISSING:
@@ -84,6 +90,11 @@ def write(root: object, place: Place, value: Any) -> None:
         delattr(holder, key)
     elif key in _entries(holder):
         del _entries(holder)[key]
+
+
+def parts(holder: object) -> list[object]:
+    """The values of an object's attributes, of a dict's keys or of a tuple's places."""
+    return list(_copy(holder).values())
 
 
 def describe(place: Place) -> str:
@@ -111,8 +122,10 @@ def _entries(holder: Any) -> Any:
     kind = type(holder)  # not isinstance(), which would wake a lazy proxy
     if issubclass(kind, dict):
         return holder
-    if issubclass(kind, list | set):
+    if issubclass(kind, (list, set, deque)):
         return {Special.ITEMS: tuple(holder)}
+    if issubclass(kind, tuple):
+        return dict(enumerate(holder))
     if issubclass(kind, type):
         return type.__getattribute__(holder, "__dict__")
     try:

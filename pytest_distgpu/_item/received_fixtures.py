@@ -79,8 +79,8 @@ class ReceivedFixtures:
                 if delivery.number == self._taken:
                     self.take(delivery)
         value = self._values[key]
-        if key in self._with_teardown and _may_record(value):
-            snapshot = StateCopy({key[0]: value}, _may_record)
+        if key in self._with_teardown and may_record(value):
+            snapshot = StateCopy({key[0]: value}, may_record)
             item.addfinalizer(functools.partial(_refuse_records, key[0], snapshot))
         return value
 
@@ -88,12 +88,12 @@ class ReceivedFixtures:
         self._undo.close()
 
 
-def _may_record(value: object) -> bool:
-    """Whether a test could note something in `value`. What it does to a model is no such note."""
+def may_record(value: object) -> bool:
+    """Whether something could be noted in `value`. What a test does to a model is no note."""
     import torch
 
     kind = type(value)
-    if issubclass(kind, PLAIN_HOLDERS):
+    if issubclass(kind, (tuple, *PLAIN_HOLDERS)):
         return True
     file = file_of(kind.__module__)
     return bool(file) and not is_library(file) and not issubclass(kind, torch.nn.Module)

@@ -8,13 +8,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
+import io
+import logging
 import operator
 import os
 import pickle
 import sys
+import threading
 import types
-from collections.abc import Callable, Collection, Generator, Iterator
+from collections import deque
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 from unittest import mock
 
@@ -78,12 +84,20 @@ class EffectWatcher:
         in_a_rank = context.current is not None
         if in_a_rank or fixturedef.scope == "function" or package_of(fixturedef) in PROCESS_BOUND:
             return (yield)
-        own, libraries = _modules(request.config)
+        own, libraries = _modules(sys.modules)
+        own |= _conftests(request.config)
         names = {module.__name__ for module in own.values()}
         own_state = StateCopy(own, functools.partial(_is_own_state, names))
         library_state = StateCopy(libraries, _is_class_or_dict, depth=2)
+
+        def watch_too(imported: Iterable[str]) -> None:
+            more = _modules(imported)[0]
+            own.update(more)
+            names.update(module.__name__ for module in more.values())
+            own_state.add(more)
+
         settings, finalizers = _torch_settings(), pytest_private.count_finalizers(fixturedef)
-        with _noting_patchers() as patchers, _noting_reads() as reads:
+        with _after_imports(watch_too), _noting_reads() as reads, _noting_patchers() as patchers:
             value = yield
         changed = [(own[change.place[0]], change.place) for change in own_state.changes()]
         has_teardown = pytest_private.count_finalizers(fixturedef) > finalizers
@@ -98,6 +112,8 @@ class EffectWatcher:
                 lost.append("gives None, so it is there for an effect")
             elif has_teardown and not changed and type(value) is list and not value:
                 lost.append("gives an empty list, so it is there to record something")
+            elif _receives_logs(value):
+                lost.append("gives what a log handler writes to")
         holders: list[tuple[types.ModuleType, Place]] = []
         if _is_own_state(names, value) and not isinstance(value, type):
             for file, module in own.items():
@@ -114,19 +130,41 @@ def refuse_fakes(value: object) -> None:
         raise pickle.PicklingError("a copy of a mock or a patcher would record and change nothing")
 
 
-def _modules(config: pytest.Config) -> tuple[dict[Any, types.ModuleType], dict[str, object]]:
-    """The user's own modules by their files, and all others by their names."""
+def _modules(names: Iterable[str]) -> tuple[dict[Any, types.ModuleType], dict[str, object]]:
+    """Of the named modules, the user's own by their files, and all others by their names."""
     own: dict[Any, types.ModuleType] = {}
     libraries: dict[str, object] = {}
-    for name, module in list(sys.modules.items()):
+    for name in list(names):
         if os.path.isabs(file := file_of(name)) and not is_library(file):
-            own[file] = module
+            own[file] = sys.modules[name]
         elif not name.startswith(("pytest_distgpu", "_distgpu_private")):
-            libraries[name] = module
-    for name, plugin in config.pluginmanager.list_name_plugin():
-        if name.endswith("conftest.py") and isinstance(plugin, types.ModuleType):
-            own[plugin.__file__] = plugin  # of those that share a name, sys.modules has the last
+            libraries[name] = sys.modules.get(name)
     return own, libraries
+
+
+def _conftests(config: pytest.Config) -> dict[Any, types.ModuleType]:
+    """The conftest modules by their files. Of those that share a name, sys.modules has the last."""
+    return {
+        plugin.__file__: plugin
+        for name, plugin in config.pluginmanager.list_name_plugin()
+        if name.endswith("conftest.py") and isinstance(plugin, types.ModuleType)
+    }
+
+
+def _receives_logs(value: object) -> bool:
+    """Whether the value, or a part of it, is the file, the stream or the list of a log handler."""
+    loggers = [logging.root, *list(logging.root.manager.loggerDict.values())]
+    handlers = [handler for logger in loggers for handler in getattr(logger, "handlers", ())]
+    files = {
+        handler.baseFilename for handler in handlers if isinstance(handler, logging.FileHandler)
+    }
+    held = {id(part) for handler in handlers for part in program_state.parts(handler)}
+    for part in (value, *program_state.parts(value)):
+        if isinstance(part, str | PurePath) and os.fspath(part) in files:
+            return True
+        if isinstance(part, io.IOBase | list | deque) and id(part) in held:
+            return True
+    return False
 
 
 def _is_own_state(modules: Collection[str], value: Any) -> bool:
@@ -176,6 +214,32 @@ def _torch_settings() -> dict[str, object]:
             with contextlib.suppress(RuntimeError, AttributeError):
                 found[name] = read(torch)
     return found
+
+
+@contextlib.contextmanager
+def _after_imports(notify: Callable[[Iterable[str]], None]) -> Iterator[None]:
+    """Calls `notify` with the names of the new modules after each of this thread's imports.
+
+    Imports that an import makes are a part of it. The statement and `import_module` both load a
+    module through `_find_and_load` (Lib/importlib/_bootstrap.py, Python/import.c).
+    """
+    bootstrap = importlib.import_module("importlib._bootstrap")
+    plain, thread, busy = bootstrap._find_and_load, threading.get_ident(), False
+
+    def find_and_load(*args: object) -> object:
+        __tracebackhide__ = True
+        nonlocal busy
+        if busy or threading.get_ident() != thread:
+            return plain(*args)
+        busy, before = True, set(sys.modules)
+        try:
+            return plain(*args)
+        finally:
+            notify(sys.modules.keys() - before)
+            busy = False
+
+    with mock.patch.object(bootstrap, "_find_and_load", find_and_load):
+        yield
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import pickle
 import unittest
@@ -15,7 +16,8 @@ from .._core.large_values import ValueFile
 from .._core.messages import FixtureValue, WantFixture
 from .._item import locator, program_state, pytest_private
 from .._item.fixture_rules import FixtureRules, Key
-from .._item.received_fixtures import Delivery, ways_out
+from .._item.program_state import StateCopy
+from .._item.received_fixtures import Delivery, may_record, ways_out
 from .fixture_effects import EffectWatcher, refuse_fakes
 
 _PER_RANK = (
@@ -107,6 +109,9 @@ class FixtureValues:
             what = f"fixture {key[0]!r} runs in the pytest process, and its value"
             if key in unmarked:
                 self._sender.add(value, what, ways_out(key[0]), refuse_fakes)
+                if may_record(value):
+                    as_sent = StateCopy({key[0]: value}, may_record)
+                    self._item.addfinalizer(functools.partial(_refuse_changes, key[0], as_sent))
             else:
                 self._sender.add(value, what, _PER_RANK)
         places = []
@@ -136,3 +141,13 @@ class FixtureValues:
             module = self._item.getparent(pytest.Module) or self._item
             module.addfinalizer(lambda: self._files.pop().close())
         return self._files[number]
+
+
+def _refuse_changes(name: str, as_sent: StateCopy) -> None:
+    """Fails a test during which a value changed here, as a server's list of requests does."""
+    __tracebackhide__ = True
+    for change in as_sent.changes():
+        raise BadInput(
+            f"{program_state.describe(change.place)} changed in the pytest process during the "
+            f"test, and the ranks had a copy of fixture {name!r} from before. {ways_out(name)}"
+        )

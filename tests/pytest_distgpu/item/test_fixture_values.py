@@ -25,12 +25,16 @@ REFUSED = {
     "assigns_setting": "patches torch.hub.READ_DATA_CHUNK",
     "adds_hook": "_global_forward_hooks",
     "records": "gives an empty list",
+    "captures_logs": "gives what a log handler writes to",
+    "logs_to_file": "gives what a log handler writes to",
+    "opens_group": "changes torch's default process group",
 }
 
 
 @pytest.fixture(scope="module")
 def suite(make_suite):
-    return make_suite(SUITE).write({"refused.json": json.dumps(list(REFUSED))})
+    files = {"refused.json": json.dumps(list(REFUSED)), "late_settings.py": "dry_run = False"}
+    return make_suite(SUITE).write(files)
 
 
 @pytest.fixture(scope="module")
@@ -44,9 +48,9 @@ def assert_names_the_ways_out(test):
 
 
 def test_values_and_effects_arrive(run):
-    failing = ("test_refused", "test_records_for_the_teardown", "test_distributed")
+    failing = ("test_refused", "test_records", "test_distributed")
     sound = {name: status for name, status in run.statuses.items() if not name.startswith(failing)}
-    assert list(sound.values()) == ["passed"] * 14, run.output
+    assert list(sound.values()) == ["passed"] * 15, run.output
 
 
 def test_effects_are_taken_back_in_reused_ranks(suite):
@@ -72,4 +76,11 @@ def test_a_teardown_cannot_miss_what_the_test_recorded(run):
     test = run["test_records_for_the_teardown"]
     assert test.status == "error in teardown"
     assert "the test changed calls.calls in a copy" in test.text
+    assert_names_the_ways_out(test)
+
+
+def test_a_test_cannot_miss_what_a_thread_of_the_fixture_recorded(run):
+    test = run["test_records_in_the_pytest_process"]
+    assert test.status == "error in teardown"
+    assert "server.1 changed in the pytest process during the test" in test.text
     assert_names_the_ways_out(test)

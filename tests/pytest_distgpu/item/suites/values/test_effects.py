@@ -1,6 +1,8 @@
 """The effect of a wide-scoped fixture holds in the ranks, or the test fails."""
 
+import io
 import json
+import logging
 import os
 import socket
 import threading
@@ -142,6 +144,32 @@ def records():
         yield caught
 
 
+@wide
+def captures_logs():
+    handler = logging.StreamHandler(io.StringIO())
+    logging.getLogger("job").addHandler(handler)
+    yield handler.stream
+    logging.getLogger("job").removeHandler(handler)
+
+
+@wide
+def logs_to_file(tmp_path_factory):
+    file = tmp_path_factory.mktemp("logs") / "job.log"
+    logging.getLogger("job").addHandler(handler := logging.FileHandler(file))
+    yield {"log": file}
+    logging.getLogger("job").removeHandler(handler)
+    handler.close()
+
+
+@wide
+def opens_group():
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    yield "data"
+    torch.distributed.destroy_process_group()
+
+
 @pytest.fixture
 def named(request):
     return request.getfixturevalue(request.param)
@@ -169,6 +197,41 @@ def test_records_for_the_teardown(calls):
 
 def test_ok_records_nothing(calls):
     assert calls == {"calls": []}
+
+
+@wide
+def server():
+    requests = []
+
+    def serve():
+        with listener, listener.accept()[0] as client:
+            requests.append(client.recv(8))
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    threading.Thread(target=serve, daemon=True).start()
+    return listener.getsockname(), requests
+
+
+def test_records_in_the_pytest_process(server):
+    address, requests = server
+    with socket.create_connection(address) as connection:
+        connection.send(b"DELETE")
+        connection.recv(1)
+    assert requests == []  # true of the copy alone
+
+
+@wide
+def imports_late():
+    import late_settings
+
+    late_settings.dry_run = True
+    return "data"
+
+
+def test_ok_a_module_that_the_fixture_imported(imports_late):
+    import late_settings
+
+    assert late_settings.dry_run
 
 
 @wide
