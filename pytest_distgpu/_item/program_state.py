@@ -114,8 +114,9 @@ def _is_by_a_tool(holder: object, key: object, value: object) -> bool:
 def _copy(holder: object) -> dict[Any, object]:
     """Copies the entries without a subclass's methods, which may import, or raise."""
     entries = _entries(holder)
-    is_subclass = type(entries) is not dict and issubclass(type(entries), dict)
-    return dict(dict.items(entries) if is_subclass else entries)
+    if type(entries) in (dict, types.MappingProxyType):
+        return entries.copy()  # type: ignore[no-any-return]
+    return dict(dict.items(entries) if issubclass(type(entries), dict) else entries)
 
 
 def _entries(holder: Any) -> Any:
