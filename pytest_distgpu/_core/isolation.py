@@ -66,7 +66,7 @@ def _import(
 _builtins = {**vars(builtins), "__import__": _import}
 
 
-class _Loader:
+class _PrivateLoader:
     """Loads a source file with the private builtins, and only once.
 
     It is no subclass of SourceFileLoader, whose files pytest would load itself to rewrite them.
@@ -92,7 +92,7 @@ class _Loader:
 def _finder(path: str) -> FileFinder:
     if not (path + os.sep).startswith(_OURS):
         raise ImportError("not a directory of the harness")
-    loader: Any = _Loader
+    loader: Any = _PrivateLoader
     return FileFinder(path, (loader, [".py"]))
 
 

@@ -16,7 +16,7 @@ from ..._core.errors import BadInput
 from ..._launch.devices import inventory
 from ..._plugin.hookspecs import Plugin, Services
 from .cluster import network
-from .cluster.messages import Goodbye, Hello, Machine
+from .cluster.messages import Goodbye, Machine, NodeHello
 from .cluster.torchrun import Place
 
 BY_CACHE = ("lf", "stepwise", "stepwise_skip", "stepwise_reset")  # each node has its own cache
@@ -57,7 +57,7 @@ class NodePlugin(Plugin):
         status = self._session.exitstatus if self._session else pytest.ExitCode.USAGE_ERROR
         return Goodbye(int(status), self._reason)
 
-    def _hello(self, session: pytest.Session) -> Hello:
+    def _hello(self, session: pytest.Session) -> NodeHello:
         found = inventory.take()
         machine = Machine(
             socket.gethostname(),
@@ -72,7 +72,7 @@ class NodePlugin(Plugin):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             settings["pytest-distgpu's version"] = importlib.metadata.version("pytest-distgpu")
         tests = tuple(item.nodeid for item in session.items)
-        return Hello(machine, tuple(settings.items()), tests, tuple(self._errors.items()))
+        return NodeHello(machine, tuple(settings.items()), tests, tuple(self._errors.items()))
 
 
 def id_of(item: pytest.Item | None) -> str | None:

@@ -6,7 +6,7 @@ import itertools
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from .messages import Hello, Machine
+from .messages import Machine, NodeHello
 
 _SHOWN = 20  # tests, on each side of a difference
 
@@ -15,7 +15,7 @@ def name(node: int, machine: Machine | None) -> str:
     return f"node {node} ({machine.host})" if machine else f"node {node}"
 
 
-def objections(hellos: Sequence[Hello], leader_selects: bool = False) -> list[str]:
+def objections(hellos: Sequence[NodeHello], leader_selects: bool = False) -> list[str]:
     """The reasons why the nodes cannot run together, if there are any.
 
     With `leader_selects`, node 0 has chosen its tests by its own cache, so followers may have more.
@@ -41,7 +41,7 @@ def objections(hellos: Sequence[Hello], leader_selects: bool = False) -> list[st
     return found
 
 
-def _differences(leader: Hello, other: Hello, leader_selects: bool) -> Iterator[str]:
+def _differences(leader: NodeHello, other: NodeHello, leader_selects: bool) -> Iterator[str]:
     for sign, here, there in (("-", leader, other), ("+", other, leader)):
         for setting, value in here.settings:
             if (setting, value) not in there.settings:

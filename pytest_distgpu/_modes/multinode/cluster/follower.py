@@ -21,8 +21,8 @@ from .messages import (
     EndJob,
     Go,
     Goodbye,
-    Hello,
     Machine,
+    NodeHello,
     Ready,
     Relayed,
     Running,
@@ -51,7 +51,7 @@ class Follower:
     def leader(self) -> str:
         return agreement.name(0, self.machines[0] if self.machines else None)
 
-    def orders(self, own: Hello) -> Iterator[Assign | Advance]:
+    def orders(self, own: NodeHello) -> Iterator[Assign | Advance]:
         """Until the leader leaves or is lost."""
         self._interface = network.gloo_interface(own.machine.address)
         self.link.send(own)

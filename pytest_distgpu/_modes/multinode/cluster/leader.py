@@ -23,8 +23,8 @@ from .messages import (
     EndJob,
     Go,
     Goodbye,
-    Hello,
     Machine,
+    NodeHello,
     Ready,
     Relayed,
     Running,
@@ -88,14 +88,14 @@ class Leader:
         self._peers = {node: _Peer(place, node) for node in range(1, place.nodes)}
         self._interface: str | None = None
 
-    def gather(self, own: Hello, selects: bool) -> list[str]:
+    def gather(self, own: NodeHello, selects: bool) -> list[str]:
         """Waits for every node, and returns the objections to going on. Raises NodeLost."""
         hellos, peers = [own], list(self._peers.values())
         for peer in peers:
-            hello = self._next(peer, Hello, peers, _TELL_AFTER)
+            hello = self._next(peer, NodeHello, peers, _TELL_AFTER)
             if hello is None:
                 self._tell(f"distgpu: waiting for {peer.name} to collect")
-            hellos.append(hello or self._await(peer, Hello, peers))
+            hellos.append(hello or self._await(peer, NodeHello, peers))
             peer.machine = hellos[-1].machine
         # Our own name may resolve to loopback here, so a follower's address shows the way out.
         address = network.own_address(hello.machine.address for hello in hellos[1:])

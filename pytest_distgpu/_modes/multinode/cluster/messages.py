@@ -44,7 +44,7 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class Hello:
+class NodeHello:
     machine: Machine
     settings: tuple[tuple[str, str], ...]
     tests: tuple[str, ...]
@@ -128,7 +128,7 @@ class Goodbye:
 
 
 Message = (
-    (Hello | Ready | Running | Declined | TornDown | ranks.Note)
+    (NodeHello | Ready | Running | Declined | TornDown | ranks.Note)
     | (Welcome | Assign | Go | EndJob | Advance)
     | (Relayed | Goodbye)
 )

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from pytest_distgpu._modes.multinode.cluster.agreement import objections
-from pytest_distgpu._modes.multinode.cluster.messages import Hello, Machine
+from pytest_distgpu._modes.multinode.cluster.messages import Machine, NodeHello
 
 SUITES = Path(__file__).parent / "suites"
 
@@ -71,7 +71,7 @@ def test_a_node_that_cannot_start_says_so_at_once(make_suite, run_nodes, broken)
 
 def hello(host, tests=("a", "b"), gpus=(), timeout="None"):
     machine = Machine(host, "192.0.2.1", gpus, ("gloo",), False)
-    return Hello(machine, (("distgpu_timeout", timeout),), tuple(tests), ())
+    return NodeHello(machine, (("distgpu_timeout", timeout),), tuple(tests), ())
 
 
 def test_order_is_no_difference():
