@@ -10,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from .._core import notices
+from . import unsupported
 
 
 def without_code_generation(plain: Callable[..., Any]) -> Callable[..., Any]:
@@ -28,6 +29,19 @@ def without_code_generation(plain: Callable[..., Any]) -> Callable[..., Any]:
         return aot_eager(graph, list(inputs))
 
     return compile_fx
+
+
+def only_for_the_cpu(plain: Callable[..., Any]) -> Callable[..., Any]:
+    """Inductor's `compile_fx_aot`, whose result is the generated code itself."""
+
+    @functools.wraps(plain)
+    def compile_fx_aot(graph: Any, inputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if _uses_a_gpu(graph, inputs):
+            unsupported.skip("AOTInductor, which compiles CUDA code")
+        return plain(graph, inputs, *args, **kwargs)
+
+    return compile_fx_aot
 
 
 def _uses_a_gpu(graph: Any, inputs: Sequence[Any]) -> bool:

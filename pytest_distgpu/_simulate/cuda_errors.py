@@ -48,6 +48,23 @@ _NONDETERMINISTIC = {
     "grid_sampler_2d_backward": "grid_sampler_2d_backward_cuda",
     "grid_sampler_3d_backward": "grid_sampler_3d_backward_cuda",
     "_ctc_loss_backward": "ctc_loss_backward_gpu",
+    "_upsample_bilinear2d_aa_backward": "upsample_bilinear2d_aa_backward_out_cuda",
+    "_upsample_bicubic2d_aa_backward": "upsample_bicubic2d_aa_backward_out_cuda",
+    "reflection_pad1d_backward": "reflection_pad1d_backward_out_cuda",
+    "reflection_pad3d_backward": "reflection_pad3d_backward_out_cuda",
+    "nll_loss2d_forward": "nll_loss2d_forward_out_cuda_template",
+    "_embedding_bag_backward": "embedding_bag_backward_cuda_max",
+    "histc": "_histc_cuda with floating point input",
+    "bincount": "_bincount_cuda",
+    "median": "median CUDA with indices output",
+}
+# Some of those are refused only with certain arguments.
+_NONDETERMINISTIC_IF: dict[str, Callable[[OperatorCall], bool]] = {
+    "nll_loss2d_forward": lambda call: call["reduction"] != 0,  # 0 is "none"
+    "_embedding_bag_backward": lambda call: call["mode"] == 2,  # "max"
+    "histc": lambda call: call.first.is_floating_point(),
+    "bincount": lambda call: call["weights"] is not None,
+    "median": lambda call: "dim" in call.arguments,
 }
 
 
@@ -91,6 +108,8 @@ def _unscaling_bfloat16(call: OperatorCall) -> Exception | None:
 
 def _nondeterministic(call: OperatorCall) -> Exception | None:
     if not torch.are_deterministic_algorithms_enabled():
+        return None
+    if call.name in _NONDETERMINISTIC_IF and not _NONDETERMINISTIC_IF[call.name](call):
         return None
     text = (
         f"{_NONDETERMINISTIC[call.name]} does not have a deterministic implementation, but you set "

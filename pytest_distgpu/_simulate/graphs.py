@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from . import native, operators, order, unsupported
+from . import memory, native, operators, order, unsupported
 from .calls import OperatorCall
 
 _pools = itertools.count(1)
@@ -194,7 +194,8 @@ def capture(name: str, *values: Any) -> tuple[Any, ...] | None:
     elif operators.syncs(call):
         capturing.refuse()
     else:
-        results = _placeholders(call)
+        with memory.uncounted():  # a graph keeps each result, where CUDA would reuse its memory
+            results = _placeholders(call)
     if "generator" in call.arguments:  # a replay draws from the state that it has now
         default = torch.cuda.default_generators[order.id_and_gpu(stream)[1]]
         call.arguments["generator"] = (call["generator"] or default).graphsafe_get_state()

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from .._check import call_sites
 from . import gpus, native
@@ -84,6 +87,36 @@ def first_allocation(gpu: int) -> None:
         frame.f_code.co_filename,
         frame.f_lineno,
     )
+
+
+@contextlib.contextmanager
+def uncounted() -> Iterator[None]:
+    """What this thread allocates meanwhile takes none of the GPU's memory."""
+    before = native.set_counts_memory(False)
+    try:
+        yield
+    finally:
+        native.set_counts_memory(before)
+
+
+def fused(kernels: dict[Any, Callable[..., Any]]) -> dict[Any, Callable[..., Any]]:
+    """The kernels of a higher-order operator that is one kernel on a GPU, as flex attention is.
+
+    torch's own stand-in for it builds the whole matrix of scores, so only its results are counted.
+    """
+    key = torch._C.DispatchKey.CompositeExplicitAutograd
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        with uncounted():
+            results = kernels[key](*args, **kwargs)
+        return tree_map_only(torch.Tensor, _counted, results)
+
+    return {**kernels, key: run}
+
+
+def _counted(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone() if tensor.is_cuda else tensor
 
 
 def new_storage(kind: type, *args: Any, device: Any = None, **kwargs: Any) -> Any:

@@ -66,6 +66,7 @@ set_stream = _function("set_stream", 2)
 streams_handed_out = _function("streams_handed_out", 2)  # by a GPU's pool of one priority
 next_tick = _function("next_tick", 0)
 set_checks_races = _function("set_checks_races", 1)
+set_counts_memory = _function("set_counts_memory", 1)  # in this thread; returns what it was
 set_capturing = _function("set_capturing", 1)
 set_holds_up = _function("set_holds_up", 1)
 set_observes_host = _function("set_observes_host", 1)

@@ -2,7 +2,8 @@
 
 The device asks once for each kind of call, and keeps the answer. So a plan may depend only on what
 `plan_of()` in csrc/kernels.h tells apart: the dtype, device and layout of each tensor, whether it
-is a scalar or empty, which arguments are None, the flags, and the deterministic mode.
+is a scalar or empty, which arguments are None, the flags, the arguments that are a dtype or a small
+`int`, and the deterministic mode.
 """
 
 from __future__ import annotations
@@ -35,6 +36,7 @@ RUN_WHOLE = (
     _aten.convolution.default,
     _aten.convolution_backward.default,
     _aten._grouped_mm.default,
+    _aten._lazy_clone.default,  # it shares memory only on the CPU
 )
 _INDEXING = ("index", "_index_put_impl_")
 
@@ -47,6 +49,7 @@ class Plan(enum.IntFlag):
     SUBSTITUTED = 4  # `substitute` stands for the CPU's kernel
     SYNCS = 8  # the host waits for the stream
     DRAWS = 16  # the operator takes a generator
+    TRACKS = 32  # it writes batch norm's running statistics, though its schema does not say so
 
 
 @native.hook
@@ -74,6 +77,8 @@ def plan(name: str, *values: Any) -> int:
         flags |= Plan.SYNCS
     if "generator" in call.arguments:
         flags |= Plan.DRAWS
+    if "momentum" in call.arguments and call.arguments.get("training", True):
+        flags |= Plan.TRACKS
     return flags.value
 
 

@@ -32,6 +32,7 @@ from . import (
     races,
     rpc,
     streams,
+    triton_interpreter,
     triton_kernels,
     unsupported,
 )
@@ -60,7 +61,7 @@ def _driver() -> dict[str, Any]:
     """The functions of `torch._C` that call the driver. Those that are not simulated skip."""
     major, minor, patch = gpus.NCCL_VERSION
     does_nothing = (
-        *("_cuda_emptyCache", "_cuda_ipc_collect", "_cuda_clearCublasWorkspaces"),
+        *("_cuda_ipc_collect", "_cuda_clearCublasWorkspaces"),
         *("_host_emptyCache", "_accelerator_emptyHostCache", "_set_cached_tensors_enabled"),
         *("_cuda_resetPeakHostMemoryStats", "_cuda_resetAccumulatedHostMemoryStats"),
         "_cuda_set_cudnn_benchmark_limit",
@@ -69,6 +70,7 @@ def _driver() -> dict[str, Any]:
         **unsupported.driver_calls(),
         **{name: _returning() for name in does_nothing},
         "_cuda_init": gpus.start,
+        "_cuda_emptyCache": lambda: _C._accelerator_emptyCache(),
         "_cuda_getDeviceCount": gpus.count_by_driver,
         "_cuda_getDevice": lambda: native.get_gpu(),
         "_cuda_setDevice": gpus.choose,
@@ -142,6 +144,7 @@ def _table() -> _Table:
     nccl = {"+ProcessGroupNCCL": backend.ProcessGroupNCCL}
     timeout = {"default_pg_nccl_timeout": backend.DEFAULT_TIMEOUT}
     no_recorder = skipping("NCCL's flight recorder")
+    one_kernel = {"py_kernels": _Around(memory.fused)}
     stream_types = {"Stream": streams.Stream, "Event": streams.Event}
     return {
         "torch._C": {f"+{name}": value for name, value in _driver().items()},
@@ -156,6 +159,7 @@ def _table() -> _Table:
             "_exchange_device": gpus.exchange,
             "_maybe_exchange_device": lambda index: gpus.exchange(index),
             "+_get_device_properties": gpus.properties,
+            "_CudaDeviceProperties": gpus.Properties,  # Dynamo takes this class as a constant
             "_cudart": unsupported.Runtime(
                 cudaError=SimpleNamespace(success=memory.SUCCESS),
                 cudaGetErrorString=memory.error_text,
@@ -202,7 +206,16 @@ def _table() -> _Table:
             "__exit__": _returning(),
         },
         "torch.utils.cpp_extension": {"_jit_compile": _Around(unsupported.building_extensions)},
-        "torch._inductor.compile_fx": {"compile_fx": _Around(compiler.without_code_generation)},
+        "torch._inductor.compile_fx": {
+            "compile_fx": _Around(compiler.without_code_generation),
+            "compile_fx_aot": _Around(compiler.only_for_the_cpu),
+        },
+        "torch._dynamo.backends.cudagraphs": {
+            "cudagraphs": _Around(compiler.without_code_generation)
+        },
+        "torch._higher_order_ops.flex_attention:flex_attention": one_kernel,
+        "torch._higher_order_ops.flex_attention:flex_attention_backward": one_kernel,
+        "triton.runtime.driver": {"_create_driver": triton_kernels.Driver},
         "triton.runtime.jit:JITFunction": {
             "run": triton_kernels.launch,
             "__call__": triton_kernels.call,
@@ -264,6 +277,9 @@ def apply(count: int) -> None:
         imports.after_import(
             path.partition(":")[0], functools.partial(_replace, path, replacements)
         )
+    imports.after_import("triton.runtime.interpreter", triton_interpreter.correct)
+    imports.after_import("triton.language.extra.libdevice", triton_interpreter.skip_libdevice)
+    torch.serialization.register_package(0, races.saving, lambda storage, location: None)
     for operator in operators.RUN_WHOLE:
         native.run_whole(operator)
     _register_kernels()

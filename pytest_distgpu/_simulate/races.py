@@ -126,12 +126,24 @@ def reading(plain: Callable[..., Any]) -> Callable[..., Any]:
     return read
 
 
+def saving(storage: Any) -> None:
+    """A tagger for `torch.save`, which shows it each storage that it is about to read."""
+    __tracebackhide__ = True
+    if order.is_copying():
+        untyped = getattr(storage, "_untyped_storage", storage)
+        if untyped.device.type == "cpu":
+            whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(untyped)
+            native.touch(whole, False, HOST, "save")
+            raise_unraised()
+
+
 def _allowed_package(earlier: _Access, later: _Access) -> str | None:
     """The allowed package whose own race this is, if there is one.
 
     The code that left the default stream has to order it: whoever made each side stream, made the
     call on NCCL's stream, or began the copy that the host races with. torch's code runs beneath
-    everyone's, so a race is torch's own only if torch made both accesses too.
+    everyone's, so a race is torch's own only if torch made both accesses too. A copy may be
+    asynchronous because its caller said so, so the host's race must lie within one call as well.
     """
     if later.stream == HOST:
         makers = [earlier.site]
@@ -146,6 +158,9 @@ def _allowed_package(earlier: _Access, later: _Access) -> str | None:
         return None
     if named := [package for package in packages if package != "torch"]:
         return named[0]
+    callers = [line for line in sites.lines_of(later.site) if line.is_users]
+    if later.stream == HOST and callers not in ([], sites.lines_of(earlier.site)[-1:]):
+        return None
     by_torch = all(
         _allowed_at(each.site) or not sites.lines_of(each.site) for each in (earlier, later)
     )

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import threading
 from collections.abc import Generator
 
 import pytest
 
+from ..._check.call_text import Finding
 from ..._child import connection
 from ..._commands import machine
 from ..._core import notices, simulation
@@ -61,7 +63,7 @@ def distgpu_configure(services: Services) -> None:
         value = os.environ.get("CUDA_VISIBLE_DEVICES")
         notices.add(f"CUDA_VISIBLE_DEVICES={value!r} left {visible} of those GPUs visible")
     services.register(_EachTest(services, simulated), "distgpu-simulate-gpus")
-    services.register(_Threads(), "distgpu-simulate-gpus-threads")
+    services.register(_Swallowed(), "distgpu-simulate-gpus-swallowed")
     services.register(Children(services, config.stash[_DIRECTORY]), "distgpu-simulate-children")
 
 
@@ -83,28 +85,37 @@ class _EachTest:
         self._simulated.before_job(keywords, self._services.settings)(in_pytest=True)
 
 
-class _Threads:
-    """A race or a skip that ends one of a test's threads decides the test. pytest only warns."""
+class _Swallowed:
+    """A race or a skip decides the test, even if a thread or an `except` has swallowed it."""
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self) -> Generator[None, None, None]:
         __tracebackhide__ = True
-        from ..._simulate.races import StreamRace, raise_unraised
+        from ..._simulate import races, unsupported
 
-        caught: list[BaseException] = []
+        found: list[Finding] = []
+        reasons: list[str] = []
         outer = threading.excepthook
 
-        def catch(ended: threading.ExceptHookArgs) -> None:
-            if isinstance(ended.exc_value, StreamRace | pytest.skip.Exception):
-                caught.append(ended.exc_value)
-            else:
+        def warn_of_others(ended: threading.ExceptHookArgs) -> None:
+            if not isinstance(ended.exc_value, races.StreamRace | pytest.skip.Exception):
                 outer(ended)
 
-        threading.excepthook = catch
+        threading.excepthook = warn_of_others
+        races.listeners.append(found.append)
+        unsupported.listeners.append(reasons.append)
         try:
             yield
-            raise_unraised()
-        finally:
+            races.raise_unraised()
+        except races.StreamRace:
+            found.clear()  # it has the better traceback
+            reasons.clear()
+            raise
+        finally:  # also the likely cause, if the test has failed
             threading.excepthook = outer
-            if caught:  # also the likely cause, if the test has failed
-                raise min(caught, key=lambda error: not isinstance(error, StreamRace))
+            races.listeners.remove(found.append)
+            unsupported.listeners.remove(reasons.append)
+            if found:
+                raise races.StreamRace(f"{found[0].summary}\n\n{found[0].text}")
+            if reasons and not isinstance(sys.exc_info()[1], pytest.skip.Exception):
+                pytest.skip(reasons[0])

@@ -175,6 +175,7 @@ void install() {
                  [] { state_mutex.unlock(); });
   c10::impl::registerDeviceGuard(c10::kCUDA, new Guard);
   c10::SetAllocator(c10::kCUDA, gpu_allocator, UINT8_MAX);
+  c10::SetCPUAllocator(new HostAllocator);
   // torch makes its hooks once, on import, and has no way to replace them. They hold no data.
   static_assert(sizeof(Hooks) == sizeof(at::CUDAHooksInterface));
   new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) Hooks;
@@ -186,7 +187,10 @@ void install() {
 
 void run_whole(const char* name, const char* overload) { take_over<run_on_host>({name, overload}); }
 void implement(const char* name) { take_over<serve_python>({name, ""}, DispatchKey::CPU); }
-void python_exits() { python_is_alive = false; }
+void python_exits() {
+  python_is_alive = false;
+  runs_exit_handlers = true;
+}
 void set_gpus(int64_t count, int64_t has_started) {
   gpu_count = count;
   started = has_started;
@@ -198,6 +202,7 @@ void set_stream(int64_t gpu, int64_t id) { current_streams[gpu] = id; }
 int64_t streams_handed_out(int64_t gpu, int64_t level) { return handed_out[gpu][level]; }
 int64_t next_tick() { return ticks++; }
 void set_checks_races(int64_t on) { checks_races = on; }
+int64_t set_counts_memory(int64_t on) { return std::exchange(counts_memory, on); }
 void set_capturing(int64_t on) { capturing = on; }
 void set_holds_up(int64_t on) { holds_up = on; }
 void set_memory(int64_t gpu, int64_t total, int64_t limit) {

@@ -14,7 +14,14 @@ using c10::OperatorHandle;
 using torch::jit::Stack;
 
 // The flags of `Plan` in operators.py, which describes them.
-enum Flag : int64_t { kDirect = 1, kIntercepted = 2, kSubstituted = 4, kSyncs = 8, kDraws = 16 };
+enum Flag {
+  kDirect = 1,
+  kIntercepted = 2,
+  kSubstituted = 4,
+  kSyncs = 8,
+  kDraws = 16,
+  kTracks = 32
+};
 
 struct Plan {
   int64_t flags;
@@ -52,6 +59,12 @@ inline bool is_written(const c10::Argument& argument) {
   return argument.alias_info() && argument.alias_info()->isWrite();
 }
 
+// A dtype, or an int that is no size and no number to compute with.
+inline bool is_option(const c10::Argument& argument) {
+  auto kind = argument.real_type()->kind();
+  return kind == c10::TypeKind::IntType || kind == c10::TypeKind::ScalarTypeType;
+}
+
 // Calls a hook with an operator's name and its arguments, which are on top of the stack.
 inline IValue ask_python(const char* hook, const OperatorHandle& op, const Stack& stack) {
   std::vector<IValue> arguments{c10::toString(op.operator_name())};
@@ -82,6 +95,9 @@ inline Plan plan_of(const OperatorHandle& op, const Stack& stack, DeviceIndex& g
     const IValue& value = torch::jit::peek(stack, at, count);
     if (value.isDevice() && value.toDevice().is_cuda()) gpu = existing(value.toDevice().index());
     if (value.isNone() || (value.isBool() && !value.toBool())) key = c10::twang_mix64(key + at);
+    if (value.isInt() && is_option(op.schema().arguments()[at])) {
+      key = c10::twang_mix64(key + at * 128 + std::clamp<int64_t>(value.toInt(), -1, 64));
+    }
     for_each_tensor(value, [&](const Tensor& tensor) {
       if (gpu < 0 && tensor.is_cuda()) gpu = existing(tensor.device().index());
       size_t kind = c10::get_hash(at, tensor.scalar_type(), tensor.device(), is_dense(tensor),
@@ -103,6 +119,8 @@ struct InsideKernel {
   c10::impl::ExcludeDispatchKeyGuard keys{c10::autograd_dispatch_keyset_with_ADInplaceOrView |
                                           c10::autocast_dispatch_keyset};
   at::DisableRecordFunctionGuard unobserved;
+  bool was_inside = std::exchange(is_in_kernel, true);
+  ~InsideKernel() { is_in_kernel = was_inside; }
 };
 
 inline DispatchKeySet on_cpu(DispatchKeySet keys) {
@@ -131,7 +149,8 @@ inline void run_on_host(const OperatorHandle& op, DispatchKeySet keys, Stack* st
   size_t base = stack->size() - arguments.size();
   for (size_t at = 0; at < arguments.size(); ++at) {
     IValue& value = (*stack)[base + at];
-    bool writes = is_written(arguments[at]);
+    bool writes = is_written(arguments[at]) ||
+                  (plan.flags & kTracks && arguments[at].name().starts_with("running_"));
     map_tensors(value, [&](const Tensor& tensor) { return aliases.to_host(tensor, writes); });
     if (value.isDevice() && value.toDevice().is_cuda()) value = Device(c10::kCPU);
     if (plan.flags & kDraws && arguments[at].name() == "generator")

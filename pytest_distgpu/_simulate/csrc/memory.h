@@ -13,8 +13,9 @@ namespace distgpu {
 
 using c10::CachingDeviceAllocator::DeviceStats;
 
-constexpr size_t kRounding = 512;        // kMinBlockSize in c10/core/AllocatorConfig.h
-constexpr size_t kSmallSize = 1 << 20;   // kSmallSize there
+constexpr size_t kRounding = 512;       // kMinBlockSize in c10/core/AllocatorConfig.h
+constexpr size_t kSmallSize = 1 << 20;  // kSmallSize there
+constexpr size_t kMostScratch = 1 << 30;
 constexpr size_t kFreedRemembered = 16;  // for each stream
 // Streams from this id up are NCCL's, which keeps a call's tensors until the call has ended.
 constexpr c10::StreamId kFirstNcclStream = 1000;
@@ -46,6 +47,35 @@ inline void count(DeviceIndex gpu, size_t requested, size_t size, bool allocates
   add(stats.requested_bytes, requested);
 }
 
+inline thread_local bool counts_memory = true;
+inline thread_local bool is_in_kernel = false;
+
+// Raises OutOfMemoryError unless the GPU has that many bytes free.
+inline void require_room(DeviceIndex gpu, int64_t size) {
+  {
+    Lock lock(state_mutex);
+    GpuMemory& memory = gpu_memory[gpu];
+    if (memory.stats.allocated_bytes[0].current + size <= memory.limit) return;
+    ++memory.stats.num_ooms;
+  }
+  auto message = call_python("out_of_memory", {gpu, size});
+  TORCH_CHECK_WITH(OutOfMemoryError, false, message.toStringRef());
+}
+
+// A CPU kernel makes its result before the GPU is asked for room. One too large for the GPU is
+// refused here, since it could fill the host. Smaller allocations may be the kernel's scratch.
+struct HostAllocator final : c10::Allocator {
+  c10::Allocator* const plain = c10::GetCPUAllocator();
+  c10::DataPtr allocate(size_t bytes) override {
+    if (bytes > kMostScratch && is_in_kernel) require_room(current_gpu, bytes);
+    return plain->allocate(bytes);
+  }
+  c10::DeleterFnPtr raw_deleter() const override { return plain->raw_deleter(); }
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    plain->copy_data(to, from, bytes);
+  }
+};
+
 // The memory of one allocation on a GPU. Its bytes belong to a CPU storage, for CPU kernels.
 struct Block final : c10::intrusive_ptr_target {
   c10::Storage host;
@@ -59,17 +89,11 @@ struct Block final : c10::intrusive_ptr_target {
       : gpu(gpu),
         stream(current_stream(gpu)),
         requested(bytes),
-        size((bytes + kRounding - 1) / kRounding * kRounding) {
+        size(counts_memory ? (bytes + kRounding - 1) / kRounding * kRounding : 0) {
     if (!size) return;
     if (!std::exchange(gpu_memory[gpu].announced, true)) call_python("first_allocation", {gpu});
-    std::unique_lock lock(state_mutex);
-    GpuMemory& memory = gpu_memory[gpu];
-    if (memory.stats.allocated_bytes[0].current + static_cast<int64_t>(size) > memory.limit) {
-      ++memory.stats.num_ooms;
-      lock.unlock();
-      auto message = call_python("out_of_memory", {gpu, static_cast<int64_t>(size)});
-      TORCH_CHECK_WITH(OutOfMemoryError, false, message.toStringRef());
-    }
+    require_room(gpu, size);
+    Lock lock(state_mutex);
     count(gpu, requested, size, true);
   }
 
@@ -94,7 +118,7 @@ struct Block final : c10::intrusive_ptr_target {
     auto is_over = [&](const auto& each) { return is_known_to_follow(stream, each.second); };
     freed.erase(std::remove_if(freed.begin(), freed.end(), is_over), freed.end());
     for (auto [freed_size, access] : freed) {
-      if (size > freed_size) continue;
+      if (!size || size > freed_size) continue;
       access.freed = true;
       access.start = reinterpret_cast<uintptr_t>(host.data());
       access.end = access.start + requested;
@@ -145,7 +169,10 @@ struct GpuAllocator final : c10::DeviceAllocator {
     default_copy_data(to, from, bytes);
   }
   bool initialized() override { return true; }
-  void emptyCache(c10::MempoolId_t) override {}
+  void emptyCache(c10::MempoolId_t) override {
+    Lock lock(state_mutex);
+    freed_accesses.clear();  // cudaFree() waits for them
+  }
   void recordStream(const c10::DataPtr& memory, c10::Stream stream) override {
     record_stream(memory, stream);
   }

@@ -10,6 +10,7 @@
 
 // Declared here, since Python's headers are often not installed.
 extern "C" {
+int Py_IsInitialized();
 int PyGILState_Ensure();
 void PyGILState_Release(int);
 void* PyGILState_GetThisThreadState();
@@ -36,11 +37,13 @@ using Lock = std::lock_guard<std::mutex>;
 
 // Threads of torch's can outlive the interpreter.
 inline std::atomic<bool> python_is_alive{true};
+inline thread_local bool runs_exit_handlers = false;
 
 // Calls the function of that name that has `@native.hook`. The dispatcher converts the values and
 // carries Python's exceptions, pytest's skip among them, back to the caller.
 inline IValue call_python(const char* name, c10::ArrayRef<IValue> arguments = {}) {
-  TORCH_CHECK(python_is_alive, "simulated GPUs were used after Python had exited");
+  TORCH_CHECK(python_is_alive || (runs_exit_handlers && Py_IsInitialized()),
+              "simulated GPUs were used after Python had exited");
   static const auto hook = c10::Dispatcher::singleton().findSchemaOrThrow("distgpu::hook", "");
   c10::impl::GenericList list(c10::AnyType::get());
   for (const auto& argument : arguments) list.push_back(argument);

@@ -10,10 +10,7 @@ from torch import Tensor
 
 from .. import unsupported
 from ..calls import OperatorCall
-from . import attention, batch_norm, rnn_cells
-
-_aten = torch.ops.aten
-_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
+from . import attention, batch_norm, halves, rnn_cells
 
 
 def _product_in(operator: Any) -> Callable[..., Tensor]:
@@ -23,16 +20,6 @@ def _product_in(operator: Any) -> Callable[..., Tensor]:
         *tensors, dtype = args
         result = operator(*(tensor.to(dtype) for tensor in tensors), **factors)
         return result if out is None else out.resize_(result.shape).copy_(result)
-
-    return multiply
-
-
-def _product_of_halves(operator: Any) -> Callable[..., Tensor]:
-    """A product of 16-bit matrices, in float32. Most CPUs take up to 30 times as long without."""
-
-    def multiply(*tensors: Tensor, **factors: Any) -> Tensor:
-        result: Tensor = operator(*(tensor.float() for tensor in tensors), **factors)
-        return result.to(tensors[0].dtype)
 
     return multiply
 
@@ -75,6 +62,7 @@ ON_GPU: dict[str, Callable[..., Any]] = {
     "aten::_fused_sdp_choice": attention.choose,
     "aten::_efficientzerotensor": _zeros,
     "aten::fill_.Tensor": _fill,
+    "aten::_lazy_clone": torch.clone,
     "aten::set_": _forget_storage,
     "aten::_use_cudnn_ctc_loss": lambda *args: False,
     "aten::_use_cudnn_ctc_loss.Tensor": lambda *args: False,
@@ -89,7 +77,7 @@ _ON_HOST: dict[str, Callable[..., Any]] = {
     **rnn_cells.KERNELS,
     **{
         f"aten::{name}.{overload}": _product_in(getattr(torch, name))
-        for name in _PRODUCTS
+        for name in halves.PRODUCTS
         for overload in ("dtype", "dtype_out")
     },
 }
@@ -108,9 +96,4 @@ def on_host(call: OperatorCall) -> Callable[..., Any] | None:
         return _histogram_of_integers
     if name.startswith("aten::_fft_") and call.first.dtype in (torch.float16, torch.complex32):
         unsupported.skip("a Fourier transform in half precision")
-    if name.removeprefix("aten::") in _PRODUCTS:
-        dtypes = {tensor.dtype for _, tensor in call.tensors()}
-        is_dense = all(t.layout == torch.strided and not t.is_nested for _, t in call.tensors())
-        if is_dense and dtypes in ({torch.bfloat16}, {torch.float16}):
-            return _product_of_halves(call.operator)
-    return _ON_HOST.get(name)
+    return _ON_HOST.get(name) or halves.kernel_for(call)

@@ -64,4 +64,12 @@ def test_triton_kernels(make_suite):
         pytest.skip("Triton is not installed")
     suite = make_suite(SUITES / "triton_kernels.py")
     options = ["--distgpu-simulate-gpus=1", "-o", f"pythonpath={shlex.quote(str(extra))}"]
-    suite.run(*options).assert_all_passed(5)
+    run = suite.run(*options)
+    for name in ("kernel", "a_cpu_tensor_is_refused", "bfloat16", "kernel_in_a_graph"):
+        assert run[f"test_{name}"].status == "passed", run.output
+    assert run["test_kernel_in_compiled_code"].status == "passed", run.output
+    assert "cannot run libdevice.tanh()" in run["test_libdevice"].text
+    race = run["test_what_a_kernel_writes_can_race"]
+    assert race.status == "failed"
+    assert "writes it in double_less_largest" in race.text
+    assert "y.sum()" in race.text

@@ -25,6 +25,10 @@ RACES = {
     "pinned_buffer_is_refilled": "the host writes a tensor",
     "freed_while_in_use": "Call record_stream() on the freed tensor",
     "layer_on_a_side_stream": "in forward at torch/nn/modules/linear.py",
+    "download_is_saved": "the host reads it in save",
+    "offloaded_layer_is_used": "the host reads a tensor",
+    "running_mean_is_read": "writes it in native_batch_norm",
+    "race_is_caught": "may still be writing",
     "other_thread": "writes a tensor (float32 [4]) that the default stream of cuda:0 may",
     "collective_on_a_side_stream": "writes it in all_reduce",
 }

@@ -62,6 +62,13 @@ NONDETERMINISTIC = {
     "upsample_linear1d": lambda x: F.interpolate(x[0, 0], 8, mode="linear"),
     "grid_sampler_2d": lambda x: F.grid_sample(x[0], x[0, ..., :2], align_corners=True),
     "ctc_loss": ctc_loss,
+    "reflection_pad1d": lambda x: F.pad(x[0, 0], (1, 1), "reflect"),
+    "upsample_bicubic2d_aa": lambda x: F.interpolate(x[0], 2, mode="bicubic", antialias=True),
+    "nll_loss2d": lambda x: F.cross_entropy(x[0], x[0, :, 0].long()),
+    "embedding_bag": lambda x: F.embedding_bag(x[0, 0, 0].long(), x[0, 0, 0], mode="max"),
+    "histc": lambda x: x * x.detach().histc(4),
+    "bincount": lambda x: x * x.flatten().long().bincount(x.detach().flatten()),
+    "median": lambda x: x.median(2).values,
 }
 
 

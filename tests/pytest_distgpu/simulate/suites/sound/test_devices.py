@@ -586,3 +586,47 @@ def test_products_of_halves_are_rounded_once(dtype):
     assert torch.equal(a[0] @ b[0], (a[0].float() @ b[0].float()).to(dtype))
     with pytest.raises(RuntimeError, match="same dtype"):
         a[0] @ b[0].float()
+
+
+def test_softmax_with_and_without_autocast():
+    x = torch.randn(4, 8, device=0, requires_grad=True)
+    for enabled in (False, True, False):
+        with torch.autocast("cuda", enabled=enabled):
+            loss = (x @ x.T).softmax(-1)[:, 0].sum()
+        assert torch.autograd.grad(loss, x)[0].dtype == torch.float32
+
+
+HALF_LAYERS = {
+    "layer_norm": lambda: nn.LayerNorm(4),
+    "batch_norm": lambda: nn.BatchNorm2d(4),
+    "avg_pool3d": lambda: nn.AvgPool3d(2),
+}
+
+
+@pytest.mark.parametrize("name", HALF_LAYERS)
+def test_a_graph_of_a_layer_in_bfloat16(name):
+    plain, x = HALF_LAYERS[name](), torch.randn(2, 4, 4, 4).bfloat16().float().requires_grad_()
+    layer, graph = copy.deepcopy(plain).to(0, torch.bfloat16), torch.cuda.CUDAGraph()
+    narrow = x.detach().to(0, torch.bfloat16).requires_grad_()
+    with torch.cuda.graph(graph):
+        (gradient,) = torch.autograd.grad(layer(narrow).sin().sum(), narrow)
+    graph.replay()
+    expected = [*torch.autograd.grad(plain(x).sin().sum(), x), *plain.buffers()]
+    options = {"check_device": False, "check_dtype": False, "atol": 0.03, "rtol": 0.03}
+    torch.testing.assert_close([gradient, *layer.buffers()], expected, **options)
+
+
+def test_a_huge_result_is_out_of_memory():
+    row = torch.ones(200_000, device=0)
+    with pytest.raises(torch.OutOfMemoryError, match=r"Tried to allocate 149\.01 GiB"):
+        row[:, None] * row
+
+
+def test_an_emptied_cache_has_no_memory_to_race_on():
+    x, side = torch.ones(4, device=0), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        x.sum()
+    del x
+    torch.cuda.empty_cache()
+    assert torch.zeros(4, device=0)._lazy_clone().tolist() == [0] * 4

@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+@pytest.mark.parametrize("backend", ["inductor", "aot_eager", "cudagraphs"])
 def test_compile(backend):
     def attend(x):
         y = F.scaled_dot_product_attention(x, x, layer(x), is_causal=True)
@@ -28,6 +28,21 @@ def test_flex_attention_with_backward():
     expected = F.scaled_dot_product_attention(x, x, x, is_causal=True)
     grads = [torch.autograd.grad(each.sin().sum(), x) for each in (found, expected)]
     torch.testing.assert_close((found, grads[0]), (expected, grads[1]), atol=1e-4, rtol=1e-4)
+
+
+def test_flex_attention_is_linear_in_the_length():
+    x = torch.randn(1, 1, 1024, 16, device=0, requires_grad=True)
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    torch.compile(flex_attention)(x, x, x).sum().backward()
+    assert torch.cuda.max_memory_allocated() - before < 1024 * 1024
+
+
+def test_compiled_code_asks_for_properties():
+    def scale(x):
+        return x * torch.cuda.get_device_properties(0).warp_size
+
+    assert torch.compile(scale, fullgraph=True)(torch.ones(1, device=0)).item() == 32
 
 
 def test_export():

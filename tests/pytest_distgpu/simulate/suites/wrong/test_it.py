@@ -1,6 +1,7 @@
 """Programs that fail, hang or race on GPUs, and those that cannot be simulated."""
 
 import contextlib
+import io
 import os
 import threading
 import types
@@ -125,6 +126,35 @@ def test_freed_while_in_use():
         x.sum()  # line: first freed_while_in_use
     del x
     torch.zeros(4, device="cuda")  # line: second freed_while_in_use
+
+
+@one_gpu
+def test_download_is_saved():
+    x = torch.ones(4, device="cuda")
+    state = {"x": x.to("cpu", non_blocking=True)}  # line: first download_is_saved
+    torch.save(state, io.BytesIO())  # line: second download_is_saved
+
+
+@one_gpu
+def test_offloaded_layer_is_used():
+    layer = torch.nn.Linear(2, 2, False, "cuda")
+    layer.to("cpu", non_blocking=True)  # line: first offloaded_layer_is_used
+    layer(torch.ones(2))  # line: second offloaded_layer_is_used
+
+
+@one_gpu
+def test_running_mean_is_read():
+    layer, side = torch.nn.BatchNorm1d(2).cuda(), torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        layer(torch.ones(2, 2, device="cuda"))  # line: first running_mean_is_read
+    layer.running_mean.cpu()  # line: second running_mean_is_read
+
+
+@one_gpu
+def test_race_is_caught():
+    x = torch.ones(4, device="cuda")  # line: first race_is_caught
+    with contextlib.suppress(BaseException), torch.cuda.stream(torch.cuda.Stream()):
+        x.sum()  # line: second race_is_caught
 
 
 @one_gpu
