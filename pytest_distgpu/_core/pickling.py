@@ -115,6 +115,10 @@ class Sender(cloudpickle.Pickler):  # type: ignore[misc]
                 f"{reprlib.repr(culprit)}{inside}: {error}. {way_out}"
             ) from None
 
+    def has_sent(self, tensor: object) -> bool:
+        """Whether a leaf tensor is a part of any value that has been added."""
+        return id(tensor) in self._tensors.leaves
+
     def pack(self, large: ValueFile | str | None) -> Parcel:
         """Ends a parcel. Its large parts go to the value file `large`."""
         self.dump(self._tensors.take_cut_off())

@@ -37,7 +37,7 @@ class TensorReducer:
         self._pieces: list[_Extent] = []  # their owners live on in the pickler's memo
         self._placed = 0
         self._blocks: list[_Extent] = []
-        self._leaves: set[int] = set()  # the ids of tensors
+        self.leaves: set[int] = set()  # the ids of tensors
         self._computed: list[torch.Tensor] = []
         self._optimizers: set[int] = set()
         self.dropped: list[Attribute] = []  # for the caller to send, and to set again
@@ -84,7 +84,7 @@ class TensorReducer:
 
     def take_cut_off(self) -> list[torch.Tensor]:
         """Returns the tensors whose gradients would have reached another tensor that was sent."""
-        cut = {id(t): t for t in self._computed if not self._leaves.isdisjoint(_leaves_of(t))}
+        cut = {id(t): t for t in self._computed if not self.leaves.isdisjoint(_leaves_of(t))}
         self._computed = [tensor for tensor in self._computed if id(tensor) not in cut]
         return list(cut.values())
 
@@ -112,7 +112,7 @@ class TensorReducer:
             name = getattr(hook, "__qualname__", repr(hook))
             raise pickle.PicklingError(f"its hook {name} cannot be sent")
         if tensor.is_leaf:
-            self._leaves.add(id(tensor))
+            self.leaves.add(id(tensor))
         else:
             self._computed.append(tensor)
         if (tensor.is_leaf or tensor.retains_grad) and tensor.grad is not None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 import pickle
 import unittest
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import pytest
 
@@ -18,7 +19,9 @@ from .._item import locator, program_state, pytest_private
 from .._item.fixture_rules import FixtureRules, Key
 from .._item.program_state import StateCopy
 from .._item.received_fixtures import Delivery, may_record, ways_out
-from .fixture_effects import EffectWatcher, refuse_fakes
+from . import global_tensors
+from .fixture_effects import EffectWatcher, Global
+from .lost_effects import refuse_fakes
 
 _PER_RANK = (
     "Put @pytest_distgpu.per_rank under its @pytest.fixture, or name it in the ini option "
@@ -118,7 +121,9 @@ class FixtureValues:
         for key in sorted(unmarked.keys() - self._applied):
             # A global that is the fixture's value becomes its copy, and so they stay one object.
             holders = unmarked[key].holders if key in values else []
-            for module, (file, *path) in (*unmarked[key].changed, *holders):
+            for module, (file, *path) in itertools.chain(
+                unmarked[key].changed, holders, self._sharing(unmarked[key].with_tensors)
+            ):
                 place = module.__name__, *path
                 what = (
                     f"fixture {key[0]!r} runs in the pytest process, and sets "
@@ -134,6 +139,18 @@ class FixtureValues:
         self._sent |= values
         self._applied |= unmarked.keys()
         return self._deliveries[-1]
+
+    def _sharing(self, candidates: list[Global]) -> Iterator[Global]:
+        """Yields each global that holds a tensor which has been sent, also with an earlier one."""
+
+        def shares(candidate: Global) -> bool:
+            tensors = global_tensors.tensors_of(program_state.read(*candidate))
+            return any(map(self._sender.has_sent, tensors))
+
+        left = list(candidates)
+        while found := next(filter(shares, left), None):
+            left.remove(found)
+            yield found
 
     def _file(self, number: int) -> ValueFile:
         if number == len(self._files):

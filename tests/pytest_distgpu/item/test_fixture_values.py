@@ -50,7 +50,7 @@ def assert_names_the_ways_out(test):
 def test_values_and_effects_arrive(run):
     failing = ("test_refused", "test_records", "test_distributed")
     sound = {name: status for name, status in run.statuses.items() if not name.startswith(failing)}
-    assert list(sound.values()) == ["passed"] * 15, run.output
+    assert list(sound.values()) == ["passed"] * 16, run.output
 
 
 def test_effects_are_taken_back_in_reused_ranks(suite):

@@ -234,6 +234,22 @@ def test_ok_a_module_that_the_fixture_imported(imports_late):
     assert late_settings.dry_run
 
 
+model, bias = torch.nn.Linear(1, 1), torch.zeros(1)
+
+
+@wide
+def optimizer():
+    bias.fill_(2)
+    return torch.optim.SGD(model.parameters(), lr=1)
+
+
+def test_ok_global_tensors(optimizer):
+    before = model.bias.item()
+    model.bias.sum().backward()
+    optimizer.step()
+    assert (model.bias.item(), bias.item()) == (pytest.approx(before - 1), 2)
+
+
 @wide
 def the_global():
     return storage
