@@ -12,7 +12,7 @@ from traceback import walk_stack
 from typing import Any
 
 from .._core import torch_private
-from . import c10d_private, jitter, terms
+from . import c10d_private, jitter, stand_in_order, terms
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,8 @@ def world() -> Group | None:
 
 
 def _removed(group: Any) -> None:
-    known.pop(id(group), None)
+    if info := known.pop(id(group), None):
+        stand_in_order.forget(info.name)
 
 
 def _added(group: Any, ranks: dict[int, int]) -> None:

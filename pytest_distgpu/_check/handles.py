@@ -18,7 +18,17 @@ from weakref import WeakKeyDictionary, finalize
 
 from .._core import torch_private
 from .._core.messages import Within
-from . import batches, c10d_private, call_log, call_sites, in_flight, jitter, terms, waits
+from . import (
+    batches,
+    c10d_private,
+    call_log,
+    call_sites,
+    in_flight,
+    jitter,
+    stand_in_order,
+    terms,
+    waits,
+)
 from .calls import Circumstances
 from .log_format import LOG_BATCH_END, LOG_ERROR, LOG_HANDLED, LOG_WAIT, POINT_TO_POINT, Entry
 from .operators import Arguments
@@ -28,7 +38,6 @@ from .stream_order import Clock
 # After these, the wait may be made in C++ or on the GPU, out of our sight.
 _HANDS_OVER = ("get_future_result", "boxed")
 _HOLD_UP_A_STREAM = ("synchronize", "block_current_stream")
-_FUTURE_HANDS_OVER = ("then", "add_done_callback")
 
 
 @dataclass
@@ -59,7 +68,8 @@ class _Handle:
 
     ticket: _Ticket | None = None
     carrier: Carrier | None = None
-    ended: bool = False  # a wait for it has returned
+    stands_in: bool = False  # it is a `Work` of gloo's in NCCL's place
+    source: object = None  # the future that `then()` made this one from, kept as long as this is
 
 
 class _Thread(threading.local):
@@ -116,8 +126,8 @@ def _wrap(patches: Patches) -> None:
     patches.wrap(future, "wait", _waiting)
     patches.wrap(future, "value", _reading_value)
     patches.wrap(future, "done", _polling_future)
-    for name in _FUTURE_HANDS_OVER:
-        patches.wrap(future, name, _handing_over)
+    patches.wrap(future, "then", _chaining)
+    patches.wrap(future, "add_done_callback", _handing_over)
     for name in c10d_private.TAKE_FUTURES:
         patches.wrap(c10d_private.core(), name, _handing_over)
 
@@ -202,6 +212,14 @@ def _end_batch() -> None:
     _thread.gathered = None
 
 
+def _register(work: Any, ticket: _Ticket | None, carrier: Carrier | None) -> None:
+    known = _known[work] = _Handle(ticket, carrier)
+    _thread.carrier = None
+    if ticket and stand_in_order.applies(ticket.entry.call):
+        known.stands_in = True
+        stand_in_order.add(ticket.entry, work)
+
+
 def _calling(plain: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -214,7 +232,7 @@ def _calling(plain: Function) -> Function:
         finally:
             _thread.from_python = False
         if (_thread.ticket or _thread.carrier) and work is not None:
-            _known[work], _thread.carrier = _Handle(_thread.ticket, _thread.carrier), None
+            _register(work, _thread.ticket, _thread.carrier)
         if _thread.gathered is not None:
             _thread.gathered.append(work)
         if not _thread.coalescing:
@@ -273,18 +291,11 @@ def _note_error(ticket: _Ticket | None) -> None:
     call_log.write(f"{LOG_ERROR}{position or ''}")
 
 
-def _is_message_on_stand_in(ticket: _Ticket | None) -> bool:
-    call = ticket.entry.call if ticket else None
-    return call is not None and call.op in POINT_TO_POINT and call.nccl and not call.on_gpu
-
-
 def _waiting(plain: Function) -> Function:
     def wait(work: Any, *limit: Any, **named_limit: Any) -> Any:
         __tracebackhide__ = True
         known = _known.get(work) or _Handle()
         ticket, thread = known.ticket, threading.get_ident()
-        if known.ended and _is_message_on_stand_in(ticket):
-            return True  # as on NCCL: on gloo, a second wait for a message never ends
         limits = (*limit, *named_limit.values())
         expires = limits and any(map(waits.expires, limits))
         if expires:
@@ -293,9 +304,13 @@ def _waiting(plain: Function) -> Function:
             for_the_test = thread == threading.main_thread().ident or c10d_private.is_in_backward()
             _settle(ticket, holds_up=for_the_test and not expires)
         try:
+            result = True
             if known.carrier:
                 known.carrier.wait(*limit, **named_limit)
-            result = True if known.carrier else plain(work, *limit, **named_limit)
+            elif ticket and known.stands_in:
+                in_flight.unwatched(stand_in_order.wait, ticket.entry, work, limit, named_limit)
+            else:
+                result = plain(work, *limit, **named_limit)
         except Exception:
             _note_error(ticket)
             raise
@@ -303,7 +318,8 @@ def _waiting(plain: Function) -> Function:
             _thread.blocking = 0
             if expires:
                 waits.timed.discard(thread)
-        known.ended = True
+        if ticket and not known.stands_in:
+            in_flight.catch_up(ticket.entry)
         if ticket and not ticket.entry.call.batched:
             ticket.storages.clear()
         jitter.around_call()
@@ -320,6 +336,8 @@ def _polling(plain: Function) -> Function:
             _settle(known.ticket)
             if known.carrier:
                 known.carrier.seen_to_end()
+            elif known.ticket:
+                in_flight.catch_up(known.ticket.entry)
         return completed
 
     return is_completed
@@ -365,6 +383,22 @@ def _taking_future(plain: Function) -> Function:
         return future
 
     return get_future
+
+
+def _chaining(plain: Function) -> Function:
+    """On NCCL the callback follows the call, and so does a wait for its result, but no more."""
+
+    def then(future: Any, callback: Function) -> Any:
+        __tracebackhide__ = True
+        ticket = _ticket_of(future)
+        if ticket is None or ticket.settled or not ticket.entry.call.nccl:
+            _settle(ticket)
+            return plain(future, callback)
+        chained = plain(future, in_flight.unchecked(callback))
+        _known[chained] = _Handle(ticket, source=future)
+        return chained
+
+    return then
 
 
 def _seen_to_end(future: Any) -> None:

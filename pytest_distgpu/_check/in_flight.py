@@ -12,11 +12,21 @@ from __future__ import annotations
 import functools
 import itertools
 import sys
+import threading
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any, Literal
 
 from .._core import notices, procfs
-from . import c10d_private, call_log, call_sites, call_text, operands, race_reports, terms
+from . import (
+    c10d_private,
+    call_log,
+    call_sites,
+    call_text,
+    operands,
+    race_reports,
+    stand_in_order,
+    terms,
+)
 from .log_format import ON_GPU, POINT_TO_POINT, Access, Call, Entry, Line, Place, Race
 from .nccl_streams import GroupStreams, Launch
 from .operands import Operands
@@ -68,6 +78,11 @@ class _Host:
         return self.uses.racing(storage, part, writes, follows)
 
 
+class _Thread(threading.local):
+    unchecked = False
+
+
+_thread = _Thread()
 _host = _Host()
 _uses, _simulated_uses = _host.uses, _host.simulated_uses
 _groups: dict[str, GroupStreams] = defaultdict(lambda: GroupStreams(_host))
@@ -93,6 +108,7 @@ def reset() -> None:
     _uses.clear()
     _simulated_uses.clear()
     _groups.clear()
+    stand_in_order.reset()
     if _watch:
         _watch.reset()
 
@@ -108,9 +124,44 @@ def unwatched(function: Function, *args: Any) -> Any:
     return function(*args)
 
 
+def unchecked(callback: Function) -> Function:
+    """For a future's callback, which follows calls that the rest of the program does not."""
+
+    def call(future: Any) -> Any:
+        __tracebackhide__ = True
+        before, _thread.unchecked = _thread.unchecked, True
+        try:
+            return callback(future)
+        finally:
+            _thread.unchecked = before
+
+    call_sites.pass_through(call)
+    return call
+
+
+def catch_up(entry: Entry) -> None:
+    """Where gloo stands in for NCCL, has the collectives end that NCCL would before this call."""
+    if stand_in_order.applies(entry.call):
+        unwatched(stand_in_order.end_those_before, entry)
+
+
+def _shares_memory(arguments: Arguments) -> bool:
+    """Whether a new call and one in flight use the same bytes, one of them to write."""
+    if not _uses.busy:
+        return False
+    for writes, tensors in zip((True, False), arguments.written_and_read(), strict=True):
+        for tensor in filter(c10d_private.has_storage, tensors):
+            is_busy = c10d_private.storage_id()(tensor) in _uses.busy
+            if is_busy and _host.racing(HOST, tensor.untyped_storage(), _region(tensor), writes):
+                return True
+    return False
+
+
 def started(entry: Entry, arguments: Arguments) -> Clock | None:
     """Gives a call its accesses. Returns the event of its end, if that has to be waited for."""
     call = entry.call
+    if call.blocking or _shares_memory(arguments):
+        catch_up(entry)
     if not call.watched and not _uses.busy and not _simulated_uses.busy:
         return None
     simulated = terms.gpus_are_simulated and arguments.any_tensor.is_cuda
@@ -214,6 +265,8 @@ def replaces_storage(tensor: Tensor, args: tuple[Any, ...], op: str) -> None:
 
 def _report(use: Use[Call], verb: str, op: str) -> bool:
     """Reports a race of the present access with a call's. Says whether it fails the test."""
+    if _thread.unchecked:
+        return False
     if call_log.has_race:
         return True
     call, site = use.label, call_sites.locate(sys._getframe(1))
@@ -254,6 +307,7 @@ def _synchronizing(plain: Function) -> Function:
     def wait_for_all(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         synchronize()
+        stand_in_order.end_all()
         return plain(*args, **kwargs)
 
     return wait_for_all

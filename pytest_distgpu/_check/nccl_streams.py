@@ -3,10 +3,14 @@
 Simulated GPUs put their calls in order by this. So does the search for missing waits elsewhere, as
 the case in which the caller's only stream is the host. The source is `collective()` and
 `pointToPoint()` in torch's ProcessGroupNCCL.cpp.
+
+By gloo's own rules, collectives run side by side, and only a barrier follows the earlier ones
+(AsyncBarrierWork in ProcessGroupGloo.cpp).
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol
@@ -17,6 +21,8 @@ from .stream_order import Clock
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+_SIDE_BY_SIDE = 16  # collectives of gloo's. To take two for ordered can only hide a race.
 
 
 class Device(Protocol):
@@ -50,7 +56,8 @@ class GroupStreams:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._communicators: dict[int | None, _Communicator] = {}  # by the pair's other rank
+        self._communicators: dict[object, _Communicator] = {}  # as `_choose` names them
+        self._turns = itertools.cycle(range(_SIDE_BY_SIDE))
 
     def launch(
         self, arguments: Arguments, how: Launch, touch: Callable[[int, Tensor, bool], None]
@@ -61,14 +68,16 @@ class GroupStreams:
         """
         __tracebackhide__ = True
         device = self._device
-        # Each pair has a communicator for its plain messages, unless the group has a `device_id`.
-        shared = how.batched or c10d_private.is_eager(arguments.group)
-        communicator = self._communicator(None if shared else arguments.peer)
+        communicator = self._communicator(self._choose(arguments, how))
         stream = caller = device.current()
         if not how.blocking:
             stream = communicator.stream
             device.wait(stream, device.record(caller))
         device.wait(stream, communicator.last_kernel)  # NCCL keeps them in order, on any streams
+        if not how.on_nccl and arguments.operator.name == "barrier":
+            for name, each in list(self._communicators.items()):
+                if isinstance(name, tuple):
+                    device.wait(stream, each.last_kernel)
         outputs, inputs = arguments.written_and_read()
         for tensor in inputs:
             touch(stream, tensor, False)
@@ -89,10 +98,20 @@ class GroupStreams:
         """The event that a blocking collective would follow."""
         return self._communicator(None).last_kernel
 
-    def _communicator(self, peer: int | None) -> _Communicator:
-        if peer not in self._communicators:
-            self._communicators[peer] = _Communicator(self._device.new_stream())
-        return self._communicators[peer]
+    def _choose(self, arguments: Arguments, how: Launch) -> object:
+        """None for the group's communicator, a rank for that of a pair, or a turn of gloo's."""
+        peer = arguments.peer
+        if not how.on_nccl:
+            return ("turn", next(self._turns)) if peer is None else peer
+        # Each pair has a communicator for its plain messages, unless the group has a `device_id`.
+        if peer is None or how.batched or c10d_private.is_eager(arguments.group):
+            return None
+        return peer
+
+    def _communicator(self, name: object) -> _Communicator:
+        if name not in self._communicators:
+            self._communicators[name] = _Communicator(self._device.new_stream())
+        return self._communicators[name]
 
 
 def _beside_own_part(output: Tensor, inputs: list[Tensor]) -> Iterator[Tensor]:

@@ -78,12 +78,8 @@ def wait(works):
         work.wait()
 
 
-def gather_single(*arguments):
-    (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(*arguments)
-
-
-def scatter_single(*arguments):
-    (getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor)(*arguments)
+gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 # Waits.
@@ -149,6 +145,27 @@ def test_a_finished_future_is_no_wait(ones, wrong):
     while not future.done():
         pass
     (future.value() if wrong else future.wait())[0].sum()
+
+
+@races("reads the output of all_reduce")
+def test_a_callback_is_no_wait(ones, wrong):
+    future = dist.all_reduce(x := ones(4), async_op=True).get_future()
+    future = future.then(lambda done: done.value()[0].clone())
+    if not wrong:
+        future.wait()
+    x.sum()
+    assert future.wait()[0] == 2
+
+
+@races("the output of reduce_scatter_tensor")
+def test_only_the_calls_of_one_group_are_in_order(count, rank, wrong):
+    other, whole = dist.new_group() if wrong else None, count(8)
+    own = whole.chunk(2)[rank]
+    first = scatter_single(own, whole, async_op=True)
+    gather_single(whole, own, other, async_op=True).wait()
+    assert whole.equal(2 * count(8))
+    first.wait()
+    assert whole.equal(2 * count(8))
 
 
 @needs_gpus
