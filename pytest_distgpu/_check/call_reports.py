@@ -10,7 +10,7 @@ from . import advice
 from .agreement import difference, squeezed
 from .call_text import Finding, describe, group_name, table, ways_out, where
 from .ledger import Ledger, Mismatch, Unmatched
-from .log_format import NEW_GROUP, POINT_TO_POINT, Call, Entry, Fault
+from .log_format import NEW_GROUP, POINT_TO_POINT, Call, CallFault, Entry
 
 _SAME_CALLS = "All ranks of a group must make the same calls on it, in the same order."
 _SAME_GROUPS = (
@@ -48,7 +48,7 @@ def _places(entries: Sequence[Entry]) -> dict[int, str]:
     return places
 
 
-def garbled(entries: Sequence[Entry], fault: Fault) -> Finding:
+def garbled(entries: Sequence[Entry], fault: CallFault) -> Finding:
     """Calls on tensors whose strides gloo ignores. `fault` is that of the first."""
     ranks = tuple(entry.rank for entry in entries if entry.call.fault == fault)
     op = entries[0].call.op

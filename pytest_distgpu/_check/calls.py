@@ -10,7 +10,7 @@ from .._core import torch_private
 from . import c10d_private, call_sites, layouts, nccl_rules, operators, terms
 from .call_sites import Site
 from .groups import Group
-from .log_format import NEW_GROUP, ON_GPU, Call, Fault
+from .log_format import NEW_GROUP, ON_GPU, Call, CallFault
 from .operators import Arguments, global_rank
 
 _GLOO_IGNORES_STRIDES = (
@@ -53,7 +53,7 @@ def describe(arguments: Arguments, info: Group, site: Site, how: Circumstances) 
         if arguments.any_tensor.is_cpu and "gloo" in info.backends:
             orders += layouts.orders_on_gloo(*given)
             if not fault and (garbled := layouts.garbled_by_gloo(*given)):
-                fault = Fault("garbled", garbled, _GLOO_IGNORES_STRIDES)
+                fault = CallFault("garbled", garbled, _GLOO_IGNORES_STRIDES)
         if layouts_count:
             orders += layouts.orders_on_nccl(*given)
     return Call(
@@ -90,14 +90,14 @@ def describe(arguments: Arguments, info: Group, site: Site, how: Circumstances) 
 
 def _fault_on_nccl(
     arguments: Arguments, batched: bool, of_layout: bool, stands_in: bool
-) -> Fault | None:
+) -> CallFault | None:
     breach = nccl_rules.first_breach(arguments, batched=batched, of_layout=of_layout)
     if breach is None:
         return None
     if not breach.rule.error:
-        return Fault("wrong data", breach.what, breach.rule.fix)
+        return CallFault("wrong data", breach.what, breach.rule.fix)
     if stands_in:
-        return Fault("raises", breach.what, breach.rule.fix)
+        return CallFault("raises", breach.what, breach.rule.fix)
     return None  # NCCL itself raises, and a test may expect that
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from .log_format import Entry
 
 
-class _Error(NamedTuple):
+class _BackendError(NamedTuple):
     latest: int  # the position of the rank's latest call at that time
     refused: bool  # the call itself raised, and not a wait for it
 
@@ -23,8 +23,8 @@ class Errors:
     """Calls are given by their rank and their position in its log."""
 
     def __init__(self) -> None:
-        self._lone: dict[int, dict[int, _Error]] = defaultdict(dict)
-        self._shared: dict[int, dict[int, _Error]] = defaultdict(dict)
+        self._lone: dict[int, dict[int, _BackendError]] = defaultdict(dict)
+        self._shared: dict[int, dict[int, _BackendError]] = defaultdict(dict)
         self.any = False
         # The position of each rank's latest call that was made outside an `except` block.
         self.went_on: dict[int, int] = defaultdict(int)
@@ -36,7 +36,7 @@ class Errors:
     def add(self, rank: int, position: int, latest: int, refused: bool) -> None:
         self.any = True
         if position not in self._shared[rank]:
-            self._lone[rank].setdefault(position, _Error(latest, refused))
+            self._lone[rank].setdefault(position, _BackendError(latest, refused))
 
     def share(self, calls: Mapping[int, int]) -> bool:
         """Takes the errors of these calls for shared, if each has a lone one. Says if it has."""

@@ -41,7 +41,7 @@ _HOLD_UP_A_STREAM = ("synchronize", "block_current_stream")
 
 
 @dataclass
-class _Ticket:
+class _CallTicket:
     """What a handle stands for. On NCCL a batch has one ticket, as it has one handle."""
 
     entry: Entry  # its latest call
@@ -66,24 +66,24 @@ class Carrier(Protocol):
 class _Handle:
     """What is known of a `Work` or its future. It has no ticket if the call was not logged."""
 
-    ticket: _Ticket | None = None
+    ticket: _CallTicket | None = None
     carrier: Carrier | None = None
     stands_in: bool = False  # it is a `Work` of gloo's in NCCL's place
     source: object = None  # the future that `then()` made this one from, kept as long as this is
 
 
-class _Thread(threading.local):
+class _CallInProgress(threading.local):
     from_python = False  # inside a method of ProcessGroup
     coalescing = False
     batch_left = 0  # calls that batch_isend_irecv() has yet to make
-    batch: _Ticket | None = None
+    batch: _CallTicket | None = None
     gathered: list[Any] | None = None  # the handles of a batch, where `batches.py` makes it one
-    ticket: _Ticket | None = None  # of the last call, until its handle comes
+    ticket: _CallTicket | None = None  # of the last call, until its handle comes
     carrier: Carrier | None = None  # the same
     blocking = 0  # the position of the last call, if torch is about to wait for it
 
 
-_thread = _Thread()
+_thread = _CallInProgress()
 _known: WeakKeyDictionary[Any, _Handle] = WeakKeyDictionary()
 _patches = Patches()
 _markers: dict[CodeType, Within] = {}
@@ -150,7 +150,7 @@ def is_carried_by(carrier: Carrier) -> None:
         _thread.carrier = carrier
 
 
-def _ticket_of(handle: Any) -> _Ticket | None:
+def _ticket_of(handle: Any) -> _CallTicket | None:
     known = _known.get(handle)
     return known.ticket if known else None
 
@@ -194,7 +194,7 @@ def started(entry: Entry, arguments: Arguments, how: Circumstances) -> None:
         return
     ticket = _thread.batch if call.batched and call.nccl else None
     if ticket is None:
-        ticket = _Ticket(entry, how.gpu)
+        ticket = _CallTicket(entry, how.gpu)
     ticket.entry, ticket.event = entry, event
     if call.nccl and call.op in POINT_TO_POINT and not call.on_gpu:
         ticket.storages += [tensor.untyped_storage() for tensor in arguments.first]
@@ -212,7 +212,7 @@ def _end_batch() -> None:
     _thread.gathered = None
 
 
-def _register(work: Any, ticket: _Ticket | None, carrier: Carrier | None) -> None:
+def _register(work: Any, ticket: _CallTicket | None, carrier: Carrier | None) -> None:
     known = _known[work] = _Handle(ticket, carrier)
     _thread.carrier = None
     if ticket and stand_in_order.applies(ticket.entry.call):
@@ -270,7 +270,7 @@ def _ending_batch(plain: Function) -> Function:
     return end_batch
 
 
-def _settle(ticket: _Ticket | None, *, holds_up: bool = False) -> None:
+def _settle(ticket: _CallTicket | None, *, holds_up: bool = False) -> None:
     """A call has been waited for. With `holds_up`, the test does that now, and with no limit."""
     if ticket is None or ticket.settled:
         return
@@ -286,7 +286,7 @@ def _settle(ticket: _Ticket | None, *, holds_up: bool = False) -> None:
         in_flight.finished(ticket.event)
 
 
-def _note_error(ticket: _Ticket | None) -> None:
+def _note_error(ticket: _CallTicket | None) -> None:
     position = ticket.entry.position if ticket else _thread.blocking
     call_log.write(f"{LOG_ERROR}{position or ''}")
 
@@ -347,8 +347,9 @@ def _handing_over(plain: Function) -> Function:
     def hand_over(handles: Any, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         for handle in handles if isinstance(handles, list | tuple) else (handles,):
-            if handle in _known:
-                _settle(_known[handle].ticket)
+            if handle in _known and (ticket := _known[handle].ticket):
+                _settle(ticket)
+                stand_in_order.let_go(ticket.entry, handle)
         return plain(handles, *args, **kwargs)
 
     return hand_over
@@ -358,8 +359,11 @@ def _holding_up_a_stream(plain: Function) -> Function:
     def hold_up(work: Any) -> Any:
         __tracebackhide__ = True
         known = _known.get(work) or _Handle()
+        if known.carrier or known.stands_in:
+            work.wait()
+            return None
         _settle(known.ticket)
-        return known.carrier.wait() if known.carrier else plain(work)
+        return plain(work)
 
     return hold_up
 

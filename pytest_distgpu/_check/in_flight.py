@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-class _Host:
+class _HostStreams:
     """The device of `nccl_streams` on which the caller's only stream is the host."""
 
     def __init__(self) -> None:
@@ -78,12 +78,12 @@ class _Host:
         return self.uses.racing(storage, part, writes, follows)
 
 
-class _Thread(threading.local):
+class _CallbackState(threading.local):
     unchecked = False
 
 
-_thread = _Thread()
-_host = _Host()
+_thread = _CallbackState()
+_host = _HostStreams()
 _uses, _simulated_uses = _host.uses, _host.simulated_uses
 _groups: dict[str, GroupStreams] = defaultdict(lambda: GroupStreams(_host))
 _watch: Watch | None = None
@@ -218,10 +218,11 @@ def finished(event: Clock) -> None:
         _watch.pause_if_idle()
 
 
-def synchronize() -> None:
-    """The host has waited for every call."""
-    _uses.clear()
-    _simulated_uses.clear()
+def _synchronize(*, gloo_too: bool) -> None:
+    """The host waits for every call of NCCL's. gloo's threads are on no device."""
+    unwatched(stand_in_order.end_all)
+    for uses in (_uses, _simulated_uses):
+        uses.drop_if(lambda call: gloo_too or call.nccl)
     if _watch:
         _watch.pause_if_idle()
 
@@ -233,7 +234,7 @@ def _see(operator: Operands, args: tuple[Any, ...], kwargs: dict[str, Any]) -> N
         if not c10d_private.has_storage(tensor) or storage_id(tensor) not in _uses.busy:
             continue
         if operator.name == operands.FUNCTIONAL_WAIT:  # a handle can be registered with its tensor
-            synchronize()
+            _synchronize(gloo_too=True)
         elif operator.replaces_storage:
             replaces_storage(tensor, args, operator.title)
         else:
@@ -306,8 +307,7 @@ def _resizing(plain: Function) -> Function:
 def _synchronizing(plain: Function) -> Function:
     def wait_for_all(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        synchronize()
-        stand_in_order.end_all()
+        _synchronize(gloo_too=False)
         return plain(*args, **kwargs)
 
     return wait_for_all

@@ -47,11 +47,11 @@ class Collective:
     peer: int | None
 
 
-class _Thread(threading.local):
+class _KernelState(threading.local):
     repeats_a_barrier = False
 
 
-_thread = _Thread()
+_thread = _KernelState()
 _recordings: list[list[Collective]] = []
 _library: Any = None
 _patches = Patches()

@@ -36,7 +36,7 @@ class Line(NamedTuple):
     function: str
 
 
-class Fault(NamedTuple):
+class CallFault(NamedTuple):
     """What is wrong with a call whatever the other ranks do."""
 
     effect: Literal["raises", "wrong data", "garbled"]  # the first two on NCCL, the last on gloo
@@ -61,7 +61,7 @@ class Call:
     receives: tuple[int, ...] = ()
     listed: tuple[int, ...] = ()  # the ranks given to new_group
     orders: tuple[str, ...] = ()  # in memory, of tensors sent as they lie; "" matches any
-    fault: Fault | None = None
+    fault: CallFault | None = None
     blocking: bool = True
     batched: bool = False  # a send or receive of batch_isend_irecv()
     watched: bool = False  # its handle went to code outside torch, which must wait for it
@@ -153,7 +153,7 @@ def encode(value: Call | Race) -> str:
 def decode_call(text: str) -> Call:
     fields = _tuples(json.loads(text))
     if fault := fields.get("fault"):
-        fields["fault"] = Fault(*fault)
+        fields["fault"] = CallFault(*fault)
     fields["inside"] = tuple(Line(*line) for line in fields.get("inside", ()))
     return Call(**fields)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from .._core.stacks import name_ranks
 from .call_text import Finding, describe, group_name, table, ways_out, where
-from .log_format import NEW_GROUP, Call, Entry, Fault
+from .log_format import NEW_GROUP, Call, CallFault, Entry
 from .replay import Replay, Step, is_small_send
 
 _SHOWN = 6  # calls of each rank
@@ -17,7 +17,7 @@ _VERBS = {"send": "send", "recv": "receive"}
 _EFFECTS = {"raises": "raises", "wrong data": "gives wrong data, and no error"}
 
 
-def broken_rule(entries: Sequence[Entry], fault: Fault) -> Finding:
+def broken_rule(entries: Sequence[Entry], fault: CallFault) -> Finding:
     """Calls that go wrong on NCCL whatever the other ranks do. `fault` is that of the first."""
     summary = f"on NCCL this {_EFFECTS[fault.effect]}: {entries[0].call.name} with {fault.what}"
     return _finding(summary, fault.fix, entries)

@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _SIDE_BY_SIDE = 16  # collectives of gloo's. To take two for ordered can only hide a race.
+# By `on_nccl`, the call whose outputs are filled by copies that later calls do not follow: in
+# ProcessGroupNCCL::allgather, and in the wait for ProcessGroupGloo::_reduce_scatter_base.
+_COPIED_AFTER = {True: "all_gather", False: "reduce_scatter_tensor"}
 
 
 class Device(Protocol):
@@ -46,7 +49,7 @@ class Launch(NamedTuple):
 
 
 @dataclass
-class _Communicator:
+class _CallQueue:
     stream: int  # of its async calls
     last_kernel: Clock = field(default_factory=dict)
 
@@ -56,7 +59,7 @@ class GroupStreams:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._communicators: dict[object, _Communicator] = {}  # as `_choose` names them
+        self._communicators: dict[object, _CallQueue] = {}  # as `_choose` names them
         self._turns = itertools.cycle(range(_SIDE_BY_SIDE))
 
     def launch(
@@ -81,8 +84,7 @@ class GroupStreams:
         outputs, inputs = arguments.written_and_read()
         for tensor in inputs:
             touch(stream, tensor, False)
-        # ProcessGroupNCCL::allgather fills its list by copies, of which NCCL knows nothing.
-        copied_after = how.on_nccl and arguments.operator.name == "all_gather"
+        copied_after = arguments.operator.name == _COPIED_AFTER[how.on_nccl]
         if copied_after:
             communicator.last_kernel = device.record(stream)
         for output in outputs:
@@ -108,9 +110,9 @@ class GroupStreams:
             return None
         return peer
 
-    def _communicator(self, name: object) -> _Communicator:
+    def _communicator(self, name: object) -> _CallQueue:
         if name not in self._communicators:
-            self._communicators[name] = _Communicator(self._device.new_stream())
+            self._communicators[name] = _CallQueue(self._device.new_stream())
         return self._communicators[name]
 
 

@@ -36,7 +36,7 @@ _OUTSIDE_BACKWARD = -1
 See = Callable[[Operands, tuple[Any, ...], dict[str, Any]], None]
 
 
-class _Thread(threading.local):
+class _WatchState(threading.local):
     in_compiled_code = False
     followed_task = _OUTSIDE_BACKWARD
 
@@ -69,7 +69,7 @@ class Watch:
 
         self._busy, self._see = busy, see
         self._key = c10d_private.DispatchKey(_KEY)
-        self._thread = _Thread()
+        self._thread = _WatchState()
         self._patches = Patches()
         self._knows_compiler = False
         self._passes: list[_Pass] = []  # that are running, outermost first

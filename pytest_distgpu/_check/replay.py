@@ -38,7 +38,7 @@ _DEFAULT_STREAM = 0
 _MADE_OF_MESSAGES = ("gather", "gather_into_tensor", "scatter", "all_to_all", "all_to_all_single")
 
 
-class Communicator(NamedTuple):
+class CommunicatorId(NamedTuple):
     group: str
     ranks: frozenset[int]
     for_pair: bool
@@ -47,7 +47,7 @@ class Communicator(NamedTuple):
 class Meeting(NamedTuple):
     """A place where the hosts of some ranks wait for each other, once."""
 
-    communicator: Communicator
+    communicator: CommunicatorId
     kind: Literal["first use", "first collective", "direction"]
     direction: tuple[int, ...] = ()  # the sender and the receiver
 
@@ -61,7 +61,7 @@ class Step:
     """A collective, a plain send or receive, or a batch."""
 
     entries: list[Entry]
-    communicator: Communicator
+    communicator: CommunicatorId
     left: int = 1  # what has yet to end: the collective, or each message
     running: bool = False
     after: tuple[Step, ...] = ()  # those that its stream was waiting for when it was started
@@ -88,16 +88,16 @@ class _Action(NamedTuple):
 
 
 @dataclass
-class _Rank:
+class _RankReplay:
     program: deque[_Action] = field(default_factory=deque)  # what the host has yet to do
-    queues: dict[Communicator, deque[Step]] = field(default_factory=dict)  # started, unfinished
+    queues: dict[CommunicatorId, deque[Step]] = field(default_factory=dict)  # started, unfinished
     collectives: deque[Step] = field(default_factory=deque)  # the same, in order over all groups
     streams: dict[int | None, tuple[Step, ...]] = field(default_factory=dict)  # what each awaits
     by_position: dict[int, Step] = field(default_factory=dict)  # all that are unfinished
     batch: list[Entry] = field(default_factory=list)
 
 
-_Route = tuple[Communicator, int, int]  # with the sender and the receiver
+_Route = tuple[CommunicatorId, int, int]  # with the sender and the receiver
 _Message = tuple[Entry, Step]
 
 
@@ -107,10 +107,10 @@ class Replay:
     def __init__(self) -> None:
         self.strict = False
         self.left_out: dict[str, None] = {}  # why some groups are not replayed
-        self._ranks: dict[int, _Rank] = defaultdict(_Rank)
+        self._ranks: dict[int, _RankReplay] = defaultdict(_RankReplay)
         self._come: dict[Meeting, dict[int, Entry]] = defaultdict(dict)
         self._splits: Counter[int] = Counter()
-        self._joined: dict[Communicator, list[Step]] = defaultdict(list)  # a running collective
+        self._joined: dict[CommunicatorId, list[Step]] = defaultdict(list)  # a running collective
         self._sends: dict[_Route, deque[_Message]] = defaultdict(deque)
         self._receives: dict[_Route, deque[_Message]] = defaultdict(deque)
         self._crossed: dict[_Route, list[tuple[Entry, Entry]]] = defaultdict(list)
@@ -250,11 +250,11 @@ class Replay:
         if call.op == NEW_GROUP:
             self._splits[rank] += 1
             name = f"split {self._splits[rank]}"
-            communicator = Communicator(name, frozenset(call.members), False)
+            communicator = CommunicatorId(name, frozenset(call.members), False)
         elif call.peer is not None and not (call.batched or call.eager):
-            communicator = Communicator(_group(call), frozenset((rank, call.peer)), True)
+            communicator = CommunicatorId(_group(call), frozenset((rank, call.peer)), True)
         else:
-            communicator = Communicator(_group(call), frozenset(call.members), False)
+            communicator = CommunicatorId(_group(call), frozenset(call.members), False)
         step = Step(entries, communicator, len(entries))
         state = self._ranks[rank]
         state.by_position.update((entry.position, step) for entry in entries)
@@ -262,14 +262,14 @@ class Replay:
         if call.blocking:
             state.program.append(_action(step, True, call.stream))
 
-    def _advance(self, state: _Rank) -> None:
+    def _advance(self, state: _RankReplay) -> None:
         while state.program and self._perform(state, state.program[0]):
             state.program.popleft()
         for queue in list(state.queues.values()):
             if queue and not queue[0].running and not self._blocker(state, queue[0]):
                 self._start(queue[0])
 
-    def _perform(self, state: _Rank, action: _Action) -> bool:
+    def _perform(self, state: _RankReplay, action: _Action) -> bool:
         """Has a rank's host act, and says whether it gets past the action."""
         step, waits, stream = action
         awaited = tuple(earlier for earlier in state.streams.get(stream, ()) if earlier.left)
@@ -310,7 +310,7 @@ class Replay:
             come[step.rank] = step.entries[0]
             self._changed = True
 
-    def _blocker(self, state: _Rank, step: Step) -> Step | None:
+    def _blocker(self, state: _RankReplay, step: Step) -> Step | None:
         """An earlier step of the rank that has to end before this started one can run."""
         first = state.queues[step.communicator][0]
         if first is not step:

@@ -51,10 +51,15 @@ def add(entry: Entry, work: Any) -> None:
     handles[work] = entry.position
 
 
+def let_go(entry: Entry, work: Any) -> None:
+    """Someone else waits for this handle."""
+    _open(entry.call).pop(work, None)
+
+
 def wait(entry: Entry, work: Any, limit: tuple[Any, ...], named_limit: dict[str, Any]) -> None:
     """Waits for a call, and so for the collectives that come before it."""
     __tracebackhide__ = True
-    _open(entry.call).pop(work, None)
+    let_go(entry, work)
     _wait_once(work, *limit, **named_limit)
     end_those_before(entry)
 
@@ -80,6 +85,6 @@ def end_all() -> None:
 
 def _end(handles: dict[Any, int], before: float) -> None:
     for work, position in list(handles.items()):
-        if position < before and handles.pop(work, None):
+        if position < before and handles.pop(work, None) is not None:
             with contextlib.suppress(RuntimeError):  # that is for the call's own wait to raise
                 _wait_once(work)

@@ -73,6 +73,12 @@ class StorageUses(Generic[Label]):
                 while queue and queue[0][1].tick <= tick:
                     self._remove(*queue.popleft())
 
+    def drop_if(self, has_ended: Callable[[Label], bool]) -> None:
+        with self._lock:
+            for key, (_, uses) in list(self.busy.items()):
+                for use in [use for use in uses if has_ended(use.label)]:
+                    self._remove(key, use)
+
     def clear(self) -> None:
         self._lock = threading.RLock()  # in a fork, another thread may have held it
         self.busy.clear()

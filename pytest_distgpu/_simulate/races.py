@@ -38,7 +38,7 @@ class StreamRace(BaseException):
     """
 
 
-class _Access(NamedTuple):
+class _DeviceAccess(NamedTuple):
     """`Access` in csrc/accesses.h."""
 
     stream: int
@@ -76,10 +76,10 @@ def configure(check: bool, allow_in: tuple[str, ...]) -> None:
 
 
 @native.hook
-def race(first: _Access, second: _Access, tensor: torch.Tensor) -> None:
+def race(first: _DeviceAccess, second: _DeviceAccess, tensor: torch.Tensor) -> None:
     """Called for two accesses whose spans overlap, and that nothing puts in order."""
     __tracebackhide__ = True
-    earlier, later = _Access(*first), _Access(*second)
+    earlier, later = _DeviceAccess(*first), _DeviceAccess(*second)
     if not regions.overlap(earlier.region, later.region):
         return
     found = _describe(earlier, later, tensor)
@@ -137,7 +137,7 @@ def saving(storage: Any) -> None:
             raise_unraised()
 
 
-def _allowed_package(earlier: _Access, later: _Access) -> str | None:
+def _allowed_package(earlier: _DeviceAccess, later: _DeviceAccess) -> str | None:
     """The allowed package whose own race this is, if there is one.
 
     The code that left the default stream has to order it: whoever made each side stream, made the
@@ -173,7 +173,7 @@ def _allowed_at(site: int) -> str | None:
     return terms.package_among(lines[0].module, _allowed) if lines else None
 
 
-def _describe(earlier: _Access, later: _Access, tensor: torch.Tensor) -> Race:
+def _describe(earlier: _DeviceAccess, later: _DeviceAccess, tensor: torch.Tensor) -> Race:
     first, second = earlier.for_a_report(), later.for_a_report()
     if order.is_nccls(earlier.stream):
         return Race("wait", first, second, first.op, "gpu")

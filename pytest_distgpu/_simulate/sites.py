@@ -21,7 +21,7 @@ _CALLING_MODULES = torch.nn.modules.module.__file__
 
 
 @dataclass(frozen=True)
-class Line:
+class SiteLine:
     """One frame of a site."""
 
     code: CodeType  # kept alive, since the device knows it by its address
@@ -42,15 +42,15 @@ class Line:
         return self.code.co_filename != _CALLING_MODULES and self.module not in c10d_private.API
 
 
-_sites: list[tuple[Line, ...]] = [()]  # 0 is for a thread that runs no Python, as autograd's
+_sites: list[tuple[SiteLine, ...]] = [()]  # 0 is for a thread that runs no Python, as autograd's
 
 
 @native.hook
 def site() -> tuple[int, int]:
     """Numbers the site of the operator in progress. Returns that, and its count of frames."""
-    lines: list[Line] = []
+    lines: list[SiteLine] = []
     for frame, number in traceback.walk_stack(sys._getframe(2)):
-        lines.append(Line(frame.f_code, number or 0, str(frame.f_globals.get("__name__"))))
+        lines.append(SiteLine(frame.f_code, number or 0, str(frame.f_globals.get("__name__"))))
         if lines[-1].is_users or len(lines) == _MOST_FRAMES:
             depth = len(lines)
             break
@@ -60,7 +60,7 @@ def site() -> tuple[int, int]:
     return len(_sites) - 1, depth
 
 
-def lines_of(number: int) -> list[Line]:
+def lines_of(number: int) -> list[SiteLine]:
     """A site's lines, innermost first and without our own. The last is the user's, if any is."""
     return [line for line in _sites[number] if not is_harness(line.code.co_filename)]
 

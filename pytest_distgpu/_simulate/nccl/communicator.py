@@ -26,7 +26,7 @@ def in_thread(function: Callable[[], None]) -> None:
     _thread.start_new_thread(function, ())
 
 
-class _Gpu:
+class _GpuStreams:
     """The `Device` of `nccl_streams` that a simulated GPU is."""
 
     record, wait = staticmethod(order.record), staticmethod(order.wait)
@@ -57,7 +57,7 @@ class Communicator:
 
     def streams(self, gpu: int) -> GroupStreams:
         if gpu not in self._streams:
-            self._streams[gpu] = GroupStreams(_Gpu(gpu))
+            self._streams[gpu] = GroupStreams(_GpuStreams(gpu))
         return self._streams[gpu]
 
     def enqueue(self, job: Job) -> None:

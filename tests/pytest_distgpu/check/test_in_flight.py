@@ -212,7 +212,6 @@ WAITS = {
     "polling": poll,
     "barrier": lambda work, x: dist.barrier(),
     "later call": lambda work, x: dist.barrier(async_op=True).wait(),
-    "synchronize": lambda work, x: (time.sleep(0.05), torch.cpu.synchronize()),
 }
 
 

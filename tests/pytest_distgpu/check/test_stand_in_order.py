@@ -43,6 +43,12 @@ def test_a_message_outlives_its_handle(with_comms, rank):
     assert rank or x.item() == 2
 
 
+@pytest.mark.parametrize("end", ["a barrier", "synchronize"])
+def test_on_gloo_only_its_own_wait_ends_a_reduce_scatter(end):
+    with pytest.raises(RankFailure, match=r"^missing wait\(\): .* reads the output"):
+        run(scatter_and_drop_the_handle, world_size=2, args=(end,), backend="gloo")
+
+
 def test_on_gloo_only_a_barrier_follows_earlier_calls():
     def body(comms):
         dist.all_reduce(x := torch.ones(1), async_op=True)
