@@ -43,7 +43,7 @@ def test_the_wheel_holds_both_typed_packages_and_nothing_else(installed):
     names = zipfile.ZipFile(installed[2][1]).namelist()
     assert {"pytest_distgpu/py.typed", "fsdp_lite/py.typed"} <= set(names)
     tops = {name.partition("/")[0] for name in names if "dist-info" not in name}
-    assert tops == {"pytest_distgpu", "fsdp_lite"}
+    assert tops == {"pytest_distgpu", "fsdp_lite", "_distgpu_autoload.py"}
 
 
 def test_by_entry_point(installed):

@@ -84,6 +84,7 @@ def test_mismatch(patched, rank):
     dist.all_reduce(torch.ones(1), dist.ReduceOp.MAX if rank else dist.ReduceOp.SUM)
 
 
+@pytest.mark.world_size(2, device="cpu")  # by NCCL's rules, these ranks would not even connect
 def test_deadlock(patched, patched_in_pytest_too, rank):
     dist.recv(torch.ones(1), 1 - rank)
 

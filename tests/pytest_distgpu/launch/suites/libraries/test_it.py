@@ -60,7 +60,7 @@ def test_torchs_modules_are_learned_from_a_deadlock():
 
     assert run(is_imported, world_size=1) == [False]
     with pytest.raises(RankFailure, match="deadlock"):
-        run(deadlock, world_size=2)
+        run(deadlock, world_size=2, device="cpu")
     assert run(is_imported, world_size=1) == [True]
 
 
