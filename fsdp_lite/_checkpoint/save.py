@@ -19,6 +19,7 @@ from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.optim import Optimizer
 
+from .._training.order import Step
 from .._training.slots import flats_of
 from . import directory, generators, index, optimizer_state, values
 from .extra import Extra
@@ -54,6 +55,7 @@ class _Planner(DefaultSavePlanner):
 def save(
     ranks: Ranks, path: Path, model: nn.Module, optimizer: Optimizer | None, extra: Extra
 ) -> None:
+    ranks.together(lambda: _compare_scalars(model))
     contents: dict[Key, Piece | bytes] = {}
     inventories = ranks.gather(lambda: _take_inventory(ranks, model, optimizer, extra, contents))
     plan = Plan(inventories, ranks.members)
@@ -78,6 +80,12 @@ def save(
         ranks.together(finish)
 
 
+def _compare_scalars(model: nn.Module) -> None:
+    step = Step("save", "calls save_checkpoint()", "save_checkpoint()", routine=False)
+    for flat in {flat.groups: flat for flat in flats_of(model.modules()) if flat.sharded}.values():
+        flat.compare_scalars(step)
+
+
 def _take_inventory(
     ranks: Ranks,
     model: nn.Module,
@@ -88,7 +96,7 @@ def _take_inventory(
     """Describes what this rank holds, and puts the data itself in `contents`."""
     state = ModelState(model)
     for flat in flats_of(model.modules()):
-        flat.writes.copies.require_unwritten()
+        flat.writes.copies.require_unwritten(thoroughly=True)
     found = {**state.hooks.contents(), **state.contents(), **extra.contents()}
     common: dict[Key, tuple[Sharers, str]] = {}
     kind = None

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 
 from .. import _collectives
-from . import order
-from .groups import Groups
+from . import order, scalars
+from .groups import Groups, is_free_to_read
 from .order import Step
 
 
@@ -76,7 +76,7 @@ class Cut:
         """This rank's elements of a whole tensor; a view of it, if it is contiguous."""
         return whole.reshape(-1)[self.edges.span]
 
-    def gather(self, shard: torch.Tensor, step: Step) -> torch.Tensor:
+    def gather(self, shard: torch.Tensor, step: Step, digest: scalars.Digest) -> torch.Tensor:
         """The flattened whole, in new memory. Every rank of the shard group calls it."""
         edges = self.edges
         width = max(edges.head, edges.size)
@@ -85,18 +85,35 @@ class Cut:
         row = shard.new_zeros(width)
         start = gap if edges.own == edges.first else 0
         row[start : start + len(shard)] = shard
-        rows = self.stack(row, step).view(-1)
+        rows = self.stack(row, step, digest).view(-1)
         return rows.narrow(0, edges.first * width + gap, edges.numel).clone()
 
-    def stack(self, part: torch.Tensor, step: Step) -> torch.Tensor:
-        """The vector that each rank of the shard group gives, as the rows of a matrix."""
-        group = self.live_groups().shard
+    def stack(
+        self, part: torch.Tensor, step: Step, digest: scalars.Digest = 0, *, waits: bool = False
+    ) -> torch.Tensor:
+        """The vector that each rank of the shard group gives, as the rows of a matrix.
+
+        The ranks compare `digest` and their ledgers on the way. With `waits`, the host waits for
+        a GPU, so that a difference is an exception and not a device-side assertion.
+        """
+        groups = self.live_groups()
+        group = groups.shard
         assert group is not None
-        if not part.numel():
-            return part.new_empty(self.edges.ranks, 0)
-        sent = part.to(self.device).view(torch.uint8)  # no backend takes every dtype
-        rows = order.start(group, step, functools.partial(_collectives.all_gather, sent, group))
-        return rows.wait().view(part.dtype).to(part.device)
+        label = torch.empty(1, dtype=torch.int64, device=self.device)
+        label.fill_(scalars.total((digest, scalars.ledger(groups).take())))
+        # As bytes, since no backend takes every dtype.
+        sent = torch.cat([part.to(self.device).view(torch.uint8), label.view(torch.uint8)])
+        gather = functools.partial(_collectives.all_gather, sent, group)
+        rows, labels = order.start(group, step, gather).wait().split([part.nbytes, label.nbytes], 1)
+        agree = (labels == labels[0]).all()
+        if not (waits or is_free_to_read(agree)):
+            torch._assert_async(agree, scalars.DIFFER)
+        elif not agree:
+            raise RuntimeError(scalars.DIFFER)
+        whole = torch.empty(self.edges.ranks, len(part), dtype=part.dtype, device=self.device)
+        if len(part):
+            whole.view(torch.uint8).copy_(rows)
+        return whole.to(part.device)
 
     def take_first_ranks(self, whole: torch.Tensor, step: Step) -> None:
         """Overwrites a tensor with the first rank's. Every rank, replicas too, calls it."""

@@ -20,7 +20,7 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import UnsupportedOperatorException, is_fake
 
 from . import fsdp_tensor as types
-from . import order, reductions
+from . import order, reductions, scalars
 from .cut import Cut
 from .gathered import mark, mark_with_bases, tensors_among
 from .guards import unguarded
@@ -35,6 +35,7 @@ Kwargs = dict[str, Any]
 aten = torch.ops.aten
 
 _FLAT_FORMATS = (None, torch.preserve_format, torch.contiguous_format)
+_FILLS = ("fill", "fill_", "masked_fill", "masked_fill_")  # their value may have no dimension
 _ZEROING = (aten.zero_.default, aten._foreach_zero_.default)
 
 
@@ -70,10 +71,7 @@ def run(func: OpOverload, args: Args, kwargs: Kwargs) -> object:
 
 def gather(tensor: FSDPTensor, method: str) -> torch.Tensor:
     """A plain copy of the whole, for the method of that name. Every rank calls it."""
-    run = tensor._run
-    run.require_current()
-    elements = run.cut.gather(run.shard, order.tensor_step(method, run.cut.name))
-    return types.View.of(tensor).within(elements)
+    return types.View.of(tensor).within(tensor._run.gather(method))
 
 
 def _view(func: OpOverload, args: Args, kwargs: Kwargs) -> object:
@@ -115,6 +113,8 @@ def _common_layout(
     if cut is None:
         return None
     if operator.kind is Kind.ELEMENTWISE and not shape:
+        if operator.name in _FILLS and isinstance(args[-1], types.FSDPTensor):
+            return None
         # Beside a scalar parameter, a plain scalar is data, and takes part in type promotion.
         targets = _targets(operator, args, kwargs)
         if has_plain and not (targets and all(isinstance(t, types.FSDPTensor) for t in targets)):
@@ -130,10 +130,10 @@ def _run_on_shards(
     if not all(isinstance(target, types.FSDPTensor) for target in targets):
         return _run_on_wholes(func, operator, args, kwargs)
     result = func(*map(_shard, args), **{name: _shard(value) for name, value in kwargs.items()})
+    digest = _digest((*args, *kwargs.values()))
     if not targets:
-        cut, shape = like
-        return _map(lambda shard: types.FSDPTensor.of(types.Run(shard, cut), shape), result)
-    _count_writes(func, targets)
+        return _map(lambda shard: _result(shard, like, digest), result)
+    _note_writes(func, targets, digest)
     return targets[0] if len(targets) == 1 else tuple(targets)
 
 
@@ -157,13 +157,19 @@ def _run_batched(func: OpOverload, operator: Operator, args: Args, kwargs: Kwarg
         # GradScaler must skip the step on all ranks when one of them holds an overflow.
         for groups in dict.fromkeys(layout[0].live_groups() for layout in layouts if layout):
             groups.all_reduce(args[1], dist.ReduceOp.MAX)
+    sharded = [index for index, layout in enumerate(layouts) if layout]
+    is_traced = _is_traced(positions[sharded[0]][0])
+    shared = 0 if is_traced else scalars.digest_of((*args, *kwargs.values()))
+    digests = {index: scalars.total((shared, _digest(positions[index]))) for index in sharded}
     if operator.written:
-        targets = _targets(operator, args, kwargs)
-        _count_writes(func, [t for t in targets if isinstance(t, types.FSDPTensor)])
+        written = [v for v in _written(operator, args, kwargs) if isinstance(v, list | tuple) and v]
+        for index in sharded:
+            targets = [values[index] for values in written]
+            _note_writes(func, _sharded_among(targets, {}), digests[index])
         return None
     return [
-        types.FSDPTensor.of(types.Run(shard, layout[0]), layout[1]) if layout else shard
-        for shard, layout in zip(results, layouts, strict=True)
+        _result(shard, layout, digests[index]) if layout else shard
+        for index, (shard, layout) in enumerate(zip(results, layouts, strict=True))
     ]
 
 
@@ -196,8 +202,7 @@ def _run_on_wholes(func: OpOverload, operator: Operator, args: Args, kwargs: Kwa
             return tensor
         run = tensor._run
         if run not in wholes:
-            run.require_current()
-            wholes[run] = run.cut.gather(run.shard, order.tensor_step(operator.name, run.cut.name))
+            wholes[run] = run.gather(operator.name)
         return stand_ins.setdefault(id(tensor), types.View.of(tensor).within(wholes[run]))
 
     whole_args = [_map(whole, value) for value in args]
@@ -211,7 +216,7 @@ def _run_on_wholes(func: OpOverload, operator: Operator, args: Args, kwargs: Kwa
         # The ranks' random numbers and plain operands may differ, and a mix would be neither's.
         run.cut.take_first_ranks(wholes[run], order.tensor_step(operator.name, run.cut.name))
         run.shard.copy_(run.cut.take(wholes[run]))
-    _count_writes(func, written)
+    _note_writes(func, written, 0)  # the gather has compared what went into them
     if not targets:
         mark([result])
         return result
@@ -220,18 +225,41 @@ def _run_on_wholes(func: OpOverload, operator: Operator, args: Args, kwargs: Kwa
     return _map(lambda tensor: originals.get(id(tensor), tensor), result)
 
 
+def _written(operator: Operator, args: Args, kwargs: Kwargs) -> list[Any]:
+    """The arguments that the operator writes to."""
+    return [args[i] if i < len(args) else kwargs.get(name) for i, name in operator.written]
+
+
 def _targets(operator: Operator, args: Args, kwargs: Kwargs) -> list[Any]:
-    """The tensors that the operator writes to."""
-    values = [args[i] if i < len(args) else kwargs.get(name) for i, name in operator.written]
-    return list(tensors_among(values))
+    return list(tensors_among(_written(operator, args, kwargs)))
 
 
-def _count_writes(func: OpOverload, targets: Sequence[FSDPTensor]) -> None:
+def _digest(operands: Args) -> scalars.Digest:
+    """Of the scalars among elementwise operands, and of those that went into the others."""
+    sharded = [value for value in operands if isinstance(value, types.FSDPTensor)]
+    if _is_traced(sharded[0]):
+        return 0
+    own = scalars.digest_of(v for v in operands if not isinstance(v, types.FSDPTensor))
+    return scalars.total([own, *(tensor._run.digest for tensor in sharded)])
+
+
+def _is_traced(tensor: FSDPTensor) -> bool:
+    return type(tensor._run.shard) is not torch.Tensor
+
+
+def _result(
+    shard: torch.Tensor, like: tuple[Cut, torch.Size], digest: scalars.Digest
+) -> FSDPTensor:
+    cut, shape = like
+    return types.FSDPTensor.of(types.Run(shard, cut, digest=digest), shape)
+
+
+def _note_writes(func: OpOverload, targets: Sequence[FSDPTensor], digest: scalars.Digest) -> None:
     for target in targets:
         writes = target._run.writes
         # After no_sync(), ranks may differ in which gradients they have to zero.
-        if writes is not None and (func not in _ZEROING or not writes.is_of_gradients):
-            writes.count += 1
+        if not (func in _ZEROING and writes is not None and writes.is_of_gradients):
+            target._run.note_write(0 if func in _ZEROING else digest)
 
 
 def _sharded_among(args: Args, kwargs: Kwargs) -> list[FSDPTensor]:

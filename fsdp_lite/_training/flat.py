@@ -24,7 +24,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _collectives
-from . import order
+from . import order, scalars
 from .cut import Cut, Edges
 from .fsdp_tensor import (
     MOVE_BEFORE_WRAPPING,
@@ -145,8 +145,15 @@ class Flat:
         run = whole_run(grad)
         if run is None or run.cut != self.cuts[index]:  # the program has assigned another tensor
             parameter.grad = torch.empty_like(parameter).copy_(grad.detach())
+            if type(grad) is torch.Tensor:
+                self.watch_grad(index, grad)
             return self.grad_shard(index)
+        run.require_current()
         return run.shard
+
+    def watch_grad(self, index: int, copy: torch.Tensor) -> None:
+        if run := whole_run(self.parameters[index].grad):
+            run.watch(copy)
 
     def set_grad(self, index: int, shard: torch.Tensor) -> None:
         if self.sharded:
@@ -176,7 +183,7 @@ class Flat:
 
     def start_gather(self, dtype: torch.dtype, call: str = "") -> _collectives.Pending:
         """`call` names the method that asks for it, if that is not forward or backward."""
-        self.writes.copies.require_unwritten()
+        self.writes.copies.require_unwritten(thoroughly=bool(call))
         self._follow_data()
         return self.start_gather_of(self.chunk.to(dtype), call)
 
@@ -190,9 +197,16 @@ class Flat:
         else:
             step = Step(f"gather {self.serial}", f"needs {self.unit_name}")
         # An elementwise write sends nothing, so this is where one that a rank made alone shows.
-        writes = self.writes.count + self.gradient_writes.count
+        step = step.after(self.writes.count + self.gradient_writes.count)
+        compares = call or (self.writes.count and scalars.ledger(self.groups).is_due)
         self.writes.count = self.gradient_writes.count = 0
-        return order.start(group, step.after(writes), lambda: _collectives.all_gather(chunk, group))
+        if compares:
+            self.compare_scalars(step._replace(key=f"{step.key}\t\tscalars"))
+        return order.start(group, step, lambda: _collectives.all_gather(chunk, group))
+
+    def compare_scalars(self, step: Step) -> None:
+        """Raises if the ranks' ledgers differ. Every rank of the shard group calls it."""
+        self.cuts[0].stack(self.chunk.new_empty(0, dtype=torch.uint8), step, waits=not step.routine)
 
     def finish_gather(self, pending: _collectives.Pending) -> torch.Tensor:
         buffer = pending.wait().view(-1)
@@ -228,7 +242,8 @@ class Flat:
     def _strays(self) -> list[int]:
         """The parameters that `parameter.data = ...` has pointed away from the chunk."""
         if self.sharded:
-            return [i for i, shard in enumerate(self._shards) if self.shard(i) is not shard]
+            held: Any = zip(self.parameters, self._shards, strict=True)
+            return [index for index, (p, shard) in enumerate(held) if p._run.shard is not shard]
         pairs = enumerate(zip(self.parameters, self._addresses, strict=True))
         return [index for index, (parameter, at) in pairs if parameter.data_ptr() != at]
 

@@ -18,8 +18,8 @@ import torch
 from torch import nn
 
 from .._boxes import Shape, chunks
-from . import dispatch, engine
-from .copies import Copies
+from . import dispatch, engine, order, scalars
+from .copies import Copies, WatchedCopy
 from .cut import Cut, Edges
 from .gathered import GatheredTensor
 from .guards import settled, unguarded
@@ -51,8 +51,31 @@ class Run:
     shard: torch.Tensor  # flat and plain
     cut: Cut
     writes: Writes | None = None  # None for a result that is not in a model
+    digest: scalars.Digest = 0  # of the scalars that went into it; a model's is in the ledger
+    copy: WatchedCopy | None = None  # of a gradient, which matters only while the gradient is used
+
+    def note_write(self, digest: scalars.Digest) -> None:
+        """`digest` is of all that the new values come from."""
+        if self.writes is None:
+            self.digest = digest
+            return
+        self.writes.count += 1
+        ledger = scalars.ledger(self.cut.live_groups())
+        ledger.add(digest)
+        ledger.is_due |= not (self.writes.is_of_gradients or order.is_stepping())
+
+    def gather(self, call: str) -> torch.Tensor:
+        """The flattened whole, for the operator or method of that name. Every rank calls it."""
+        self.require_current()
+        return self.cut.gather(self.shard, order.tensor_step(call, self.cut.name), self.digest)
+
+    def watch(self, copy: torch.Tensor) -> None:
+        if not copy.is_inference() and copy.layout is torch.strided:
+            self.copy = WatchedCopy(f"{self.cut.name}.grad", copy)
 
     def require_current(self) -> None:
+        if self.copy is not None:
+            self.copy.require_unwritten(thoroughly=False)
         if self.writes is not None and self.writes.are_summoned:
             raise RuntimeError(
                 f"this reference to {self.cut.name!r} or its gradient was taken before "
@@ -158,8 +181,8 @@ class FSDPTensor(torch.Tensor):
             torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         self._run = new
         if old.writes is not None:
-            old.writes.count += 1
-            new.writes = old.writes
+            new.writes, digest, new.digest = old.writes, new.digest, 0
+            new.note_write(digest)
             old.writes.copies.forgive(old.cut.name)
             if not isinstance(value, FSDPTensor):
                 with unguarded():
@@ -215,7 +238,7 @@ class FSDPTensor(torch.Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         run = self._run
         if id(run) not in memo:  # views stay views of each other
-            memo[id(run)] = Run(run.shard.clone(), run.cut)
+            memo[id(run)] = Run(run.shard.clone(), run.cut, digest=run.digest)
         copied = FSDPTensor.view_of(memo[id(run)], View.of(self))
         copied.requires_grad_(self.requires_grad)
         vars(copied).update(copy.deepcopy(_saved_attributes(self), memo))
@@ -316,7 +339,7 @@ def hide_from_compiler() -> None:
     """When compiled code falls back to eager on an FSDPTensor, its insides must not be traced."""
     setter = vars(FSDPTensor)["data"].fset
     engine.never_compile(FSDPTensor.__torch_dispatch__, setter, dispatch.gather)
-    engine.never_compile(FSDPTensor.of, FSDPTensor.view_of)
+    engine.never_compile(FSDPTensor.of, FSDPTensor.view_of, WatchedCopy.on_drop)
 
 
 def whole_run(value: object) -> Run | None:

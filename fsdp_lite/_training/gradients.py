@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from .. import _collectives
 from .._checksum import quick_checksum
-from . import order
+from . import order, scalars
 from .flat import Flat
 from .groups import Groups, is_free_to_read
 from .guards import PendingGrad, refuse_second_derivative
@@ -135,15 +135,15 @@ class Reducer:
                 self._unclaimed[flat, index] = shard
 
     def _vote(self, groups: Groups, flats: list[Flat]) -> torch.Tensor:
-        """Whether any rank used each parameter; then the bounds of two checksums.
+        """Whether any rank used each parameter; then the bounds of three checksums.
 
-        The first is of the weights, if they have replicas, and the second of the units' order.
+        They are of the ledger of scalars, of the weights if they have replicas, and of the units.
         """
         digest = zlib.crc32(repr([flat.serial for flat in flats]).encode())
         flags = [used for flat in flats for used in self._used[flat]]
-        votes = flats[0].chunk.new_ones(len(flags) + 4, dtype=torch.int64)
+        votes = flats[0].chunk.new_ones(len(flags) + 6, dtype=torch.int64)
         if not all(flags):
-            votes[:-4].copy_(torch.tensor(flags, device="cpu"), non_blocking=True)
+            votes[:-6].copy_(torch.tensor(flags, device="cpu"), non_blocking=True)
         weights = votes[-4:-2].zero_()
         votes[-2].fill_(digest)
         votes[-1].fill_(-digest)
@@ -161,6 +161,9 @@ class Reducer:
             # Each shard has another checksum, so only the verdict goes on to the shard group.
             weights[0].copy_(weights.sum() != 0)
             weights[1].zero_()
+        ledger = scalars.ledger(groups).take()
+        votes[-6].fill_(ledger)
+        votes[-5].fill_(-ledger)
         if groups.shard is not None:
             vote(groups.shard)
         return votes
@@ -168,13 +171,16 @@ class Reducer:
     def _settle_unclaimed(self, flats: list[Flat], votes: torch.Tensor) -> None:
         if not (self._unclaimed or is_free_to_read(votes)):
             torch._assert_async(votes[-1] == -votes[-2], SAME_UNITS)
+            torch._assert_async(votes[-5] == -votes[-6], scalars.DIFFER)
             if flats[0].groups.replicate is not None:
                 torch._assert_async(votes[-4] == 0, _PARTED)
             return
-        *anywhere, have_parted, _, highest, lowest = votes.tolist()
+        *anywhere, highest_ledger, lowest_ledger, have_parted, _, highest, lowest = votes.tolist()
         if highest != -lowest:
             names = ", ".join(flat.unit_name for flat in flats)
             raise RuntimeError(f"this rank's backward ran {names}; another's did not. {SAME_UNITS}")
+        if highest_ledger != -lowest_ledger:
+            raise RuntimeError(scalars.DIFFER)
         if have_parted:
             raise RuntimeError(_PARTED)
         keys = [(flat, index) for flat in flats for index in range(len(flat.parameters))]
@@ -251,6 +257,8 @@ def clip(flats: Sequence[Flat], max_norm: float, norm_type: float) -> torch.Tens
     device = flats[0].chunk.device
     wide = any(flat.chunk.dtype in (torch.float64, torch.complex128) for flat in flats)
     zero = torch.zeros((), dtype=torch.float64 if wide else torch.float32, device=device)
+    for groups in {flat.groups for flat in flats}:
+        scalars.ledger(groups).add(scalars.digest_of([max_norm, norm_type]))
     grads = []
     norms: dict[dist.ProcessGroup | None, list[torch.Tensor]] = {}
     for flat in flats:

@@ -16,10 +16,12 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 from torch.optim import optimizer as torch_optimizer
+from torch.utils._pytree import tree_leaves
 
-from . import order
+from . import order, scalars
 from .copies import require_no_summoned
 from .fsdp_tensor import FSDPTensor, Run, whole_run
+from .groups import Groups
 from .optimizer_state import ELEMENTWISE, adopt_state
 from .outsiders import Outsiders
 
@@ -124,28 +126,38 @@ def _on_shards(optimizer: Optimizer) -> Optimizer | None:
     """
     originals: dict[torch.Tensor, torch.Tensor] = {}
     groups = []
+    digests: dict[Groups, list[scalars.Digest]] = defaultdict(list)
     state: dict[torch.Tensor, dict[str, Any]] = defaultdict(dict)
     for group in optimizer.param_groups:
         if group.get("differentiable"):
             return None
         groups.append({**group, "params": []})
+        cut = None
         for parameter in group["params"]:
-            if parameter.grad is None:
+            grad = parameter.grad
+            if grad is None:
                 continue
             own, stand_in = optimizer.state.get(parameter), parameter
             if isinstance(parameter, FSDPTensor):
-                shards = _shards(parameter, [parameter, parameter.grad, *(own or {}).values()])
+                shards = _shards(parameter, [parameter, grad, *(own or {}).values()])
                 if shards is None or not shards[1].dim():
                     return None
                 stand_in = shards[0].detach()
                 stand_in.grad = shards[1]
-                originals[stand_in] = parameter
+                originals[stand_in], cut = parameter, parameter._run.cut
+                if grad._run.writes is None:  # the program has computed it
+                    digests[cut.live_groups()].append(grad._run.digest)
                 own = own and dict(zip(own, shards[2:], strict=True))
             groups[-1]["params"].append(stand_in)
             if own:
                 state[stand_in] = own
+        if cut is not None:
+            options = tree_leaves([group.get(name) for name in optimizer.defaults])
+            digests[cut.live_groups()].append(scalars.digest_of(options))
     if not originals:
         return None
+    for ranks, found in digests.items():
+        scalars.ledger(ranks).add(scalars.total(found))
     copy = object.__new__(type(optimizer))
     vars(copy).update(vars(optimizer), param_groups=groups, state=state, **{_ORIGINALS: originals})
     return copy

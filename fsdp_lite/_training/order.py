@@ -73,6 +73,10 @@ def set_stepping(is_stepping: bool) -> None:
     _is_stepping = is_stepping
 
 
+def is_stepping() -> bool:
+    return _is_stepping
+
+
 def join(groups: Groups, device: torch.device, number: int = 0) -> int:
     """Starts to follow the groups' steps. Returns the highest of the ranks' numbers."""
     highest = torch.tensor([number, secrets.randbits(62)], device=device)
@@ -319,10 +323,14 @@ def _advice(call: str) -> str:
 
 def _raise(step: Step, entry: str) -> NoReturn:
     rank, key, call, doing = entry.split("\n", 3)
-    (own_step, _, own_writes), (other_step, _, other_writes) = (
-        text.partition("\t") for text in (step.key, key)
+    (own_step, own_writes, *_), (other_step, other_writes, *_) = (
+        f"{text}\t".split("\t") for text in (step.key, key)
     )
     if own_step == other_step:
+        if own_writes == other_writes:
+            raise RuntimeError(
+                f"this rank and rank {rank} have made different writes. {_SAME_WRITES}"
+            )
         raise RuntimeError(
             f"this rank {step.doing}, to which it has made {own_writes or 0} write(s), while rank "
             f"{rank} has made {other_writes or 0}. {_SAME_WRITES}"

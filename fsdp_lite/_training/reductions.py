@@ -11,7 +11,7 @@ import torch
 from torch._ops import OpOverload
 
 from . import fsdp_tensor as types
-from . import order
+from . import order, scalars
 
 Reduce = Callable[..., torch.Tensor]  # takes a tensor and `dim`
 
@@ -64,7 +64,8 @@ def try_on_shards(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any])
         narrow = dtype or runs[0].shard.dtype
         parts = torch.stack([_part(reduce, run.shard, narrow) for run in runs])
         what = runs[0].cut.name, len(runs) - 1
-        rows = runs[0].cut.stack(parts, order.tensor_step(func._opname, *what, routine=is_batched))
+        step = order.tensor_step(func._opname, *what, routine=is_batched)
+        rows = runs[0].cut.stack(parts, step, scalars.total(run.digest for run in runs))
         for index, run, column in zip(indices, runs, rows.unbind(1), strict=True):
             total = reduce(column[run.cut.edges.holders], dim=0)
             if packet is aten.mean:

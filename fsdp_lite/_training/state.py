@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from . import buffers
+from .copies import unwatched
 from .ddp import DDP
 from .rollback import restored_on_error
 from .shards import local_shards, plain_buffers, plain_modules
@@ -18,15 +19,14 @@ from .shards import local_shards, plain_buffers, plain_modules
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """A copy of what the unwrapped model's `state_dict()` would be. Every rank calls it."""
-    with _without_ddp(model) as inner:
+    with _without_ddp(model) as inner, unwatched():
         state = inner.state_dict(keep_vars=True)
     live = {id(tensor) for tensor in itertools.chain(model.parameters(), model.buffers())}
     copies: dict[int, torch.Tensor] = {}  # so that tied parameters take memory once
     for key, value in list(state.items()):
         if isinstance(value, torch.Tensor):
             if id(value) not in copies:
-                # `.data` has a version counter of its own, so a write to it is no error.
-                copies[id(value)] = value.detach().clone() if id(value) in live else value.data
+                copies[id(value)] = value.detach().clone() if id(value) in live else value.detach()
             state[key] = copies[id(value)]
     return state
 

@@ -15,10 +15,11 @@ from torch.utils.hooks import unserializable_hook
 from .. import _collectives
 from .._checksum import checksum
 from . import order
-from .copies import note_summoned
+from .copies import lend, note_summoned
 from .flat import Flat
 from .forward import in_forward
 from .fsdp_tensor import attributes
+from .guards import settled
 from .order import Step
 
 _NO_GRADIENT = -1  # in place of a checksum
@@ -46,6 +47,10 @@ def summoned(
                 _write_back(before, call, with_grads)
             raise
         _write_back(before, call, with_grads)
+        for flat in flats if with_grads else ():
+            for index, whole in enumerate(flat.summoned or ()):
+                if whole.grad is not None:
+                    flat.watch_grad(index, whole.grad)
     finally:
         for flat in flats:
             for name, whole in zip(flat.names, flat.summoned or (), strict=False):
@@ -95,12 +100,15 @@ def _gather(flat: Flat, call: str, with_grads: bool) -> list[nn.Parameter]:
     wholes = []
     for parameter, place in zip(flat.parameters, flat.places, strict=True):
         # Each in its own storage, as savers of state dicts expect.
-        whole = nn.Parameter(place.within(buffer).clone(), parameter.requires_grad)
+        whole = nn.Parameter(lend(place.within(buffer).clone()), parameter.requires_grad)
         vars(whole).update(attributes(parameter))
         if whole.requires_grad:
             whole.register_hook(_refuse_backward)
         wholes.append(whole)
-    if with_grads:
+    if with_grads and not flat.sharded:
+        for whole, parameter in zip(wholes, flat.parameters, strict=True):
+            whole.grad = None if parameter.grad is None else settled(parameter.grad)
+    elif with_grads:
         chunk = torch.zeros_like(flat.chunk)
         for index, part in enumerate(flat.split(chunk)):
             if (grad := flat.grad_shard(index)) is not None:
@@ -108,7 +116,7 @@ def _gather(flat: Flat, call: str, with_grads: bool) -> list[nn.Parameter]:
         buffer = flat.start_gather_of(chunk, call).wait().view(-1)
         for whole, parameter, place in zip(wholes, flat.parameters, flat.places, strict=True):
             if parameter.grad is not None:
-                whole.grad = place.within(buffer).clone()
+                whole.grad = lend(place.within(buffer).clone())
     return wholes
 
 
@@ -132,7 +140,9 @@ def _write_back(before: dict[Flat, torch.Tensor], call: str, with_grads: bool) -
         count = len(flat.parameters)
         for position, whole in written.items():
             index = position % count
-            if position >= count:
+            if position >= count and not flat.sharded:
+                flat.parameters[index].grad = whole
+            elif position >= count:
                 flat.parameters[index].grad = None
                 if whole is not None:
                     flat.set_grad(index, flat.cut(whole, index).clone())

@@ -1,6 +1,7 @@
 """Outside forward, an operation on a parameter gives the plain result, or names the way out."""
 
 import copy
+import functools
 import io
 import math
 
@@ -233,7 +234,7 @@ def test_elementwise_work_sends_nothing_and_a_total_sends_one_number(twins):
     assert calls == []
     with record_collectives() as calls:
         nn.utils.clip_grad_norm_(parameters, 0.1)
-    assert [call.nbytes <= 8 * len(parameters) for call in calls] == [True]
+    assert [call.nbytes <= 8 * (len(parameters) + 1) for call in calls] == [True]
 
 
 def summed_in_a_buffer(p):
@@ -348,6 +349,65 @@ def test_a_write_to_a_copy_that_stands_for_an_alias_is_not_lost(twins, tmp_path)
         state["0.bias"].mul_(2)
         one.load_state_dict(state)
     pair.train()
+
+
+def test_a_write_to_a_copy_that_torch_does_not_count_is_not_lost(twins):
+    pair = twins(mlp, FSDP)
+    model, (x, _) = pair.wrapped, pair.batches()
+    changed = functools.partial(pytest.raises, RuntimeError, match=r"a copy of '0\.weight' was")
+    for take in (lambda m: m.state_dict()["0.weight"], kept_after_summon):
+        take(model).data.neg_()  # and nothing refers to it any more
+        with changed():
+            model.state_dict()
+    value = assigned_to_data(model)
+    model(x)
+    value.data[0] = 0
+    del value
+    with changed():
+        model.state_dict()
+    if x.is_cpu:
+        kept = model.state_dict()
+        kept["0.weight"].numpy()[0] = 0
+        with changed():
+            model(x)
+
+    full_state_dict(model)["0.weight"].data.zero_()
+    for one in pair.models:
+        state = one.state_dict()
+        state["0.bias"].data.mul_(2)
+        one.load_state_dict(state)
+    pair.train()
+
+
+def test_a_write_to_a_copy_of_a_gradient_is_not_lost(twins):
+    pair = twins(mlp, FSDP)
+    for is_summoned in (True, False):
+        pair.both()
+        with FSDP.summon_full_params(pair.wrapped, with_grads=True):
+            kept = pair.wrapped[0].weight.grad
+        if not is_summoned:
+            pair.wrapped[0].weight.grad = kept = kept.clone()
+            pair.both()
+        kept.zero_()
+        with pytest.raises(RuntimeError, match=r"a copy of '0\.weight\.grad' was changed"):
+            pair.optimizers[1].step()
+        for model in pair.models:
+            model.zero_grad()
+    pair.train()
+
+    pair = twins(mlp, functools.partial(FSDP, sharding_strategy=ShardingStrategy.NO_SHARD))
+    pair.both()
+    for model in pair.models:
+        with FSDP.summon_full_params(model, with_grads=True):
+            kept = model[0].weight.grad.add_(1)
+        kept.mul_(2)
+    pair.step()
+
+
+def test_a_fill_with_a_sharded_value(with_comms):
+    scale = FSDP(nn.ParameterList([torch.tensor(2.0)])).requires_grad_(False)[0]
+    assert scale.masked_fill_(scale > 0, scale * 2).item() == 4
+    assert scale.fill_(scale + 1).item() == 5
 
 
 @pytest.mark.parametrize("strategy", [ShardingStrategy.FULL_SHARD, ShardingStrategy.NO_SHARD])
