@@ -12,7 +12,7 @@ from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from .. import _collectives
 from . import engine
-from .groups import Groups, batches, is_free_to_read
+from .groups import Groups, assert_on_device, batches, is_free_to_read
 
 _LATE = (
     "a gradient grew after DDP had sent it, under a reentrant checkpoint that earlier steps did "
@@ -128,7 +128,7 @@ class Round:
             used, missed, late = (list(compress(parameters, row)) for row in votes.tolist())
         else:
             used, missed, late = parameters, [], []
-            torch._assert_async((votes[2] == 0).all(), _LATE)
+            assert_on_device((votes[2] == 0).all(), _LATE)
         if late and not is_free_to_read(votes):
             raise RuntimeError(_LATE)  # the ranks that did not read the votes will send no more
         # Each `.grad` still has this rank's own sum, so a bucket can be sent again.

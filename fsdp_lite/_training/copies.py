@@ -21,14 +21,10 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._checksum import checksum
-from .groups import is_free_to_read
+from .groups import assert_on_device, is_free_to_read
 
 _summoned: Any = WeakIdKeyDictionary()  # the name of each parameter that a summons has made
 _owners: Any = WeakIdKeyDictionary()  # of the memory of each storage that lend() has made
-_CHANGED_ON_DEVICE = (  # torch takes at most 254 characters: see _assert_async_msg_cuda
-    "a copy of an FSDP parameter, such as a value of state_dict(), was changed in place, and the "
-    "model was not. Write to the parameter itself, or inside FSDP.summon_full_params(model)."
-)
 _watches = ContextVar("watches", default=True)
 
 
@@ -91,13 +87,13 @@ class WatchedCopy:
         if has_changed is None:
             return
         if not (thoroughly or is_free_to_read(has_changed)):
-            torch._assert_async(~has_changed, _CHANGED_ON_DEVICE)
+            assert_on_device(~has_changed, _was_changed(self.name))
         elif has_changed:
             raise RuntimeError(_was_changed(self.name))
 
     def _compare(self) -> None:
-        if self._memory is not None:
-            self._has_changed = checksum(self._memory) != self._checksum
+        if self._memory is not None and self._checksum is not None:
+            self._has_changed = checksum(self._memory).ne(self._checksum)
 
 
 class Copies:
@@ -135,11 +131,11 @@ class Copies:
 
 def _was_changed(name: str) -> str:
     return (
-        f"a copy of {name!r} was changed in place, and the model was not. Under FSDP, the values of "
-        "state_dict() are copies, as are the tensors of summon_full_params() after its end, and "
-        "`value` after `p.data = value` or `p.grad = value`. Write to the parameter or inside "
-        "FSDP.summon_full_params(model), or load the state back. For a copy of your own, use "
-        "full_state_dict() or clone()."
+        f"a copy of {name!r} was changed in place, and the model was not. Write to the tensor "
+        "itself or inside FSDP.summon_full_params(model), or load the state back. For a copy of "
+        "your own, use full_state_dict() or clone(). Under FSDP, the values of state_dict() are "
+        "copies, as are the tensors of summon_full_params() after its end, and `value` after "
+        "`p.data = value` or `p.grad = value`."
     )
 
 

@@ -10,7 +10,7 @@ import torch
 
 from .. import _collectives
 from . import order, scalars
-from .groups import Groups, is_free_to_read
+from .groups import Groups, assert_on_device, is_free_to_read
 from .order import Step
 
 
@@ -107,7 +107,7 @@ class Cut:
         rows, labels = order.start(group, step, gather).wait().split([part.nbytes, label.nbytes], 1)
         agree = (labels == labels[0]).all()
         if not (waits or is_free_to_read(agree)):
-            torch._assert_async(agree, scalars.DIFFER)
+            assert_on_device(agree, scalars.DIFFER)
         elif not agree:
             raise RuntimeError(scalars.DIFFER)
         whole = torch.empty(self.edges.ranks, len(part), dtype=part.dtype, device=self.device)

@@ -34,7 +34,7 @@ from .fsdp_tensor import (
     become_sharded,
     whole_run,
 )
-from .groups import Groups, is_free_to_read
+from .groups import Groups, assert_on_device, is_free_to_read
 from .guards import settled
 from .options import MixedPrecision
 from .order import SAME_UNITS, Step
@@ -213,7 +213,7 @@ class Flat:
         if not self.sharded:
             return buffer
         if not is_free_to_read(buffer):
-            torch._assert_async((buffer[0] == self._tag) & (buffer[-1] == self._tag), SAME_UNITS)
+            assert_on_device((buffer[0] == self._tag) & (buffer[-1] == self._tag), SAME_UNITS)
             return buffer
         for tag in buffer[:: len(buffer) - 1].tolist():
             if tag != self._tag:

@@ -16,7 +16,7 @@ from .. import _collectives
 from .._checksum import quick_checksum
 from . import order, scalars
 from .flat import Flat
-from .groups import Groups, is_free_to_read
+from .groups import Groups, assert_on_device, is_free_to_read
 from .guards import PendingGrad, refuse_second_derivative
 from .order import SAME_UNITS, Step
 
@@ -25,9 +25,9 @@ Grads = list[torch.Tensor | None]
 _CLIPPING = Step("clip", "calls clip_grad_norm_()", "clip_grad_norm_()")
 
 _PARTED = (
-    "the ranks' copies of the parameters have come to differ. Something has changed them on some "
-    "ranks only, or by values that differ between ranks, such as random ones. Make such a change "
-    "inside FSDP.summon_full_params(model), from which every rank takes the same values."
+    "the ranks' copies of the parameters have come to differ. Something changed them on some "
+    "ranks only, or by values that differ, such as random ones. Make such a change inside "
+    "FSDP.summon_full_params(model), so that all take the same values."
 )
 
 # Flats with sums left by no_sync(). Not weak: ranks collect garbage at different times.
@@ -170,10 +170,10 @@ class Reducer:
 
     def _settle_unclaimed(self, flats: list[Flat], votes: torch.Tensor) -> None:
         if not (self._unclaimed or is_free_to_read(votes)):
-            torch._assert_async(votes[-1] == -votes[-2], SAME_UNITS)
-            torch._assert_async(votes[-5] == -votes[-6], scalars.DIFFER)
+            assert_on_device(votes[-1] == -votes[-2], SAME_UNITS)
+            assert_on_device(votes[-5] == -votes[-6], scalars.DIFFER)
             if flats[0].groups.replicate is not None:
-                torch._assert_async(votes[-4] == 0, _PARTED)
+                assert_on_device(votes[-4] == 0, _PARTED)
             return
         *anywhere, highest_ledger, lowest_ledger, have_parted, _, highest, lowest = votes.tolist()
         if highest != -lowest:

@@ -100,6 +100,12 @@ def is_free_to_read(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu
 
 
+def assert_on_device(condition: torch.Tensor, message: str) -> None:
+    """Ends the process if the condition is false, without making the host wait for it."""
+    # torch's _assert_async on CUDA raises "Message length must be smaller than 255", true or not.
+    torch._assert_async(condition, message[:254])
+
+
 def batches(tensors: Iterable[Any], limit: float) -> list[list[Any]]:
     """Runs of tensors of one dtype and device, each closed once it has `limit` bytes."""
     closed = []

@@ -20,7 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .. import _collectives
 from .._checksum import checksum
 from . import order
-from .groups import Groups, is_free_to_read
+from .groups import Groups, assert_on_device, is_free_to_read
 from .order import Step
 
 _STEP = Step("outsiders", "steps its optimizer", "optimizer.step()")
@@ -62,7 +62,7 @@ class Outsiders:
             order.start(group, _STEP, highest).wait()
         agree = bounds.sum(0) == 0
         if not is_free_to_read(agree) and self._has_passed:
-            torch._assert_async(agree.all(), _message("a parameter"))
+            assert_on_device(agree.all(), _message("a parameter"))
             return
         for (name, _), agrees in zip(self._replicas, agree.tolist(), strict=True):
             if not agrees:

@@ -26,6 +26,13 @@ def gpu_path(monkeypatch):
     """The wrappers treat CPU tensors as they would a GPU's."""
     for module in ("buckets", "flat", "gradients"):
         monkeypatch.setattr(f"fsdp_lite._training.{module}.is_free_to_read", lambda tensor: False)
+    assert_async = torch._assert_async
+
+    def as_on_cuda(condition, message):
+        assert len(message) < 255
+        assert_async(condition, message)
+
+    monkeypatch.setattr(torch, "_assert_async", as_on_cuda)
 
 
 @contextlib.contextmanager
