@@ -55,10 +55,10 @@ class _Planner(DefaultSavePlanner):
 def save(
     ranks: Ranks, path: Path, model: nn.Module, optimizer: Optimizer | None, extra: Extra
 ) -> None:
-    ranks.together(lambda: _compare_scalars(model))
     contents: dict[Key, Piece | bytes] = {}
     inventories = ranks.gather(lambda: _take_inventory(ranks, model, optimizer, extra, contents))
     plan = Plan(inventories, ranks.members)
+    ranks.together(lambda: _compare_scalars(model))
     with contextlib.ExitStack() as stack:
 
         def begin() -> str:
