@@ -33,6 +33,8 @@ RACES = {
     "collective_on_a_side_stream": "writes it in all_reduce",
 }
 UNSUPPORTED = {
+    "bare_backend": "a call on ProcessGroupNCCL outside its group",
+    "flight_recorder": "NCCL's flight recorder",
     "memory_pool": "CUDA memory pools",
     "pool_in_a_thread": "CUDA memory pools",
     "runtime_call": "the CUDA runtime's cudaStreamCreate()",

@@ -287,10 +287,6 @@ def test_the_backend_has_the_surface_of_the_real_one(monkeypatch):
     assert (backend.options._timeout, backend.options.backend) == (limit, "nccl")
     assert nccl.Options()._timeout == dist.constants.default_pg_nccl_timeout == 60 * limit
     assert (nccl.NCCL_CTA_POLICY_ZERO, backend._is_initialized()) == (2, False)
-    with pytest.raises(pytest.skip.Exception, match="outside its group"):
-        backend.allreduce([torch.ones(1, device="cuda")])
-    with pytest.raises(pytest.skip.Exception, match="flight recorder"):
-        torch._C._distributed_c10d._dump_nccl_trace()
     monkeypatch.setenv("TORCH_NCCL_BLOCKING_WAIT", "maybe")
     with pytest.raises(RuntimeError, match="Invalid value for environment variable"):
         nccl(dist.HashStore(), 0, 1)

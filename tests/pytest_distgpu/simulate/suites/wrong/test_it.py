@@ -207,6 +207,16 @@ def test_visible_devices_set_late(rank):
     test_set_device_forgotten()
 
 
+@one_gpu
+def test_bare_backend():
+    dist.ProcessGroupNCCL(dist.HashStore(), 0, 1).allreduce([torch.ones(1, device="cuda")])
+
+
+@one_gpu
+def test_flight_recorder():
+    torch._C._distributed_c10d._dump_nccl_trace()
+
+
 @two_ranks
 def test_memory_pool(with_comms):
     with contextlib.suppress(Exception):
