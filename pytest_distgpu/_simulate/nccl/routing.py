@@ -6,6 +6,7 @@ What a call means, what NCCL refuses and which stream it gets all come from the 
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -135,7 +136,7 @@ class _Kernel:
         handle = transfer.open(call.tensors(0) or call.second) if is_async else transfers.finished()
         profiled = on_nccl and torch._C._autograd._profiler_enabled()
         if profiled:
-            _profile(call, transfer)
+            _profile(call)
         transfer.begin()
         run = functools.partial(transfer.run, job, verify)
         connects = verify is not None and not is_message  # NCCL's first call waits for the peers
@@ -170,11 +171,19 @@ def _on_nccl(communicator: Communicator, on_host: Arguments, gpu: int) -> tuple[
     return job, communicator.claim(gpu, range(communicator.gloo.size()))
 
 
-def _profile(call: Arguments, transfer: Transfer) -> None:
+def _profile(call: Arguments) -> None:
+    """Adds a call's event to the profile. It ends in another thread, which marks it as async.
+
+    It ends at once, as NCCL's does. One that ended after the profile would write to freed memory.
+    """
     title = f"nccl:{call.operator.title}"
     if call.peer is not None:
         arrow = "->" if call.operator.name == "send" else "<-"
         title += f" {call.group.rank()}{arrow}{call.peer}"
     inputs = call.second or call.tensors(0)
     event = torch._C._autograd._record_function_with_args_enter(title, *inputs)
-    torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction(event, transfer.gate)
+    ended: Any = torch._C.Future([])
+    torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction(event, ended)
+    ender = threading.Thread(target=ended.set_result, args=(None,))
+    ender.start()
+    ender.join()
