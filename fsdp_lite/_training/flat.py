@@ -143,7 +143,7 @@ class Flat:
         if not self.sharded:
             return grad.detach()
         run = whole_run(grad)
-        if run is None or run.cut != self.cuts[index]:  # the program has assigned another tensor
+        if run is None or not run.has_cut(self.cuts[index]):  # the program has assigned another
             parameter.grad = torch.empty_like(parameter).copy_(grad.detach())
             if type(grad) is torch.Tensor:
                 self.watch_grad(index, grad)

@@ -69,6 +69,9 @@ class Run:
         self.require_current()
         return self.cut.gather(self.shard, order.tensor_step(call, self.cut.name), self.digest)
 
+    def has_cut(self, cut: Cut) -> bool:
+        return self.cut is cut or self.cut == cut
+
     def watch(self, copy: torch.Tensor) -> None:
         if not copy.is_inference() and copy.layout is torch.strided:
             self.copy = WatchedCopy(f"{self.cut.name}.grad", copy)

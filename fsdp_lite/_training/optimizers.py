@@ -11,7 +11,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from . import order, scalars
 from .copies import require_no_summoned
+from .cut import Cut
 from .fsdp_tensor import FSDPTensor, Run, whole_run
 from .groups import Groups
 from .optimizer_state import ELEMENTWISE, adopt_state
@@ -27,7 +28,16 @@ from .outsiders import Outsiders
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
-_ORIGINALS = "_fsdp_lite_originals"  # on a stand-in optimizer: the parameter of each shard
+_LOANS = "_fsdp_lite_loans"  # the attribute of a stand-in optimizer that lists them
+
+
+class _Loan(NamedTuple):
+    """The state of one parameter, while a stand-in optimizer steps on it."""
+
+    parameter: torch.Tensor
+    cut: Cut | None  # None if it is not sharded
+    lent: dict[str, Any]  # as it was before the step
+    state: dict[str, Any]
 
 
 @dataclass
@@ -91,22 +101,16 @@ def _end_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         torch.compiler.disable(order.set_stepping)(False)
         return
     order.set_stepping(False)
-    stand_in = args[0]
-    originals = vars(stand_in).get(_ORIGINALS)
-    if originals is None:
+    loans: list[_Loan] | None = vars(args[0]).get(_LOANS)
+    if loans is None:
         return
-    torch.autograd.graph.increment_version(list(originals.values()))
-    for shard, state in stand_in.state.items():
-        parameter = originals.get(shard)
-        if parameter is None:
-            optimizer.state[shard] = state
-            continue
-        own = optimizer.state[parameter]
+    torch.autograd.graph.increment_version([loan.parameter for loan in loans if loan.cut])
+    for parameter, cut, lent, state in loans:
         for name, value in state.items():
-            if not (isinstance(value, torch.Tensor) and value.dim()):
-                own[name] = value
-            elif (run := whole_run(own.get(name))) is None or run.shard is not value:
-                own[name] = FSDPTensor.of(Run(value, parameter._run.cut), parameter.shape)
+            if name not in lent or value is not lent[name]:
+                if cut and isinstance(value, torch.Tensor) and value.dim():
+                    value = FSDPTensor.of(Run(value, cut), parameter.shape)
+                optimizer.state[parameter][name] = value
 
 
 def _has_other_hooks(optimizer: Optimizer) -> bool:
@@ -124,55 +128,52 @@ def _on_shards(optimizer: Optimizer) -> Optimizer | None:
 
     The optimizer itself is not changed, so a step that raises leaves nothing to undo.
     """
-    originals: dict[torch.Tensor, torch.Tensor] = {}
-    groups = []
+    loans, groups = [], []
+    states: dict[torch.Tensor, dict[str, Any]] = defaultdict(dict)
     digests: dict[Groups, list[scalars.Digest]] = defaultdict(list)
-    state: dict[torch.Tensor, dict[str, Any]] = defaultdict(dict)
     for group in optimizer.param_groups:
         if group.get("differentiable"):
             return None
-        groups.append({**group, "params": []})
-        cut = None
+        stand_ins, ranks = [], None
         for parameter in group["params"]:
             grad = parameter.grad
             if grad is None:
                 continue
-            own, stand_in = optimizer.state.get(parameter), parameter
+            stand_in, cut, lent = parameter, None, optimizer.state.get(parameter, {})
             if isinstance(parameter, FSDPTensor):
-                shards = _shards(parameter, [parameter, grad, *(own or {}).values()])
-                if shards is None or not shards[1].dim():
+                run, grad_run = parameter._run, whole_run(grad)
+                cut, lent = run.cut, _shards(run.cut, lent)
+                if lent is None or grad_run is None or not grad_run.has_cut(cut):
                     return None
-                stand_in = shards[0].detach()
-                stand_in.grad = shards[1]
-                originals[stand_in], cut = parameter, parameter._run.cut
-                if grad._run.writes is None:  # the program has computed it
-                    digests[cut.live_groups()].append(grad._run.digest)
-                own = own and dict(zip(own, shards[2:], strict=True))
-            groups[-1]["params"].append(stand_in)
-            if own:
-                state[stand_in] = own
-        if cut is not None:
+                run.require_current()
+                grad_run.require_current()
+                stand_in, ranks = run.shard.detach(), cut.groups
+                stand_in.grad = grad_run.shard
+                if grad_run.writes is None:  # the program has computed it
+                    digests[cut.live_groups()].append(grad_run.digest)
+            stand_ins.append(stand_in)
+            state = states[stand_in] = dict(lent)
+            loans.append(_Loan(parameter, cut, lent, state))
+        groups.append({**group, "params": stand_ins})
+        if ranks is not None:
             options = tree_leaves([group.get(name) for name in optimizer.defaults])
-            digests[cut.live_groups()].append(scalars.digest_of(options))
-    if not originals:
+            digests[ranks].append(scalars.digest_of(options))
+    if not digests:  # no sharded parameter has a gradient
         return None
     for ranks, found in digests.items():
         scalars.ledger(ranks).add(scalars.total(found))
     copy = object.__new__(type(optimizer))
-    vars(copy).update(vars(optimizer), param_groups=groups, state=state, **{_ORIGINALS: originals})
+    vars(copy).update(vars(optimizer), param_groups=groups, state=states, **{_LOANS: loans})
     return copy
 
 
-def _shards(parameter: FSDPTensor, values: list[Any]) -> list[Any] | None:
-    """The shard of each value that is sharded like the parameter. Single numbers stay."""
-    cut, shards = parameter._run.cut, []
-    for value in values:
-        if run := whole_run(value):
-            if run.cut is not cut and run.cut != cut:
-                return None
-            run.require_current()
-            value = run.shard
-        elif isinstance(value, torch.Tensor) and (value.dim() or type(value) is not torch.Tensor):
+def _shards(cut: Cut, state: dict[str, Any]) -> dict[str, Any] | None:
+    """A parameter's state with shards for what is sharded like it. Single numbers stay."""
+    shards = {}
+    for name, value in state.items():
+        if type(value) is FSDPTensor and value._is_whole_run and value._run.has_cut(cut):
+            value = value._run.shard
+        elif isinstance(value, torch.Tensor) and (type(value) is not torch.Tensor or value.dim()):
             return None
-        shards.append(value)
+        shards[name] = value
     return shards
