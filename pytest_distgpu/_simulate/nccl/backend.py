@@ -132,12 +132,15 @@ class ProcessGroupNCCL(_c10d.ProcessGroupGloo):  # type: ignore[misc]
 
     get_runtime_nccl_version = staticmethod(get_build_nccl_version)
 
+    def _add_ephemeral_timeout(self, timeout: Any) -> None:
+        """Adds nothing. Inductor calls it at each hit in its cache (`_inductor/codecache.py`)."""
+
     def _do_nothing(self) -> None:
         """These only speed calls up."""
 
     _group_start = _group_end = _do_nothing
     _comm_ptr = skipping("a pointer into NCCL")
-    _add_ephemeral_timeout = _verify_work_timeout = skipping("NCCL's watchdog")
+    _verify_work_timeout = skipping("NCCL's watchdog")
     _set_enable_nan_check = skipping("NCCL's check for NaN")
     _start_time_estimate = _end_time_estimate = skipping("NCCL's estimates of time")
     register_mem_pool = deregister_mem_pool = skipping("CUDA memory pools")

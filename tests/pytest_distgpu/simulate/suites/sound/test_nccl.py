@@ -290,3 +290,9 @@ def test_the_backend_has_the_surface_of_the_real_one(monkeypatch):
     monkeypatch.setenv("TORCH_NCCL_BLOCKING_WAIT", "maybe")
     with pytest.raises(RuntimeError, match="Invalid value for environment variable"):
         nccl(dist.HashStore(), 0, 1)
+
+
+def test_inductor_may_extend_the_timeout(with_comms):
+    dist.distributed_c10d._add_ephemeral_timeout_for_all_pgs(datetime.timedelta(seconds=1))
+    dist.all_reduce(x := torch.ones(1, device=with_comms.device))
+    assert x.item() == 2
