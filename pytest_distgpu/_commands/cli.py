@@ -140,6 +140,11 @@ def _print_report(
         )
     elif not news.findings:
         lines.append("no finding. The GPUs were simulated.")
+    else:
+        lines.append(
+            "where a report names strict=False or distgpu_allow_races_in, this command has "
+            "--no-strict and --allow-races-in"
+        )
     if still:
         parts.append(f"distgpu: interrupted\n{still}")
     parts += [f"distgpu: {found.summary}\n{found.text}".rstrip() for found in news.findings]
