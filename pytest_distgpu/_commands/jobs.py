@@ -45,7 +45,7 @@ class _Seat:
         return ""
 
 
-class Job:
+class ChildJob:
     """The children that have opened one default group together."""
 
     def __init__(self, first: Opened, number: int, now: float) -> None:

@@ -25,7 +25,7 @@ from .._core.clock import Stopwatch
 from .._core.messages import Notice, Snapshot
 from . import processes
 from .children import Child
-from .jobs import Job
+from .jobs import ChildJob
 
 # Seconds.
 _TICK = 0.1
@@ -64,7 +64,7 @@ class Watcher:
         self._stopwatch = Stopwatch()
         self._living: list[Child] = []
         self._owned: dict[str, list[Child]] = {}  # also those that have ended
-        self._jobs: list[Job] = []
+        self._jobs: list[ChildJob] = []
         self._job_numbers = itertools.count(1)
         self._ended_owners: set[str] = set()
         self._news = News()
@@ -189,7 +189,7 @@ class Watcher:
         elif isinstance(message, Opened):
             job = next((job for job in self._jobs if job.admits(message)), None)
             if job is None:
-                self._jobs.append(job := Job(message, next(self._job_numbers), now))
+                self._jobs.append(job := ChildJob(message, next(self._job_numbers), now))
             job.add(child, message)
             child.progressed_at = now
         elif isinstance(message, Snapshot):
@@ -233,18 +233,18 @@ class Watcher:
             self._launchers.clear()
             self._on_overdue()
 
-    def _judge(self, job: Job, now: float, is_final: bool) -> None:
+    def _judge(self, job: ChildJob, now: float, is_final: bool) -> None:
         if finding := job.finding(now):
             self._found(job, finding)
         elif is_final:
             self._news.summary_lines += job.summary_lines(now)
             self._jobs.remove(job)
 
-    def _found(self, job: Job, finding: Finding) -> None:
+    def _found(self, job: ChildJob, finding: Finding) -> None:
         self._news.findings.append(finding)
         self._jobs.remove(job)
 
-    def _kill_ranks(self, job: Job, now: float) -> None:
+    def _kill_ranks(self, job: ChildJob, now: float) -> None:
         tree, ranks = processes.Tree(), {child.pid for child in job.ranks} - {os.getpid()}
         self._launchers.update(pid for rank in ranks for pid in tree.ancestors(rank))
         processes.kill(tree.with_descendants(ranks))

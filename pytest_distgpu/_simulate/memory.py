@@ -54,7 +54,7 @@ def out_of_memory(gpu: int, size: int) -> str:
         text += f"{_size(_limit(gpu))} allowed; "
     return (
         f"{text}{_size(used)} is allocated by PyTorch. The GPU is simulated: its memory is set by "
-        "gpu_memory= or --distgpu-gpu-memory."
+        "gpu_memory=, --distgpu-gpu-memory or the --gpu-memory of distgpu run."
     )
 
 
