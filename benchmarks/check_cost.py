@@ -173,7 +173,7 @@ def show(name, seconds, target=None):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--turns", type=int, default=100)
+    parser.add_argument("--turns", type=int, default=60)
     turns = parser.parse_args().turns
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # device="cpu" would leave NCCL's rules out
     cases = [
