@@ -75,6 +75,7 @@ class Refusal:
     operators: Collection[str]
     find: Callable[[OperatorCall], Exception | None]
     source: str
+    on_every_call: bool = False  # it depends on more than a plan may
 
 
 def _not_implemented(kernel: str, dtype: torch.dtype) -> Exception:
@@ -122,6 +123,12 @@ def _nondeterministic(call: OperatorCall) -> Exception | None:
     )
 
 
+def _long_message(call: OperatorCall) -> Exception | None:
+    if len(call.arguments.get("assert_msg", "").encode()) < 255:
+        return None
+    return RuntimeError("Message length must be smaller than 255")
+
+
 def _only_for_the_cpu(call: OperatorCall) -> Exception | None:
     if call.namespace != "aten" or not _is_only_for_the_cpu(call.name):
         return None
@@ -153,24 +160,25 @@ REFUSALS = (
         ("_amp_foreach_non_finite_check_and_unscale",), _unscaling_bfloat16, "cuda/AmpKernels.cu"
     ),
     Refusal(_NONDETERMINISTIC, _nondeterministic, "alertNotDeterministic() in cuda/"),
+    Refusal(("_assert_async",), _long_message, "cuda/TensorCompare.cu", on_every_call=True),
     Refusal((), _only_for_the_cpu, "native_functions.yaml"),
 )
 
 
 def check(call: OperatorCall) -> bool:
-    """Raises what CUDA would raise. Returns whether it warned, which it does on every call."""
+    """Raises what CUDA would raise. Returns whether each such call must be checked anew."""
     __tracebackhide__ = True
-    warned = False
+    again = False
     for row in REFUSALS:
         if row.operators and call.name.rstrip("_") not in row.operators:
             continue
         error = row.find(call)
+        again |= row.on_every_call or isinstance(error, Warning)
         if isinstance(error, Warning):
             warnings.warn(error, stacklevel=4)
-            warned = True
         elif error:
             raise error
-    return warned
+    return again
 
 
 def check_devices(call: OperatorCall) -> None:

@@ -42,6 +42,10 @@ REFUSED = {
         lambda d: torch.sparse.mm(ones(d, 2, 2).to_sparse_csr(), ones(d, 2, 2), "amax"),
         "CUDA' backend",
     ),
+    "long_assertion": (
+        lambda d: [torch._assert_async(ones(d, 1), "x" * length) for length in (1, 255)],
+        "Message length must be smaller than 255",
+    ),
     "rnn_in_eval": (through_lstm_in_eval, "RNN backward can only be called in training mode"),
 }
 
