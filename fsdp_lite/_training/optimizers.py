@@ -22,7 +22,6 @@ from . import order, scalars
 from .copies import require_no_summoned
 from .cut import Cut
 from .fsdp_tensor import FSDPTensor, Run, whole_run
-from .groups import Groups
 from .optimizer_state import ELEMENTWISE, adopt_state
 from .outsiders import Outsiders
 
@@ -88,7 +87,18 @@ def _check(optimizer: Optimizer) -> None:
     for check in step_checks:
         check(optimizer)
     record.outsiders.check(optimizer)
+    if type(optimizer) in ELEMENTWISE:
+        _note_options(optimizer)
     order.set_stepping(True)
+
+
+def _note_options(optimizer: Optimizer) -> None:
+    """A step on the shards, or a compiled one, shows `dispatch` none of its scalars."""
+    for group in optimizer.param_groups:
+        sharded = (p for p in group["params"] if isinstance(p, FSDPTensor) and p.grad is not None)
+        if (first := next(sharded, None)) is not None:
+            options = tree_leaves([group.get(name) for name in optimizer.defaults])
+            scalars.ledger(first._run.cut.live_groups()).add(scalars.digest_of(options))
 
 
 def _note_load(optimizer: Optimizer) -> None:
@@ -130,11 +140,10 @@ def _on_shards(optimizer: Optimizer) -> Optimizer | None:
     """
     loans, groups = [], []
     states: dict[torch.Tensor, dict[str, Any]] = defaultdict(dict)
-    digests: dict[Groups, list[scalars.Digest]] = defaultdict(list)
     for group in optimizer.param_groups:
         if group.get("differentiable"):
             return None
-        stand_ins, ranks = [], None
+        stand_ins = []
         for parameter in group["params"]:
             grad = parameter.grad
             if grad is None:
@@ -147,21 +156,16 @@ def _on_shards(optimizer: Optimizer) -> Optimizer | None:
                     return None
                 run.require_current()
                 grad_run.require_current()
-                stand_in, ranks = run.shard.detach(), cut.groups
+                stand_in = run.shard.detach()
                 stand_in.grad = grad_run.shard
                 if grad_run.writes is None:  # the program has computed it
-                    digests[cut.live_groups()].append(grad_run.digest)
+                    scalars.ledger(cut.live_groups()).add(grad_run.digest)
             stand_ins.append(stand_in)
             state = states[stand_in] = dict(lent)
             loans.append(_Loan(parameter, cut, lent, state))
         groups.append({**group, "params": stand_ins})
-        if ranks is not None:
-            options = tree_leaves([group.get(name) for name in optimizer.defaults])
-            digests[ranks].append(scalars.digest_of(options))
-    if not digests:  # no sharded parameter has a gradient
+    if not any(loan.cut for loan in loans):
         return None
-    for ranks, found in digests.items():
-        scalars.ledger(ranks).add(scalars.total(found))
     copy = object.__new__(type(optimizer))
     vars(copy).update(vars(optimizer), param_groups=groups, state=states, **{_LOANS: loans})
     return copy

@@ -492,3 +492,9 @@ def test_compiled_code(twins):
             compile_(average, backend="aot_eager", fullgraph=True)(parameters, others)
             compile_(normalize, backend="aot_eager")(model.weight)
     pair.assert_same_state()
+
+    pair.both()
+    pair.optimizers[1].param_groups[0]["lr"] += 0.01 * dist.get_rank()
+    pair.optimizers[1].step()
+    with pytest.raises(RuntimeError, match="different numbers"):
+        full_state_dict(pair.wrapped)
