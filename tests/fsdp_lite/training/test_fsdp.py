@@ -151,7 +151,7 @@ def test_tied_parameters_go_to_the_nearest_common_unit(with_comms):
         model.state_dict()
     with record_collectives() as calls:
         model(torch.randn(8))
-    assert calls == once
+    assert calls == [call for call in once if call.dtype == torch.float32]  # less its digest
 
 
 def test_outermost_wrappers_side_by_side(twins):
