@@ -95,8 +95,7 @@ def _run(command: list[str], given: simulation.Simulation) -> int:
             received = signal.sigwaitinfo(signals)
             if received.si_signo in endings and not still:
                 still = report.whereabouts(watcher.standing_still(_STILL_FOR))
-            # The terminal sends its signals to the command too.
-            if received.si_signo != signal.SIGCHLD and received.si_code != _SI_KERNEL:
+            if received.si_signo != signal.SIGCHLD and not _has_reached(pid, received):
                 os.kill(pid, received.si_signo)
         children, killed = watcher.end(given.owner)
         news = watcher.take_news()
@@ -109,6 +108,17 @@ def _run(command: list[str], given: simulation.Simulation) -> int:
         notices.add(f"the command ended with status {status}")
     _print_report(children, news, still, given)
     return 1 if news.findings else status
+
+
+def _has_reached(pid: int, received: signal.struct_siginfo) -> bool:
+    """Whether the terminal has sent this signal to the command too.
+
+    It signals its foreground process group, which a command such as timeout(1) leaves. A hangup
+    goes to the session's leader alone; see setsid(2).
+    """
+    if received.si_signo == signal.SIGHUP and os.getsid(0) == os.getpid():
+        return False
+    return received.si_code == _SI_KERNEL and os.getpgid(pid) == os.getpgrp()
 
 
 def _cannot_start(program: str, error: OSError) -> int:
