@@ -34,11 +34,12 @@ def _adding_variables(plain: Callable[..., None]) -> Callable[..., None]:
     def __init__(popen: object, *args: Any, **options: Any) -> None:
         __tracebackhide__ = True
         given = options.get("env")
-        env = os.environ if given is None else given
+        items = (os.environ if given is None else given).items()
+        env = {os.fsdecode(name): os.fsdecode(value) for name, value in items}
         if simulation.current and env.get(simulation.VARIABLE) != "":
             wanted = simulation.variables(simulation.current)
             if any(env.get(name) != value for name, value in wanted.items()):
-                options["env"] = {os.fsdecode(name): env[name] for name in env} | wanted
+                options["env"] = env | wanted
         plain(popen, *args, **options)
 
     return __init__
@@ -54,7 +55,8 @@ class _Bequest:
         self._start = start
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _inherit, (simulation.current, self._start)
+        is_declined = os.environ.get(simulation.VARIABLE) == ""
+        return _inherit, (None if is_declined else simulation.current, self._start)
 
 
 def _inherit(given: simulation.Simulation | None, start: Callable[[], None]) -> None:
