@@ -23,7 +23,7 @@ from .._core import notices, procfs
 from .._core.channel import readable
 from .._core.clock import Stopwatch
 from .._core.messages import Notice, Snapshot
-from . import processes
+from . import outsiders, processes
 from .children import Child
 from .jobs import ChildJob
 
@@ -54,7 +54,7 @@ class Watcher:
     """
 
     def __init__(self, directory: str, on_overdue: Callable[[], None] = lambda: None) -> None:
-        self._on_overdue = on_overdue
+        self._directory, self._on_overdue = directory, on_overdue
         self._listener = socket.socket(socket.AF_UNIX)
         with socket_path(directory) as path:
             self._listener.bind(path)
@@ -83,6 +83,7 @@ class Watcher:
             now = self._read()
             for job in list(self._jobs):
                 self._judge(job, now, is_final=not job.ranks)
+            self._news.unsupported += outsiders.take(self._directory)
             news, self._news = self._news, News()
             self._raced.clear()
             self._overdue_at = math.inf

@@ -63,6 +63,9 @@ def test_a_finding_fails_the_test_although_the_launcher_minds_nothing(run, name,
         "test_nvidia_smi",
         "test_nvml",
         "test_an_environment_built_from_nothing",
+        "test_an_environment_of_bytes",
+        "test_a_spawned_process_can_decline",
+        "test_a_python_without_the_plugin[True]",
         "test_children_have_the_memory_of_the_test",
     ],
 )
@@ -79,6 +82,12 @@ def test_a_child_skips_the_test_with_its_reason(run):
     test = run["test_program[unsupported]"]
     assert test.status == "skipped", test.text
     assert "simulated GPUs cannot run CUDA memory pools" in test.text
+
+
+def test_a_python_without_the_plugin_skips_the_test(run):
+    test = run["test_a_python_without_the_plugin[False]"]
+    assert test.status == "skipped", test.text
+    assert "imported torch and had no simulated GPUs: install pytest-distgpu" in test.text
 
 
 def test_xfail_covers_a_finding(run):

@@ -88,6 +88,10 @@ def test_children_do_not_outlive_a_killed_watcher(tmp_path):
     process.kill()
     process.communicate(timeout=60)  # until no process holds its stderr
     assert not living(psutil.wait_procs(ranks, timeout=0.1)[1])
+    deadline = time.monotonic() + 60
+    while list(tmp_path.glob("distgpu-sim-*")):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 def test_ctrl_c_reaches_the_command_once():
@@ -107,6 +111,24 @@ while signal.sigwait([signal.SIGINT, signal.SIGUSR1]) == signal.SIGINT:
         terminal.kill(signal.SIGCONT)
         assert b"interrupt" not in terminal.read()
     assert terminal.exitstatus == 0
+
+
+def test_ctrl_c_reaches_a_command_in_a_process_group_of_its_own():
+    command = ["run", "timeout", "100", "sh", "-c", "echo ready; exec sleep 100"]
+    with pexpect.spawn(DISTGPU, command, timeout=60) as terminal:
+        terminal.expect("ready")
+        terminal.sendintr()
+        terminal.read()
+    assert terminal.exitstatus == 128 + signal.SIGINT
+
+
+def test_a_hangup_reaches_the_command():
+    with pexpect.spawn(DISTGPU, ["run", "sh", "-c", "echo ready; exec sleep 100"]) as terminal:
+        terminal.expect("ready", timeout=60)
+        (command,) = psutil.Process(terminal.pid).children()
+        terminal.ptyproc.fileobj.close()
+        command.wait(timeout=60)
+        terminal.wait()
 
 
 @pytest.mark.parametrize(

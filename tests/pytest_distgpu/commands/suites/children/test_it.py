@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -151,6 +152,29 @@ def test_nvml():
 def test_an_environment_built_from_nothing():
     command = ["nvidia-smi", "--query-gpu=count", "--format=csv,noheader", "-i", "0"]
     assert subprocess.check_output(command, env={"PATH": os.environ["PATH"]}) == b"4\n"
+
+
+def test_an_environment_of_bytes():
+    assert b"GPU 3" in subprocess.check_output(["nvidia-smi", "-L"], env=os.environb)
+
+
+def test_a_spawned_process_can_decline(monkeypatch):
+    monkeypatch.setenv("DISTGPU_SIMULATION", "")
+    code = "import os; assert not os.environ['DISTGPU_SIMULATION']"
+    process = multiprocessing.get_context("spawn").Process(target=exec, args=(code,))
+    process.start()
+    assert finish([process]) == [0]
+
+
+@pytest.mark.parametrize("declines", [False, True])
+def test_a_python_without_the_plugin(declines, monkeypatch):
+    if declines:
+        monkeypatch.setenv("DISTGPU_SIMULATION", "")
+    end_of_import_torch = """
+from importlib.metadata import entry_points
+for entry in entry_points(group="torch.backends"):
+    entry.load()()"""
+    subprocess.run([sys.executable, "-S", "-c", end_of_import_torch], check=True)
 
 
 @pytest.mark.gpu(1, gpu_memory="2GiB")
