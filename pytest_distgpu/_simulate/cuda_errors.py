@@ -124,7 +124,7 @@ def _nondeterministic(call: OperatorCall) -> Exception | None:
 
 
 def _long_message(call: OperatorCall) -> Exception | None:
-    if len(call.arguments.get("assert_msg", "").encode()) < 255:
+    if len(str(call.arguments.get("assert_msg", "")).encode()) < 255:
         return None
     return RuntimeError("Message length must be smaller than 255")
 
