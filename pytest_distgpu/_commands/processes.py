@@ -6,9 +6,12 @@ import contextlib
 import os
 import signal
 import sys
+import time
 from collections.abc import Collection, Iterable, Iterator
 
 from .._core import procfs
+
+_LONGEST_DEATH = 5.0  # seconds; a process that is stuck in the kernel may never die
 
 
 class Tree:
@@ -48,9 +51,16 @@ def of_multiprocessing() -> dict[int, bool]:
 
 
 def kill(pids: Iterable[int]) -> None:
-    """Stops all before it kills any, so that none reacts to another's death."""
+    """Stops all before it kills any, so that none reacts to another's death.
+
+    Returns once they are dead, since until then they hold their ports and files.
+    """
     others = [pid for pid in pids if pid not in (0, os.getpid())]
     for number in (signal.SIGSTOP, signal.SIGKILL):
         for pid in others:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, number)
+    end = time.monotonic() + _LONGEST_DEATH
+    while others and time.monotonic() < end:
+        others = [task.id for task in procfs.processes() if task.id in others and task.is_alive]
+        time.sleep(0.002)

@@ -30,6 +30,7 @@ class Task:
     id: int
     name: str
     parent: int
+    is_alive: bool  # and no zombie
 
 
 def _tasks(directory: str) -> list[Task]:
@@ -39,7 +40,8 @@ def _tasks(directory: str) -> list[Task]:
             with contextlib.suppress(OSError), open(f"{directory}/{entry}/stat", "rb") as file:
                 head, _, rest = file.read().decode(errors="replace").rpartition(")")
                 if rest:
-                    found.append(Task(int(entry), head.partition("(")[2], int(rest.split()[1])))
+                    name, (state, parent) = head.partition("(")[2], rest.split()[:2]
+                    found.append(Task(int(entry), name, int(parent), state != "Z"))
     return found
 
 

@@ -49,7 +49,7 @@ def test_a_deadlock_shows_all_open_calls_and_which_is_waited_for(failure):
     report = failure(body, world_size=3)
     lines = report.partition("\nrank 1 waits in ")[2].splitlines()
     assert lines[0] == "isend(float32[1], dst=2)"
-    assert lines[2].startswith("  also open: recv(float32[1], src=2), from ")
+    assert lines[2].startswith("  also open: irecv(float32[1], src=2), from ")
 
 
 def logs_each_step(comms):

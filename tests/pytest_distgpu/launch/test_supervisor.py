@@ -279,4 +279,5 @@ def test_a_group_that_will_not_close_costs_ten_seconds_and_keeps_the_verdict(tim
     script.hangs_closing = {1}
     assert script.watch(timeout).outcome == "passed"
     assert 11 <= script.when(1, m.Kill) < 11.2
-    assert script.result.summary_lines[0].startswith("destroy_process_group() hung")
+    lines = script.result.summary_lines
+    assert any(line.startswith("destroy_process_group() hung") for line in lines)

@@ -16,6 +16,7 @@ def show(with_comms):
     print(os.getpid(), end="")
 
 
+@pytest.mark.world_size(2, strict=False)  # NCCL's rules would fail the unreceived message
 @pytest.mark.parametrize("what", STEPS)
 def test(what, with_comms, tmp_path):
     x = torch.ones(1)
