@@ -218,6 +218,14 @@ def finished(event: Clock) -> None:
         _watch.pause_if_idle()
 
 
+def refused(call: Call) -> None:
+    """The backend has raised instead of starting a call, so there is nothing to wait for."""
+    for uses in (_uses, _simulated_uses):
+        uses.drop_if(lambda each: each is call)
+    if _watch:
+        _watch.pause_if_idle()
+
+
 def _synchronize(*, gloo_too: bool) -> None:
     """The host waits for every call of NCCL's. gloo's threads are on no device."""
     unwatched(stand_in_order.end_all)

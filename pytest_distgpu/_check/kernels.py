@@ -152,6 +152,8 @@ def _kernel(name: str, op: Any, names: Sequence[str]) -> Function:
             return in_flight.unwatched(redispatch, keyset & below, *values)
         except Exception:
             call_log.write(f"{LOG_REFUSED}{entry.position if entry else ''}")
+            if entry:
+                in_flight.refused(entry.call)
             raise
 
     torch_private.hide_from_compiler(kernel)

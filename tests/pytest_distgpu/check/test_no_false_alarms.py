@@ -325,6 +325,14 @@ def test_catching_the_mismatch_that_torch_finds_in_debug_mode(with_comms, rank):
         dist.all_reduce(torch.ones(1 + rank), group=group)
 
 
+def test_a_refused_async_call_needs_no_wait(with_comms, rank):
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    group, x = dist.new_group(), torch.ones(1 + rank)
+    with pytest.raises(RuntimeError, match="Detected mismatch"):
+        dist.all_reduce(x, group=group, async_op=True)
+    assert x.sum() == 1 + rank
+
+
 def test_tracing_on_one_rank_sends_nothing(with_comms, rank):
     if rank == 0:
         dist.all_reduce(torch.ones(3, device="meta"))
