@@ -375,6 +375,8 @@ def _taking_future(plain: Function) -> Function:
         if known.carrier:
             known.carrier.before_future()
         future = plain(work)
+        if known.stands_in:
+            stand_in_order.has_future(work, plain(work))  # another, since `future` must be freed
         if ticket := known.ticket:
             _known[future] = _Handle(ticket)
             # In backward, this is a hook that gives its future to DDP's reducer.

@@ -20,6 +20,7 @@ _KEPT = 1024  # of each group's collectives that no one has waited for, and of i
 # By group, the position of each open call's handle, oldest first.
 _collectives: dict[str, dict[Any, int]] = defaultdict(dict)
 _messages: dict[str, dict[Any, int]] = defaultdict(dict)
+_futures: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 _ended: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -56,6 +57,15 @@ def let_go(entry: Entry, work: Any) -> None:
     _open(entry.call).pop(work, None)
 
 
+def has_future(work: Any, future: Any) -> None:
+    """From now on, later calls wait for this future in the handle's place.
+
+    gloo ends a handle only after the future's callbacks (finishWorkGloo() in ProcessGroupGloo.cpp),
+    and the later call may be made by one of those.
+    """
+    _futures[work] = future
+
+
 def wait(entry: Entry, work: Any, limit: tuple[Any, ...], named_limit: dict[str, Any]) -> None:
     """Waits for a call, and so for the collectives that come before it."""
     __tracebackhide__ = True
@@ -87,4 +97,7 @@ def _end(handles: dict[Any, int], before: float) -> None:
     for work, position in list(handles.items()):
         if position < before and handles.pop(work, None) is not None:
             with contextlib.suppress(RuntimeError):  # that is for the call's own wait to raise
-                _wait_once(work)
+                if (future := _futures.get(work)) is None:
+                    _wait_once(work)
+                else:
+                    type(future).wait.__wrapped__(future)

@@ -97,6 +97,18 @@ def test_a_ddp_hook_that_communicates_from_the_threads_of_gloo(model, rank):
     assert [call.op for call in calls] == ["all_reduce"] * 3
 
 
+def test_a_callback_that_waits_in_a_thread_of_gloo(with_comms, rank):
+    def again(first):
+        return dist.all_reduce(first.value()[0], async_op=True).get_future().wait()[0]
+
+    store = with_comms.group.get_group_store()
+    if rank == 1:  # so that rank 0's callback cannot run at once
+        store.wait(["chained"])
+    second = dist.all_reduce(torch.ones(1), async_op=True).get_future().then(again)
+    store.set("chained", "")
+    assert second.wait().item() == 4
+
+
 def test_fsdp1(model):
     def shard(model):
         return FullyShardedDataParallel(model, device_id=torch.device("cpu"))
