@@ -14,6 +14,7 @@ import itertools
 import sys
 import threading
 from collections import defaultdict
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
 from .._core import notices, procfs
@@ -220,17 +221,18 @@ def finished(event: Clock) -> None:
 
 def refused(call: Call) -> None:
     """The backend has raised instead of starting a call, so there is nothing to wait for."""
-    for uses in (_uses, _simulated_uses):
-        uses.drop_if(lambda each: each is call)
-    if _watch:
-        _watch.pause_if_idle()
+    _stop_watching(lambda each: each is call)
 
 
 def _synchronize(*, gloo_too: bool) -> None:
     """The host waits for every call of NCCL's. gloo's threads are on no device."""
     unwatched(stand_in_order.end_all)
+    _stop_watching(lambda call: gloo_too or call.nccl)
+
+
+def _stop_watching(is_over: Callable[[Call], bool]) -> None:
     for uses in (_uses, _simulated_uses):
-        uses.drop_if(lambda call: gloo_too or call.nccl)
+        uses.drop_if(is_over)
     if _watch:
         _watch.pause_if_idle()
 

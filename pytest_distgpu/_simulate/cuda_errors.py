@@ -22,7 +22,7 @@ _MAY_BE_ON_CPU = {
     *("lengths", "batch_sizes", "input_lengths", "target_lengths", "scalars"),
     "cpu_nested_shape_example",
 }
-_INDEXING = ("index", "_index_put_impl_")
+INDEXING = ("index", "_index_put_impl_")
 _TYPE_NAMES = {
     **{torch.uint8: "Byte", torch.int8: "Char", torch.int16: "Short", torch.int32: "Int"},
     **{torch.int64: "Long", torch.bool: "Bool", torch.float16: "Half", torch.float32: "Float"},
@@ -189,7 +189,7 @@ def check_devices(call: OperatorCall) -> None:
     __tracebackhide__ = True
     first = None
     for argument, tensor in call.tensors():
-        is_index = call.name in _INDEXING and argument.name == "indices"
+        is_index = call.name in INDEXING and argument.name == "indices"
         if tensor.is_cpu and (is_index or _may_be_on_cpu(call, argument, tensor)):
             continue
         first = first or tensor.device

@@ -38,7 +38,6 @@ RUN_WHOLE = (
     _aten._grouped_mm.default,
     _aten._lazy_clone.default,  # it shares memory only on the CPU
 )
-_INDEXING = ("index", "_index_put_impl_")
 
 
 class Plan(enum.IntFlag):
@@ -142,7 +141,7 @@ def _substitute_for(call: OperatorCall) -> Callable[..., Any] | None:
 
 def syncs(call: OperatorCall) -> bool:
     """Whether the host has to wait, for a value or for the size of a result."""
-    if call.name in _INDEXING:
+    if call.name in cuda_errors.INDEXING:
         # For the count of a mask, and for the copy of an index from the CPU.
         indices = [index for index in call["indices"] if index is not None]
         is_mask = [index.dtype in (torch.bool, torch.uint8) for index in indices]

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from .. import native, unsupported
 from .attention_math import Attention, window
+from .halves import HALVES
 
 MATH, FLASH, EFFICIENT, CUDNN = range(4)  # sdp::SDPBackend
-_HALVES = (torch.float16, torch.bfloat16)
 _OFFSET_STEP = 4
 
 
@@ -50,14 +50,14 @@ def suits(
         return False
     is_square = not causal or query.shape[2] == key.shape[2]
     if backend == FLASH and torch._C._get_flash_sdp_enabled():
-        return query.dtype in _HALVES and mask is None and is_square and width == value_width <= 256
+        return query.dtype in HALVES and mask is None and is_square and width == value_width <= 256
     if backend == EFFICIENT and torch._C._get_mem_efficient_sdp_enabled():
         alignment = 16 // query.element_size()
         is_aligned = width % alignment == 0 and value_width % alignment == 0
-        return query.dtype in (*_HALVES, torch.float32) and is_aligned
+        return query.dtype in (*HALVES, torch.float32) and is_aligned
     if backend == CUDNN and torch._C._get_cudnn_sdp_enabled():
         fits = all(each % 8 == 0 and each <= 256 for each in (width, value_width))
-        return query.dtype in _HALVES and fits and (mask is None or not mask.requires_grad)
+        return query.dtype in HALVES and fits and (mask is None or not mask.requires_grad)
     return False
 
 
@@ -201,7 +201,7 @@ def _varlen(*args: Any, scale: float | None, **options: Any) -> tuple[Tensor, ..
     for name in ("seqused_k", "alibi_slopes", "block_table"):
         if options.get(name) is not None:
             unsupported.skip(f"flash attention with {name}")
-    if query.dtype not in _HALVES:
+    if query.dtype not in HALVES:
         raise RuntimeError("FlashAttention only support fp16 and bf16 data type")
     sides = options["window_size_left"], options["window_size_right"]
     seed, out = _draw_seed(dropout), torch.zeros_like(query)

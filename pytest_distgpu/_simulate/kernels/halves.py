@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from ..calls import OperatorCall
 
-_HALVES = (torch.float16, torch.bfloat16)
+HALVES = (torch.float16, torch.bfloat16)
 # Most CPUs take up to 30 times as long for these in 16 bits.
 PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
 # Only CUDA has these in 16 bits, by the dtypes in torch's common_methods_invocations.py.
@@ -36,7 +36,7 @@ def kernel_for(call: OperatorCall) -> Callable[..., Any] | None:
         is_statistic = argument.name in ("mean", "rstd", "save_mean", "save_invstd")
         if tensor.is_floating_point() and not is_statistic:
             dtypes.add(tensor.dtype)
-    if len(dtypes) != 1 or not dtypes <= set(_HALVES):
+    if len(dtypes) != 1 or not dtypes <= set(HALVES):
         return None
     return functools.partial(_in_float32, call, dtypes.pop())
 
