@@ -103,6 +103,18 @@ def adopt_orphans() -> None:
         libc.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
 
 
+def wake_without_preempting() -> None:
+    """Has this thread, and the threads and forks that it starts, take turns on a busy core.
+
+    gloo's event loop spins while another thread holds a connection's lock (`Pair::handleEvents` in
+    gloo/transport/tcp/pair.cc). If its waking took the core from that thread, it spins for a whole
+    time slice. Under SCHED_BATCH a thread that wakes takes only an idle core (sched(7)).
+    """
+    with contextlib.suppress(OSError):
+        if LINUX and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def heap_pages() -> list[int]:
     """The addresses of the 2 MiB pages that this process's heap could consist of."""
     pages: list[int] = []

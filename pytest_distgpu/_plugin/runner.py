@@ -42,7 +42,7 @@ class Runner:
 
     @functools.cached_property
     def launcher(self) -> Launcher:
-        from .._launch import launchers  # filelock is slow to import
+        from .._launch import launchers  # slow to import
 
         return launchers.main()
 

@@ -16,12 +16,14 @@ import stat
 import threading
 import time
 from collections.abc import Iterator
-
-import filelock
+from typing import TYPE_CHECKING
 
 from ..._core.channel import readable
 from ..._core.errors import BadInput
 from .lease_queue import LeaseRequest, serve
+
+if TYPE_CHECKING:
+    import filelock
 
 _SUFFIX = ".ticket"
 _FIELDS = {name: type(value) for name, value in vars(LeaseRequest("", 0, [], 0, 0.0)).items()}
@@ -33,6 +35,8 @@ guard = threading.RLock()
 
 @functools.lru_cache(maxsize=4)
 def _lock(directory: str) -> filelock.BaseFileLock:
+    import filelock  # only on demand: its handlers make each later fork a millisecond slower
+
     return filelock.FileLock(f"{directory}/lock")
 
 
@@ -84,7 +88,7 @@ class Ticket:
     def ask(self) -> bool:
         """Joins the queue or looks at it again, and says whether the keys are ours."""
         _make_private(self._directory)
-        with contextlib.suppress(filelock.Timeout), self._table() as table:
+        with contextlib.suppress(TimeoutError), self._table() as table:
             if self._name not in table:  # also when something cleaned the directory
                 self._close()
                 os.mkfifo(self.path, 0o600)
@@ -121,7 +125,8 @@ class Ticket:
     @contextlib.contextmanager
     def _table(self) -> Iterator[dict[str, LeaseRequest | None]]:
         """Yields the live requests for editing, then serves and wakes those that can be served."""
-        with guard, _lock(self._directory).acquire(timeout=1, poll_interval=0.0005):
+        lock = _lock(self._directory)
+        with guard, lock.acquire(timeout=1, poll_interval=0.0005):
             descriptor = os.open(f"{self._directory}/table.json", os.O_RDWR | os.O_CREAT, 0o600)
             with open(descriptor, "r+b") as file:
                 old = file.read()

@@ -57,6 +57,7 @@ def serve(fd: int, directory: str, parent: int) -> NoReturn:
     try:
         os.setsid()
         procfs.adopt_orphans()
+        procfs.wake_without_preempting()
         faulthandler.register(exits.STACK_SIGNAL, 2, all_threads=False)
         coverage.stop_inherited()
         exits.forget_inherited_handlers()
