@@ -66,7 +66,7 @@ def _rejoin_shards(states: object, model: nn.Module) -> None:
     for value in tree_leaves(states):
         if isinstance(value, FSDPTensor):
             saved = value._run.cut
-            value._run.cut = cuts.get((saved.name, saved.edges), saved)
+            value._run.join(cuts.get((saved.name, saved.edges), saved))
 
 
 def _require_same_call(ranks: Ranks, path: Path, name: str | None, has_optimizer: bool) -> None:

@@ -1,8 +1,8 @@
 """Notices a write to a copy of a parameter, where plain torch would have given an alias.
 
 Such copies are the values of `state_dict()`, the tensors of `summon_full_params` once it has ended,
-and a plain `value` in `p.data = value` or `p.grad = value`. A write to one cannot reach the shards,
-so it is an error.
+the array of `numpy()`, and a plain `value` in `p.data = value` or `p.grad = value`. A write to one
+cannot reach the shards, so it is an error.
 
 Its version counter shows most writes at no cost. Those through `.data` or numpy show only in a
 checksum, which is taken again when the program drops the copy, and now and then until it does.
@@ -21,7 +21,8 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._checksum import checksum
-from .groups import assert_on_device, is_free_to_read
+from .groups import require
+from .guards import unguarded
 
 _summoned: Any = WeakIdKeyDictionary()  # the name of each parameter that a summons has made
 _owners: Any = WeakIdKeyDictionary()  # of the memory of each storage that lend() has made
@@ -84,12 +85,8 @@ class WatchedCopy:
         if thoroughly or self._looks.bit_count() == 1:  # ever more rarely, if the copy is kept
             self._compare()
         has_changed, self._has_changed = self._has_changed, None
-        if has_changed is None:
-            return
-        if not (thoroughly or is_free_to_read(has_changed)):
-            assert_on_device(~has_changed, _was_changed(self.name))
-        elif has_changed:
-            raise RuntimeError(_was_changed(self.name))
+        if has_changed is not None:
+            require(~has_changed, _was_changed(self.name), waits=thoroughly)
 
     def _compare(self) -> None:
         if self._memory is not None and self._checksum is not None:
@@ -97,14 +94,16 @@ class WatchedCopy:
 
 
 class Copies:
-    """Those of one flat's parameters."""
+    """Those of one flat's parameters, or of one other sharded tensor."""
 
     def __init__(self) -> None:
         self._watched: list[WatchedCopy] = []
 
     def watch(self, name: str, copy: torch.Tensor) -> None:
-        if _watches.get() and not copy.is_inference():  # which counts no versions
-            self._watched.append(WatchedCopy(name, copy))
+        with unguarded():
+            # An inference tensor counts no versions.
+            if _watches.get() and copy.layout is torch.strided and not copy.is_inference():
+                self._watched.append(WatchedCopy(name, copy))
 
     def forgive(self, name: str) -> None:
         """The parameter gets new values, which would have replaced those of the write."""
@@ -134,8 +133,8 @@ def _was_changed(name: str) -> str:
         f"a copy of {name!r} was changed in place, and the model was not. Write to the tensor "
         "itself or inside FSDP.summon_full_params(model), or load the state back. For a copy of "
         "your own, use full_state_dict() or clone(). Under FSDP, the values of state_dict() are "
-        "copies, as are the tensors of summon_full_params() after its end, and `value` after "
-        "`p.data = value` or `p.grad = value`."
+        "copies, as are arrays from numpy(), the tensors of summon_full_params() after its end, "
+        "and `value` after `p.data = value` or `p.grad = value`."
     )
 
 

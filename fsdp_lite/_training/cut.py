@@ -10,7 +10,7 @@ import torch
 
 from .. import _collectives
 from . import order, scalars
-from .groups import Groups, assert_on_device, is_free_to_read
+from .groups import Groups, require
 from .order import Step
 
 
@@ -60,6 +60,8 @@ class Cut:
     groups: Groups | None  # None if it was unpickled, since a file cannot name a process group
     device: torch.device = field(compare=False)  # on which the groups communicate
     name: str = field(default="", compare=False)
+    # The shard group's. One that was unpickled has its own, until it meets a live one.
+    ledger: scalars.Ledger = field(default_factory=scalars.Ledger, compare=False, repr=False)
 
     def lines_up_with(self, other: Cut) -> bool:
         if self.edges != other.edges:
@@ -76,7 +78,7 @@ class Cut:
         """This rank's elements of a whole tensor; a view of it, if it is contiguous."""
         return whole.reshape(-1)[self.edges.span]
 
-    def gather(self, shard: torch.Tensor, step: Step, digest: scalars.Digest) -> torch.Tensor:
+    def gather(self, shard: torch.Tensor, step: Step) -> torch.Tensor:
         """The flattened whole, in new memory. Every rank of the shard group calls it."""
         edges = self.edges
         width = max(edges.head, edges.size)
@@ -85,31 +87,23 @@ class Cut:
         row = shard.new_zeros(width)
         start = gap if edges.own == edges.first else 0
         row[start : start + len(shard)] = shard
-        rows = self.stack(row, step, digest).view(-1)
+        rows = self.stack(row, step).view(-1)
         return rows.narrow(0, edges.first * width + gap, edges.numel).clone()
 
-    def stack(
-        self, part: torch.Tensor, step: Step, digest: scalars.Digest = 0, *, waits: bool = False
-    ) -> torch.Tensor:
+    def stack(self, part: torch.Tensor, step: Step, *, waits: bool = False) -> torch.Tensor:
         """The vector that each rank of the shard group gives, as the rows of a matrix.
 
-        The ranks compare `digest` and their ledgers on the way. With `waits`, the host waits for
-        a GPU, so that a difference is an exception and not a device-side assertion.
+        The ranks compare their ledgers on the way. With `waits`, the host waits for a GPU, so
+        that a difference is an exception and not a device-side assertion.
         """
-        groups = self.live_groups()
-        group = groups.shard
+        group = self.live_groups().shard
         assert group is not None
-        label = torch.empty(1, dtype=torch.int64, device=self.device)
-        label.fill_(scalars.total((digest, scalars.ledger(groups).take())))
+        label = torch.empty(1, dtype=torch.int64, device=self.device).fill_(self.ledger.take())
         # As bytes, since no backend takes every dtype.
         sent = torch.cat([part.to(self.device).view(torch.uint8), label.view(torch.uint8)])
         gather = functools.partial(_collectives.all_gather, sent, group)
         rows, labels = order.start(group, step, gather).wait().split([part.nbytes, label.nbytes], 1)
-        agree = (labels == labels[0]).all()
-        if not (waits or is_free_to_read(agree)):
-            assert_on_device(agree, scalars.DIFFER)
-        elif not agree:
-            raise RuntimeError(scalars.DIFFER)
+        require((labels == labels[0]).all(), scalars.DIFFER, waits=waits)
         whole = torch.empty(self.edges.ranks, len(part), dtype=part.dtype, device=self.device)
         if len(part):
             whole.view(torch.uint8).copy_(rows)

@@ -7,6 +7,9 @@ any other     gathers its operands and runs on the wholes. A new result stays wh
               depend on this rank's data. A write keeps each rank's part of the first rank's result.
 
 The last way is right for every operator. The others only save communication.
+
+Even those need our code at each call, to note the scalars and the writes. So torch.compile must
+break its graph at each operator, except in a step whose scalars `optimizers` has noted for it.
 """
 
 from __future__ import annotations
@@ -17,10 +20,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import UnsupportedOperatorException, is_fake
+from torch._subclasses.fake_tensor import is_fake
 
+from . import engine, order, reductions
 from . import fsdp_tensor as types
-from . import order, reductions, scalars
 from .cut import Cut
 from .gathered import mark, mark_with_bases, tensors_among
 from .guards import unguarded
@@ -34,6 +37,11 @@ Kwargs = dict[str, Any]
 
 aten = torch.ops.aten
 
+_NOT_IN_A_GRAPH = (
+    "an operation on a sharded parameter, gradient or state cannot be part of a compiled graph, "
+    "where FSDP could not check that all ranks do the same. Leave out fullgraph=True, or pass the "
+    "compiled function this rank's elements, fsdp_lite.local_shard(tensor)."
+)
 _FLAT_FORMATS = (None, torch.preserve_format, torch.contiguous_format)
 _FILLS = ("fill", "fill_", "masked_fill", "masked_fill_")  # their value may have no dimension
 _ZEROING = (aten.zero_.default, aten._foreach_zero_.default)
@@ -46,6 +54,9 @@ def run(func: OpOverload, args: Args, kwargs: Kwargs) -> object:
     if kind is Kind.COMPOSITE:
         return func.decompose(*args, **kwargs)
     with unguarded():
+        sharded = _sharded_among(args, kwargs)
+        if _is_traced(sharded[0]) and engine.is_building_graph() and not order.is_step_checked():
+            raise NotImplementedError(_NOT_IN_A_GRAPH)  # see run_node in torch/_dynamo/utils.py
         if kind is Kind.ELEMENTWISE:
             if like := _common_layout((*args, *kwargs.values()), operator, args, kwargs):
                 return _run_on_shards(func, operator, args, kwargs, like)
@@ -55,9 +66,8 @@ def run(func: OpOverload, args: Args, kwargs: Kwargs) -> object:
             return _view(func, args, kwargs)
         elif kind is Kind.FACTORY:
             return func(args[0]._run.shard.new_empty(0, dtype=args[0].dtype), *args[1:], **kwargs)
-        sharded = _sharded_among(args, kwargs)
-        if is_fake(sharded[0]._run.shard):
-            raise UnsupportedOperatorException(func)  # on which torch.compile breaks its graph
+        if _is_traced(sharded[0]):
+            raise NotImplementedError(_NOT_IN_A_GRAPH)
         for tensor in sharded:
             tensor._run.require_current()
         if kind in (Kind.COLLECTIVE, Kind.RESHAPES_IN_PLACE):
@@ -130,10 +140,9 @@ def _run_on_shards(
     if not all(isinstance(target, types.FSDPTensor) for target in targets):
         return _run_on_wholes(func, operator, args, kwargs)
     result = func(*map(_shard, args), **{name: _shard(value) for name, value in kwargs.items()})
-    digest = _digest((*args, *kwargs.values()))
+    _note(func, like[0], _operands(operator, args, kwargs), targets)
     if not targets:
-        return _map(lambda shard: _result(shard, like, digest), result)
-    _note_writes(func, targets, digest)
+        return _map(lambda shard: _result(shard, like), result)
     return targets[0] if len(targets) == 1 else tuple(targets)
 
 
@@ -157,27 +166,29 @@ def _run_batched(func: OpOverload, operator: Operator, args: Args, kwargs: Kwarg
         # GradScaler must skip the step on all ranks when one of them holds an overflow.
         for groups in dict.fromkeys(layout[0].live_groups() for layout in layouts if layout):
             groups.all_reduce(args[1], dist.ReduceOp.MAX)
-    sharded = [index for index, layout in enumerate(layouts) if layout]
-    is_traced = _is_traced(positions[sharded[0]][0])
-    shared = 0 if is_traced else scalars.digest_of((*args, *kwargs.values()))
-    digests = {index: scalars.total((shared, _digest(positions[index]))) for index in sharded}
-    if operator.written:
-        written = [v for v in _written(operator, args, kwargs) if isinstance(v, list | tuple) and v]
-        for index in sharded:
-            targets = [values[index] for values in written]
-            _note_writes(func, _sharded_among(targets, {}), digests[index])
-        return None
-    return [
-        _result(shard, layout, digests[index]) if layout else shard
-        for index, (shard, layout) in enumerate(zip(results, layouts, strict=True))
+    if not _is_traced(_sharded_among(args, kwargs)[0]):
+        for ledger in {layout[0].ledger for layout in layouts if layout}:
+            ledger.note(_operands(operator, args, kwargs))  # those beside the lists
+    written = [
+        value
+        for value in _written(operator, args, kwargs)
+        if isinstance(value, list | tuple) and value
     ]
+    for index, layout in enumerate(layouts):
+        if layout:
+            targets = _sharded_among([values[index] for values in written], {})
+            _note(func, layout[0], positions[index], targets)
+    if operator.written:
+        return None
+    pairs = zip(results, layouts, strict=True)
+    return [_result(shard, layout) if layout else shard for shard, layout in pairs]
 
 
 def _run_each_on_wholes(func: OpOverload, operator: Operator, args: Args, kwargs: Kwargs) -> object:
     """Takes one position of a batched operator at a time, so that few tensors are whole at once."""
     __tracebackhide__ = True
-    if is_fake(_sharded_among(args, kwargs)[0]._run.shard):
-        raise UnsupportedOperatorException(func)
+    if _is_traced(_sharded_among(args, kwargs)[0]):
+        raise NotImplementedError(_NOT_IN_A_GRAPH)
     results: list[torch.Tensor] = []
     for index in range(len(args[0])):
         one = [value[index : index + 1] if _has_positions(value) else value for value in args]
@@ -216,7 +227,7 @@ def _run_on_wholes(func: OpOverload, operator: Operator, args: Args, kwargs: Kwa
         # The ranks' random numbers and plain operands may differ, and a mix would be neither's.
         run.cut.take_first_ranks(wholes[run], order.tensor_step(operator.name, run.cut.name))
         run.shard.copy_(run.cut.take(wholes[run]))
-    _note_writes(func, written, 0)  # the gather has compared what went into them
+        run.note_write()
     if not targets:
         mark([result])
         return result
@@ -234,32 +245,36 @@ def _targets(operator: Operator, args: Args, kwargs: Kwargs) -> list[Any]:
     return list(tensors_among(_written(operator, args, kwargs)))
 
 
-def _digest(operands: Args) -> scalars.Digest:
-    """Of the scalars among elementwise operands, and of those that went into the others."""
-    sharded = [value for value in operands if isinstance(value, types.FSDPTensor)]
-    if _is_traced(sharded[0]):
-        return 0
-    own = scalars.digest_of(v for v in operands if not isinstance(v, types.FSDPTensor))
-    return scalars.total([own, *(tensor._run.digest for tensor in sharded)])
+def _operands(operator: Operator, args: Args, kwargs: Kwargs) -> list[object]:
+    pairs = (*enumerate(args), *kwargs.items())
+    return [value for key, value in pairs if key not in operator.flags]
+
+
+def _note(func: OpOverload, cut: Cut, operands: Args, targets: Sequence[FSDPTensor]) -> None:
+    """Enters what the ranks must agree on, for one elementwise result that is cut like this."""
+    others = []
+    for operand in operands:
+        if not isinstance(operand, types.FSDPTensor):
+            others.append(operand)
+        elif _is_traced(operand):
+            return
+        elif operand._run.cut.ledger is not cut.ledger:
+            cut.ledger.add(operand._run.cut.ledger.take())
+    cut.ledger.note(others)
+    for target in targets:
+        # After no_sync(), ranks may differ in which gradients they have to zero.
+        if target._run.is_parameter or func not in _ZEROING:
+            target._run.note_write()
 
 
 def _is_traced(tensor: FSDPTensor) -> bool:
-    return type(tensor._run.shard) is not torch.Tensor
+    shard = tensor._run.shard
+    return type(shard) is not torch.Tensor and is_fake(shard)
 
 
-def _result(
-    shard: torch.Tensor, like: tuple[Cut, torch.Size], digest: scalars.Digest
-) -> FSDPTensor:
+def _result(shard: torch.Tensor, like: tuple[Cut, torch.Size]) -> FSDPTensor:
     cut, shape = like
-    return types.FSDPTensor.of(types.Run(shard, cut, digest=digest), shape)
-
-
-def _note_writes(func: OpOverload, targets: Sequence[FSDPTensor], digest: scalars.Digest) -> None:
-    for target in targets:
-        writes = target._run.writes
-        # After no_sync(), ranks may differ in which gradients they have to zero.
-        if not (func in _ZEROING and writes is not None and writes.is_of_gradients):
-            target._run.note_write(0 if func in _ZEROING else digest)
+    return types.FSDPTensor.of(types.Run(shard, cut), shape)
 
 
 def _sharded_among(args: Args, kwargs: Kwargs) -> list[FSDPTensor]:

@@ -66,6 +66,11 @@ def never_compile(*functions: Any) -> None:
         frames.set_code_exec_strategy(function.__code__, skip)
 
 
+def is_building_graph() -> bool:
+    """Whether torch.compile is trying an operation of the program, to add it to its graph."""
+    return torch._dynamo.utils.get_current_node() is not None
+
+
 def require_visible_hooks() -> None:
     if not hasattr(_autograd, "_top_saved_tensors_default_hooks"):
         raise RuntimeError(

@@ -90,10 +90,11 @@ class Flat:
         self.chunk_size, self.places = _lay_out(parameters, groups, device)
         edges = [0, *(edge for place in self.places for edge in place.local), self.chunk_size]
         self._local_sizes = [end - start for start, end in itertools.pairwise(edges)]
-        self.cuts = [
-            Cut(Edges.within(self.chunk_size, p.offset, p.shape.numel(), groups), groups, device)
-            for p in self.places
-        ]
+        self.ledger = scalars.ledger_of(groups.shard, device)
+        spans = (
+            Edges.within(self.chunk_size, p.offset, p.shape.numel(), groups) for p in self.places
+        )
+        self.cuts = [Cut(span, groups, device, ledger=self.ledger) for span in spans]
         self.writes = Writes()
         self.gradient_writes = Writes(is_of_gradients=True)
         self._offsets = [place.offset for place in self.places]
@@ -144,7 +145,8 @@ class Flat:
             return grad.detach()
         run = whole_run(grad)
         if run is None or not run.has_cut(self.cuts[index]):  # the program has assigned another
-            parameter.grad = torch.empty_like(parameter).copy_(grad.detach())
+            self.set_grad(index, torch.empty_like(self.shard(index)))
+            parameter.grad.copy_(grad.detach())
             if type(grad) is torch.Tensor:
                 self.watch_grad(index, grad)
             return self.grad_shard(index)
@@ -198,7 +200,7 @@ class Flat:
             step = Step(f"gather {self.serial}", f"needs {self.unit_name}")
         # An elementwise write sends nothing, so this is where one that a rank made alone shows.
         step = step.after(self.writes.count + self.gradient_writes.count)
-        compares = call or (self.writes.count and scalars.ledger(self.groups).is_due)
+        compares = call or self.writes.are_replayed or (self.writes.count and self.ledger.is_due)
         self.writes.count = self.gradient_writes.count = 0
         if compares:
             self.compare_scalars(step._replace(key=f"{step.key}\t\tscalars"))

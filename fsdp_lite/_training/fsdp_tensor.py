@@ -18,8 +18,8 @@ import torch
 from torch import nn
 
 from .._boxes import Shape, chunks
-from . import dispatch, engine, order, scalars
-from .copies import Copies, WatchedCopy
+from . import dispatch, engine, order
+from .copies import Copies, WatchedCopy, lend
 from .cut import Cut, Edges
 from .gathered import GatheredTensor
 from .guards import settled, unguarded
@@ -40,6 +40,7 @@ class Writes:
 
     is_of_gradients: bool = False
     count: int = 0  # since the flat's last gather; the ranks compare it at the next
+    are_replayed: bool = False  # a CUDA graph writes to them outside a step, at times unknown
     are_summoned: bool = False  # their values are in plain copies for now
     copies: Copies = field(default_factory=Copies)
 
@@ -51,34 +52,50 @@ class Run:
     shard: torch.Tensor  # flat and plain
     cut: Cut
     writes: Writes | None = None  # None for a result that is not in a model
-    digest: scalars.Digest = 0  # of the scalars that went into it; a model's is in the ledger
-    copy: WatchedCopy | None = None  # of a gradient, which matters only while the gradient is used
+    copies: Copies | None = None  # unless it is a parameter; they matter only while it is used
 
-    def note_write(self, digest: scalars.Digest) -> None:
-        """`digest` is of all that the new values come from."""
-        if self.writes is None:
-            self.digest = digest
-            return
-        self.writes.count += 1
-        ledger = scalars.ledger(self.cut.live_groups())
-        ledger.add(digest)
-        ledger.is_due |= not (self.writes.is_of_gradients or order.is_stepping())
+    @property
+    def is_parameter(self) -> bool:
+        return self.writes is not None and not self.writes.is_of_gradients
+
+    def note_write(self) -> None:
+        """Lets the ranks find out if some leave it out."""
+        writes, ledger = self.writes, self.cut.ledger
+        is_captured = ledger.is_capturing()
+        if writes is None or is_captured:
+            ledger.add(1)
+        if writes is not None:
+            writes.count += 1
+            if not (writes.is_of_gradients or order.is_stepping()):
+                ledger.is_due = True
+                writes.are_replayed |= is_captured
+
+    def join(self, cut: Cut) -> None:
+        """Gives a run that was unpickled the live cut that it lines up with."""
+        cut.ledger.add(self.cut.ledger.take())
+        self.cut = cut
 
     def gather(self, call: str) -> torch.Tensor:
         """The flattened whole, for the operator or method of that name. Every rank calls it."""
         self.require_current()
-        return self.cut.gather(self.shard, order.tensor_step(call, self.cut.name), self.digest)
+        return self.cut.gather(self.shard, order.tensor_step(call, self.cut.name))
 
     def has_cut(self, cut: Cut) -> bool:
         return self.cut is cut or self.cut == cut
 
     def watch(self, copy: torch.Tensor) -> None:
-        if not copy.is_inference() and copy.layout is torch.strided:
-            self.copy = WatchedCopy(f"{self.cut.name}.grad", copy)
+        """Makes a write to the copy an error, at the next use of the run."""
+        if self.writes is not None and self.is_parameter:
+            self.writes.copies.watch(self.cut.name, copy)
+        else:
+            self.copies = self.copies or Copies()
+            self.copies.watch(
+                self.cut.name if self.writes is None else f"{self.cut.name}.grad", copy
+            )
 
     def require_current(self) -> None:
-        if self.copy is not None:
-            self.copy.require_unwritten(thoroughly=False)
+        if self.copies is not None:
+            self.copies.require_unwritten(thoroughly=False)
         if self.writes is not None and self.writes.are_summoned:
             raise RuntimeError(
                 f"this reference to {self.cut.name!r} or its gradient was taken before "
@@ -184,20 +201,22 @@ class FSDPTensor(torch.Tensor):
             torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         self._run = new
         if old.writes is not None:
-            new.writes, digest, new.digest = old.writes, new.digest, 0
-            new.note_write(digest)
+            new.writes = old.writes
+            new.note_write()
             old.writes.copies.forgive(old.cut.name)
             if not isinstance(value, FSDPTensor):
-                with unguarded():
-                    old.writes.copies.watch(old.cut.name, value)
+                new.watch(value)
 
     def tolist(self) -> Any:
         return dispatch.gather(self, "tolist").tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        """A read-only copy, since a write to it could not reach the shards."""
-        whole = dispatch.gather(self, "numpy").requires_grad_(self.requires_grad)
-        array = whole.numpy(force=force)
+        """A read-only copy. It is watched too, since `torch.from_numpy` ignores that flag."""
+        with torch.inference_mode(False):
+            elements = lend(self._run.gather("numpy"))
+            self._run.watch(elements)
+            whole = View.of(self).within(elements).detach()
+        array = whole.requires_grad_(self.requires_grad).numpy(force=force)
         array.flags.writeable = False
         return array
 
@@ -205,11 +224,10 @@ class FSDPTensor(torch.Tensor):
         _refuse_memory("data_ptr", self._run.cut.name)
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        """It has no memory. torch.compile needs it, and safetensors would ask for its address."""
+        """It has no memory, and refuses to be read or written. torch.compile needs its size."""
         storage = super().untyped_storage()
-        vars(storage)["data_ptr"] = functools.partial(
-            _refuse_memory, "data_ptr", self._run.cut.name
-        )
+        storage.__class__ = _NoStorage
+        vars(storage)["name"] = self._run.cut.name
         return storage
 
     def __dlpack__(self, *args: object, **kwargs: object) -> NoReturn:
@@ -241,7 +259,7 @@ class FSDPTensor(torch.Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         run = self._run
         if id(run) not in memo:  # views stay views of each other
-            memo[id(run)] = Run(run.shard.clone(), run.cut, digest=run.digest)
+            memo[id(run)] = Run(run.shard.clone(), run.cut)
         copied = FSDPTensor.view_of(memo[id(run)], View.of(self))
         copied.requires_grad_(self.requires_grad)
         vars(copied).update(copy.deepcopy(_saved_attributes(self), memo))
@@ -306,6 +324,17 @@ class FSDPTensor(torch.Tensor):
         return FSDPTensor.view_of(Run(inner["_shard"], cut), view)
 
 
+class _NoStorage(torch.UntypedStorage):
+    """What torch keeps in place of an FSDPTensor's memory."""
+
+    name: str
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        _refuse_memory("untyped_storage", self.name)
+
+    data_ptr = copy_ = fill_ = resize_ = __getitem__ = __setitem__ = _refuse
+
+
 def _refuse_memory(method: str, name: str) -> NoReturn:
     raise RuntimeError(
         f"{method}() needs the memory of {name!r}, of which this rank holds only a part. Use "
@@ -364,7 +393,7 @@ def local_shard(tensor: torch.Tensor) -> torch.Tensor:
     if run := whole_run(tensor):
         run.require_current()
         return run.shard.detach()
-    if isinstance(tensor, FSDPTensor | GatheredTensor):
+    if isinstance(tensor, FSDPTensor) or type(tensor) is GatheredTensor:
         raise ValueError(
             "this tensor is a slice, a rearrangement or a reduction of a sharded one, and has no "
             "shard of its own. Call local_shard() on the parameter or gradient, and compute from "

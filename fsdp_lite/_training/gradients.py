@@ -161,7 +161,7 @@ class Reducer:
             # Each shard has another checksum, so only the verdict goes on to the shard group.
             weights[0].copy_(weights.sum() != 0)
             weights[1].zero_()
-        ledger = scalars.ledger(groups).take()
+        ledger = flats[0].ledger.take()
         votes[-6].fill_(ledger)
         votes[-5].fill_(-ledger)
         if groups.shard is not None:
@@ -257,8 +257,8 @@ def clip(flats: Sequence[Flat], max_norm: float, norm_type: float) -> torch.Tens
     device = flats[0].chunk.device
     wide = any(flat.chunk.dtype in (torch.float64, torch.complex128) for flat in flats)
     zero = torch.zeros((), dtype=torch.float64 if wide else torch.float32, device=device)
-    for groups in {flat.groups for flat in flats}:
-        scalars.ledger(groups).add(scalars.digest_of([max_norm, norm_type]))
+    for ledger in {flat.ledger for flat in flats if flat.sharded}:
+        ledger.note([max_norm, norm_type])
     grads = []
     norms: dict[dist.ProcessGroup | None, list[torch.Tensor]] = {}
     for flat in flats:

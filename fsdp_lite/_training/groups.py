@@ -106,6 +106,14 @@ def assert_on_device(condition: torch.Tensor, message: str) -> None:
     torch._assert_async(condition, message[:254])
 
 
+def require(condition: torch.Tensor, message: str, *, waits: bool = False) -> None:
+    """Raises unless the condition holds. On a GPU, without `waits`, the device asserts it."""
+    if not (waits or is_free_to_read(condition)):
+        assert_on_device(condition, message)
+    elif not condition:
+        raise RuntimeError(message)
+
+
 def batches(tensors: Iterable[Any], limit: float) -> list[list[Any]]:
     """Runs of tensors of one dtype and device, each closed once it has `limit` bytes."""
     closed = []

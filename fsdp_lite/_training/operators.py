@@ -26,7 +26,7 @@ class Operator:
     kind: Kind
     name: str
     written: tuple[tuple[int, str], ...]  # the position and the name of each argument it writes to
-    is_random: bool
+    flags: frozenset[int | str]  # the positions and names of its arguments such as `non_blocking`
 
 
 # Those that torch's native_functions.yaml does not tag as pointwise.
@@ -40,11 +40,12 @@ _FACTORIES = frozenset(["new_empty", "new_empty_strided", "new_zeros", "new_ones
 
 @functools.cache
 def describe(func: OpOverload) -> Operator:
-    arguments = enumerate(func._schema.arguments)
+    arguments = list(enumerate(func._schema.arguments))
     written = tuple((i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write)
+    flags = [(i, a.name) for i, a in arguments if str(a.type) in ("bool", "Optional[bool]")]
     is_random = torch.Tag.nondeterministic_seeded in func.tags
     kind = Kind.OTHER if is_random and not _is_composite(func) else _kind(func)
-    return Operator(kind, func._opname, written, is_random)
+    return Operator(kind, func._opname, written, frozenset(key for pair in flags for key in pair))
 
 
 def _kind(func: OpOverload) -> Kind:
@@ -57,6 +58,8 @@ def _kind(func: OpOverload) -> Kind:
         return Kind.RESHAPES_IN_PLACE
     if func.is_view:
         return Kind.VIEW
+    if func.name() == "prims::fma":  # into which torch.compile turns the addcmul_() of Adam
+        return Kind.ELEMENTWISE
     if func.namespace != "aten":
         return Kind.OTHER
     if name in _FACTORIES:

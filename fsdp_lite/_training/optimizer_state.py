@@ -61,7 +61,7 @@ def adopt_state(optimizer: Optimizer) -> None:
         cut = parameter._run.cut
         if isinstance(value, FSDPTensor):
             if _is_pickled(value) and value._run.cut.lines_up_with(cut):
-                value._run.cut = cut
+                value._run.join(cut)
         elif value.shape == parameter.shape:
             holder[key] = FSDPTensor.of(Run(cut.take(value).clone(), cut), parameter.shape)
         elif is_flat and value.shape == parameter._run.shard.shape:

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from torch.optim import optimizer as torch_optimizer
 from torch.utils._pytree import tree_leaves
 
-from . import order, scalars
+from . import order
 from .copies import require_no_summoned
 from .cut import Cut
 from .fsdp_tensor import FSDPTensor, Run, whole_run
@@ -62,18 +62,15 @@ def watch_optimizers() -> None:
 
 def _begin_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Arguments | None:
     if torch.compiler.is_dynamo_compiling():
-        torch.compiler.disable(_check)(optimizer)
-        return None
-    _check(optimizer)
-    has_closure = any(argument is not None for argument in (*args[1:], *kwargs.values()))
-    if has_closure or type(optimizer) not in ELEMENTWISE or _has_other_hooks(optimizer):
-        return None
-    stand_in = _on_shards(optimizer)
+        torch.compiler.disable(_prepare)(optimizer, args, kwargs)
+        return None  # a new stand-in would be compiled again at each step
+    stand_in = _prepare(optimizer, args, kwargs)
     # `step` runs on the arguments that a hook returns: see Optimizer.profile_hook_step.
     return None if stand_in is None else ((stand_in, *args[1:]), kwargs)
 
 
-def _check(optimizer: Optimizer) -> None:
+def _prepare(optimizer: Optimizer, args: Any, kwargs: Any) -> Optimizer | None:
+    """Checks the optimizer. Returns a stand-in, if the step can run directly on the shards."""
     record = _records.get(optimizer)
     if record is None:
         record = _records[optimizer] = _Record()
@@ -87,9 +84,14 @@ def _check(optimizer: Optimizer) -> None:
     for check in step_checks:
         check(optimizer)
     record.outsiders.check(optimizer)
+    stand_in = None
     if type(optimizer) in ELEMENTWISE:
         _note_options(optimizer)
-    order.set_stepping(True)
+        has_closure = any(argument is not None for argument in (*args[1:], *kwargs.values()))
+        if not (has_closure or _has_other_hooks(optimizer)):
+            stand_in = _on_shards(optimizer)
+    order.set_stepping(True, is_checked=stand_in is not None)
+    return stand_in
 
 
 def _note_options(optimizer: Optimizer) -> None:
@@ -98,7 +100,7 @@ def _note_options(optimizer: Optimizer) -> None:
         sharded = (p for p in group["params"] if isinstance(p, FSDPTensor) and p.grad is not None)
         if (first := next(sharded, None)) is not None:
             options = tree_leaves([group.get(name) for name in optimizer.defaults])
-            scalars.ledger(first._run.cut.live_groups()).add(scalars.digest_of(options))
+            first._run.cut.ledger.note(options)
 
 
 def _note_load(optimizer: Optimizer) -> None:
@@ -158,8 +160,6 @@ def _on_shards(optimizer: Optimizer) -> Optimizer | None:
                 grad_run.require_current()
                 stand_in = run.shard.detach()
                 stand_in.grad = grad_run.shard
-                if grad_run.writes is None:  # the program has computed it
-                    scalars.ledger(cut.live_groups()).add(grad_run.digest)
             stand_ins.append(stand_in)
             state = states[stand_in] = dict(lent)
             loans.append(_Loan(parameter, cut, lent, state))
@@ -176,6 +176,7 @@ def _shards(cut: Cut, state: dict[str, Any]) -> dict[str, Any] | None:
     shards = {}
     for name, value in state.items():
         if type(value) is FSDPTensor and value._is_whole_run and value._run.has_cut(cut):
+            value._run.require_current()
             value = value._run.shard
         elif isinstance(value, torch.Tensor) and (type(value) is not torch.Tensor or value.dim()):
             return None

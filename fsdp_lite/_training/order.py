@@ -39,7 +39,7 @@ _ANY_OPERATION = "an operation on a whole parameter"
 _PATIENCE = 3.0  # seconds, after which a rank goes on into the collective
 _STALLED = 0.2  # seconds with no new collective, after which a rank says how far it has come
 _orders: weakref.WeakKeyDictionary[dist.ProcessGroup, Order] = weakref.WeakKeyDictionary()
-_is_stepping = False
+_is_stepping = _is_step_checked = False
 
 
 class Step(NamedTuple):
@@ -67,10 +67,14 @@ def tensor_step(operator: str, name: str, more: int = 0, *, routine: bool = Fals
     return Step(key, doing, _ANY_OPERATION, routine=routine or _is_stepping)
 
 
-def set_stepping(is_stepping: bool) -> None:
-    """Notes whether an optimizer's step is running."""
-    global _is_stepping
-    _is_stepping = is_stepping
+def set_stepping(is_stepping: bool, *, is_checked: bool = False) -> None:
+    """Notes whether an optimizer's step is running, and whether it can do without `dispatch`."""
+    global _is_stepping, _is_step_checked
+    _is_stepping, _is_step_checked = is_stepping, is_checked
+
+
+def is_step_checked() -> bool:
+    return _is_step_checked
 
 
 def is_stepping() -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch._ops import OpOverload
 
 from . import fsdp_tensor as types
-from . import order, scalars
+from . import order
 
 Reduce = Callable[..., torch.Tensor]  # takes a tensor and `dim`
 
@@ -65,7 +65,7 @@ def try_on_shards(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any])
         parts = torch.stack([_part(reduce, run.shard, narrow) for run in runs])
         what = runs[0].cut.name, len(runs) - 1
         step = order.tensor_step(func._opname, *what, routine=is_batched)
-        rows = runs[0].cut.stack(parts, step, scalars.total(run.digest for run in runs))
+        rows = runs[0].cut.stack(parts, step)
         for index, run, column in zip(indices, runs, rows.unbind(1), strict=True):
             total = reduce(column[run.cut.edges.holders], dim=0)
             if packet is aten.mean:

@@ -1,8 +1,8 @@
 """Notices ranks that compute on their shards with different scalars, such as learning rates.
 
 An elementwise operation sends nothing, so such ranks would each make a part of another tensor.
-Each result therefore carries a digest of the scalars that went into it. A write to a model adds
-that to the shard group's ledger. The ranks compare digests in exchanges that they make anyway.
+Each operation therefore adds a digest of its scalars to the shard group's ledger, wherever its
+result goes. The ranks compare their ledgers in exchanges that they make anyway.
 """
 
 from __future__ import annotations
@@ -10,71 +10,89 @@ from __future__ import annotations
 import weakref
 import zlib
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 
 from .._checksum import quick_checksum
-from .groups import Groups
 
 Digest = int | torch.Tensor  # a tensor once a scalar on a GPU is in it, which the host cannot read
 
 DIFFER = (
-    "the ranks have used different numbers on a sharded parameter or gradient, such as a learning "
-    "rate that each set from its own loss, so its shards do not belong together. Give every rank "
-    "the same number, by an all-reduce. To use a number of this rank's own, work on "
-    "fsdp_lite.local_shard(tensor) or inside FSDP.summon_full_params(model)."
+    "the ranks have used different numbers on a sharded tensor, such as a learning rate that each "
+    "set from its own loss, or some have left an operation out. So its shards do not belong "
+    "together. Give every rank the same number, by an all-reduce. For work of this rank's own, use "
+    "fsdp_lite.local_shard(tensor) or FSDP.summon_full_params(model)."
 )
 
 _MASK = 2**62 - 1
 
 
-@dataclass
 class Ledger:
-    """The writes to the models of one shard group since its ranks last compared them."""
+    """The sum of the digests since the ranks of one shard group last compared it.
 
-    digest: Digest = 0
-    is_due: bool = False  # a parameter was written outside a step, so no backward need follow
+    A CUDA graph replays only the device's work. So during a capture, digests are added to a tensor
+    that outlives the graph, and each replay adds them again, from the values of that moment.
+    """
+
+    def __init__(self) -> None:
+        self.is_due = False  # a parameter was written outside a step, so no backward need follow
+        self._digest: Digest = 0
+        self._replayed: torch.Tensor | None = None
+        self._has_graph = False
+
+    def is_capturing(self) -> bool:
+        return self._replayed is not None and torch.cuda.is_current_stream_capturing()
 
     def add(self, digest: Digest) -> None:
-        self.digest = total((self.digest, digest))
+        if isinstance(digest, int) and not digest:
+            return
+        if self._replayed is not None and self.is_capturing():
+            self._replayed.add_(digest)
+            self._has_graph = True
+        else:
+            self._digest = _sum(self._digest, digest)
+
+    def note(self, values: Iterable[object]) -> None:
+        """Adds the digest of the numbers, and of the plain tensors of one element, among these."""
+        numbers: list[complex] = []
+        for value in values:
+            if isinstance(value, int | float | complex):
+                numbers.append(complex(value))
+            elif isinstance(value, torch.Tensor) and value.numel() == 1:
+                if value.is_cpu:
+                    numbers.append(complex(value.item()))
+                else:
+                    self.add(quick_checksum(value))
+        if numbers:
+            self.add(zlib.crc32(repr(numbers).encode()))
 
     def take(self) -> Digest:
-        digest, self.digest, self.is_due = self.digest, 0, False
+        """The sum, which starts again. A graph takes only what graphs have added."""
+        digest: Digest = 0
+        is_capturing = self.is_capturing()
+        if not is_capturing:
+            digest, self._digest, self.is_due = self._digest, 0, False
+        if self._replayed is not None and (is_capturing or self._has_graph):
+            digest = _sum(self._replayed, digest)
+            self._replayed.zero_()
         return digest
 
 
 _ledgers: weakref.WeakKeyDictionary[dist.ProcessGroup, Ledger] = weakref.WeakKeyDictionary()
 
 
-def ledger(groups: Groups) -> Ledger:
-    """With no shard group there is nothing to compare, and what is added is forgotten."""
-    return Ledger() if groups.shard is None else _ledgers.setdefault(groups.shard, Ledger())
+def ledger_of(group: dist.ProcessGroup | None, device: torch.device) -> Ledger:
+    """With no shard group there is nothing to compare, and nobody reads what is added."""
+    if group is None:
+        return Ledger()
+    ledger = _ledgers.setdefault(group, Ledger())
+    if device.type == "cuda" and ledger._replayed is None:
+        ledger._replayed = torch.zeros((), dtype=torch.int64, device=device)
+    return ledger
 
 
-def digest_of(values: Iterable[object]) -> Digest:
-    """Of the numbers and the plain tensors of one element among the values."""
-    numbers: list[complex] = []
-    on_device: list[Digest] = []
-    for value in values:
-        if isinstance(value, int | float | complex):
-            numbers.append(complex(value))
-        elif isinstance(value, torch.Tensor) and value.numel() == 1:
-            if value.is_cpu:
-                numbers.append(complex(value.item()))
-            elif not (value.is_cuda and torch.cuda.is_current_stream_capturing()):
-                on_device.append(quick_checksum(value))
-    return total([zlib.crc32(repr(numbers).encode()) if numbers else 0, *on_device])
-
-
-def total(digests: Iterable[Digest]) -> Digest:
-    on_host, on_device = 0, None
-    for digest in digests:
-        if isinstance(digest, int):
-            on_host = (on_host + digest) & _MASK
-        else:
-            on_device = digest if on_device is None else on_device + digest.to(on_device.device)
-    if on_device is None:
-        return on_host
-    return on_device + on_host if on_host else on_device
+def _sum(one: Digest, other: Digest) -> Digest:
+    if isinstance(one, int):
+        return (one + other) & _MASK if isinstance(other, int) else other + one
+    return one + (other if isinstance(other, int) else other.to(one.device))

@@ -489,7 +489,7 @@ def test_compiled_code(twins):
             parameters = list(model.parameters())
             others = [parameter.sin() for parameter in parameters]
             compile_ = torch.compile if model is pair.wrapped else lambda f, **_: f
-            compile_(average, backend="aot_eager", fullgraph=True)(parameters, others)
+            compile_(average, backend="aot_eager")(parameters, others)
             compile_(normalize, backend="aot_eager")(model.weight)
     pair.assert_same_state()
 

@@ -77,7 +77,6 @@ def test_a_schedule_and_a_ranks_own_work_cost_no_exchange(with_comms):
         for step in range(2):
             optimizer.param_groups[0]["lr"] = 0.1 / (1 + step)
             expert.grad = torch.ones_like(expert)
-            local_shard(model.weight.grad * own)
             local_shard(model.weight).mul_(own)
             with record_collectives() as calls:
                 optimizer.step()
@@ -85,3 +84,64 @@ def test_a_schedule_and_a_ranks_own_work_cost_no_exchange(with_comms):
             counts.append(len(calls))
     assert counts == [3] * 4  # the gather, the reduction and the vote
     full_state_dict(model)
+
+
+def test_a_ranks_own_work_on_what_is_not_yet_in_the_model(with_comms, tmp_path):
+    own, model = 1.0 + with_comms.rank, trained(with_comms.device)
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+    optimizer.step()
+    weight, momentum = model.weight.data, optimizer.state[model.weight]["momentum_buffer"]
+    torch.save(weight, file := tmp_path / str(own))
+    for work in (
+        lambda: momentum.mul_(own),
+        lambda: with_comms.rank or momentum.copy_(weight),
+        lambda: weight.copy_(torch.load(file) * own),
+    ):
+        work()
+        optimizer.step()
+        with refused():
+            full_state_dict(model)
+    if with_comms.rank:
+        torch.zeros_like(weight).to(torch.float64, non_blocking=True)
+        local_shard(torch.load(file) * own)
+    full_state_dict(model)
+
+
+@pytest.mark.world_size(2, device="cpu")
+def test_compiled_code_is_checked_at_each_call(with_comms):
+    def decay(parameter, factor):
+        parameter.copy_(parameter * factor)
+
+    own, model = 1.0 + with_comms.rank, trained("cpu")
+    with pytest.raises(RuntimeError, match=r"Leave out fullgraph=True.*local_shard"):
+        torch.compile(lambda p: p * 2, backend="aot_eager", fullgraph=True)(model.weight)
+    compiled = torch.compile(decay, backend="aot_eager")
+    with torch.no_grad():
+        for convert in (float, torch.tensor):
+            compiled(model.weight, convert(1.0))
+            model(torch.ones(4))
+            compiled(model.weight, convert(own))
+            with refused():
+                model(torch.ones(4))
+
+
+@pytest.mark.gpu
+@pytest.mark.world_size(2)
+def test_a_cuda_graph_is_checked_at_each_replay(with_comms):
+    own, model = 1.0 + with_comms.rank, trained(with_comms.device)
+    number = torch.ones((), device=with_comms.device)
+    optimizer = torch.optim.Adam(model.parameters(), lr=number, capturable=True)
+    optimizer.step()
+    for write in (optimizer.step, lambda: model.weight.data.copy_(model.weight.data * number)):
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            write()
+        number.fill_(1)
+        graph.replay()
+        full_state_dict(model)
+        number.fill_(own)
+        graph.replay()
+        with refused():
+            full_state_dict(model)
+    with record_collectives() as calls, torch.no_grad():
+        model(torch.ones(4, device=with_comms.device))
+    assert len(calls) == 2  # a replay may have come before, so the gather compares the numbers
