@@ -115,9 +115,9 @@ class Sender(cloudpickle.Pickler):  # type: ignore[misc]
                 f"{reprlib.repr(culprit)}{inside}: {error}. {way_out}"
             ) from None
 
-    def has_sent(self, tensor: object) -> bool:
-        """Whether a leaf tensor is a part of any value that has been added."""
-        return id(tensor) in self._tensors.leaves
+    def has_sent_any(self, tensors: set[int]) -> bool:
+        """Whether any of the leaf tensors with these ids is a part of a value that was added."""
+        return not tensors.isdisjoint(self._tensors.leaves)
 
     def pack(self, large: ValueFile | str | None) -> Parcel:
         """Ends a parcel. Its large parts go to the value file `large`."""

@@ -80,7 +80,7 @@ class TensorReducer:
                 self._blocks.append(_Extent(start, max(end, piece.end)))
                 number = len(self._blocks) - 1
             positions[index] = number, piece.start - self._blocks[number].start
-        return [_memory(start, end - start) for start, end in self._blocks[sent:]], positions
+        return [memory_at(start, end - start) for start, end in self._blocks[sent:]], positions
 
     def take_cut_off(self) -> list[torch.Tensor]:
         """Returns the tensors whose gradients would have reached another tensor that was sent."""
@@ -133,7 +133,7 @@ class Blocks:
 
             # A copy: a storage that maps a file cannot be resized, which FSDP and `out=` do.
             storage = torch.UntypedStorage(len(block))
-            large_values.read(block, _memory(storage.data_ptr(), len(block)))
+            large_values.read(block, memory_at(storage.data_ptr(), len(block)))
             self._blocks.append(storage)
 
     def find(self, piece: int) -> tuple[torch.UntypedStorage, int]:
@@ -193,7 +193,8 @@ def _on_device(storage: object, device: str) -> object:
     return torch_private.typed_storage(moved, torch.uint8)
 
 
-def _memory(start: int, size: int) -> memoryview:
+def memory_at(start: int, size: int) -> memoryview:
+    """The bytes at an address, without a copy."""
     if not size:
         return memoryview(bytearray())
     return memoryview((ctypes.c_char * size).from_address(start)).cast("B")

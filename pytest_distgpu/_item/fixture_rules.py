@@ -46,6 +46,10 @@ def _placed(function: F, place: str) -> F:
     return function
 
 
+def is_marked(definition: Definition) -> bool:
+    return hasattr(definition.func, _PLACE)
+
+
 def package_of(definition: Definition) -> str:
     return (definition.func.__module__ or "").partition(".")[0]
 

@@ -3,23 +3,35 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import contextvars
 import enum
+import functools
+import itertools
+import math
 import operator
+import threading
 import types
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-# A root, and then the attribute names or dictionary keys that lead from it to a value.
+# A root, and then the attribute names, keys or indexes that lead from it to a value.
 Place = tuple[Hashable, ...]
 PLAIN_HOLDERS = (dict, list, set, deque, types.SimpleNamespace, argparse.Namespace)
+_SEQUENCES = (list, set, deque, tuple)  # these change as a whole
+_MOST_ITEMS = 1000  # of a container whose items are looked into, one by one
 # Python's own records in modules and classes.
-_INTERNAL = {"__annotations__", "__builtins__", "__slotnames__", "__warningregistry__"}
+_INTERNAL = {
+    *("__annotations__", "__builtins__", "__slotnames__", "__warningregistry__"),
+    *("__loader__", "__spec__", "__dataclass_fields__", "_abc_impl"),
+}
 
 
 class Special(enum.Enum):
     MISSING = "no value"
     ITEMS = "the key under which a list, a set or a deque has all of its items"
+    VALUE = "the key under which a context variable has its value"
 
 
 class Assignment(NamedTuple):
@@ -31,37 +43,68 @@ class Assignment(NamedTuple):
     after: object
 
 
+class _Copied(NamedTuple):
+    place: Place
+    holder: object
+    keys: Sequence[Any]
+    values: Sequence[object]
+
+
 class StateCopy:
     """Shallow copies of some roots, and of each object below them that `enter` accepts."""
 
     def __init__(
-        self, roots: Mapping[Any, object], enter: Callable[[Any], bool], depth: int = 5
+        self, roots: Mapping[Any, object], enter: Callable[[Any], bool], depth: float = math.inf
     ) -> None:
-        self._copies: dict[int, tuple[Place, object, dict[Any, object]]] = {}
+        self._copies: dict[int, _Copied] = {}
         self._enter, self._depth = enter, depth
         self.add(roots)
 
     def add(self, roots: Mapping[Any, object]) -> None:
         """Copies more roots as they are now. What has been copied before keeps that copy."""
-        enter, depth = self._enter, self._depth
+        enter, copies = self._enter, self._copies
         pending: deque[tuple[Place, object]] = deque(((n,), root) for n, root in roots.items())
         while pending:
             place, holder = pending.popleft()
-            if id(holder) not in self._copies:
-                copy = _copy(holder)
-                self._copies[id(holder)] = place, holder, copy
-                if len(place) < depth:
-                    inner = [(k, v) for k, v in copy.items() if enter(v) and k not in _INTERNAL]
-                    pending += [((*place, key), value) for key, value in inner]
+            if id(holder) in copies:
+                continue
+            keys, values = _entries(holder)
+            copies[id(holder)] = _Copied(place, holder, keys, values)
+            if len(place) < self._depth and not is_large(holder):
+                pending += [
+                    ((*place, key), value)
+                    for key, value in zip(keys, values, strict=False)
+                    if key not in _INTERNAL and enter(value) and id(value) not in copies
+                ]
+
+    def __contains__(self, holder: object) -> bool:
+        return id(holder) in self._copies
+
+    def place_of(self, holder: object) -> Place:
+        """The shortest way to an object that has been copied."""
+        return self._copies[id(holder)].place
+
+    def ids(self) -> set[int]:
+        """The ids of all that the roots held."""
+        roots = (copied.values for copied in self._copies.values() if len(copied.place) == 1)
+        return set(map(id, itertools.chain.from_iterable(roots)))
+
+    def holding(self, ids: Collection[int]) -> Iterator[Assignment]:
+        """Each place that held one of these objects."""
+        for place, holder, keys, values in self._copies.values() if ids else ():
+            for key, value in zip(keys, values, strict=False):
+                if id(value) in ids:
+                    yield Assignment((*place, key), holder, value, value)
 
     def changes(self) -> Iterator[Assignment]:
-        for place, holder, old in self._copies.values():
-            new = _copy(holder)
-            if Special.ITEMS in old:
-                before, after = old[Special.ITEMS], new[Special.ITEMS]
-                if not _same(before, after):
-                    yield Assignment((*place, Special.ITEMS), holder, before, after)
-            elif not (_same(old, new) and _same(old.values(), new.values())):
+        for place, holder, old_keys, old_values in self._copies.values():
+            keys, values = _entries(holder)
+            if issubclass(type(holder), _SEQUENCES):
+                if not _same(old_values, values):
+                    yield Assignment((*place, Special.ITEMS), holder, old_values, values)
+            elif not (_same(old_values, values) and _same(old_keys, keys)):
+                old = dict(zip(old_keys, old_values, strict=True))
+                new = dict(zip(keys, values, strict=True))
                 for key in old | new:
                     before, after = old.get(key, Special.MISSING), new.get(key, Special.MISSING)
                     ignored = before is Special.MISSING and _is_by_a_tool(holder, key, after)
@@ -69,36 +112,59 @@ class StateCopy:
                         yield Assignment((*place, key), holder, before, after)
 
 
+def is_large(value: Any) -> bool:
+    """Whether it is a container with too many items to look into each."""
+    for base in (dict, *_SEQUENCES):
+        if issubclass(type(value), base):
+            return base.__len__(value) > _MOST_ITEMS
+    return False
+
+
+def entry(holder: Any, key: Hashable) -> object:
+    """The value under one key, or `Special.MISSING`."""
+    if issubclass(type(holder), dict):
+        return dict.get(holder, key, Special.MISSING)
+    keys, values = _entries(holder)
+    if key is Special.ITEMS:
+        return values
+    return values[keys.index(key)] if key in keys else Special.MISSING
+
+
 def read(root: object, place: Place) -> object:
-    value = root
-    for key in place[1:]:
-        value = _entries(value).get(key, Special.MISSING)
-    return value
+    return functools.reduce(entry, place[1:], root)
 
 
-def write(root: object, place: Place, value: Any) -> None:
-    holder: Any = read(root, place[:-1])
-    key: Any = place[-1]
+def write(holder: Any, key: Any, value: Any) -> None:
+    """Sets an entry, or removes it if the value is `Special.MISSING`."""
+    kind, missing = type(holder), value is Special.MISSING
+    if missing and entry(holder, key) is Special.MISSING:
+        return
     if key is Special.ITEMS:
         holder.clear()
-        (holder.update if isinstance(holder, set) else holder.extend)(value)
-    elif value is not Special.MISSING and isinstance(holder, type):
-        setattr(holder, key, value)
-    elif value is not Special.MISSING:
-        _entries(holder)[key] = value
-    elif key in _entries(holder) and isinstance(holder, type):
+        (holder.update if issubclass(kind, set) else holder.extend)(value)
+    elif issubclass(kind, type) and missing:
         delattr(holder, key)
-    elif key in _entries(holder):
-        del _entries(holder)[key]
+    elif issubclass(kind, type):
+        setattr(holder, key, value)
+    elif (field := _fields(kind).get(key)) and missing:
+        field.__delete__(holder)
+    elif field:
+        field.__set__(holder, value)
+    else:
+        entries = holder if issubclass(kind, (dict, list, deque)) else _vars(holder)
+        if missing:
+            del entries[key]
+        else:
+            entries[key] = value
 
 
-def parts(holder: object) -> list[object]:
-    """The values of an object's attributes, of a dict's keys or of a tuple's places."""
-    return list(_copy(holder).values())
+def parts(holder: object) -> Sequence[object]:
+    """The values of an object's attributes, or of a container's items."""
+    return _entries(holder)[1]
 
 
 def describe(place: Place) -> str:
-    return ".".join(str(key) for key in place if key is not Special.ITEMS)
+    return ".".join(str(key) for key in place if not isinstance(key, Special))
 
 
 def _is_by_a_tool(holder: object, key: object, value: object) -> bool:
@@ -111,28 +177,49 @@ def _is_by_a_tool(holder: object, key: object, value: object) -> bool:
     return type(holder) is types.ModuleType and str(key).startswith("__")
 
 
-def _copy(holder: object) -> dict[Any, object]:
-    """Copies the entries without a subclass's methods, which may import, or raise."""
-    entries = _entries(holder)
-    if type(entries) in (dict, types.MappingProxyType):
-        return entries.copy()  # type: ignore[no-any-return]
-    return dict(dict.items(entries) if issubclass(type(entries), dict) else entries)
+def _entries(holder: Any) -> tuple[Sequence[Any], Sequence[object]]:
+    """Copies the keys and the values, without a subclass's methods, which may import, or raise.
 
-
-def _entries(holder: Any) -> Any:
+    The items of a set have no keys.
+    """
     kind = type(holder)  # not isinstance(), which would wake a lazy proxy
-    if issubclass(kind, dict):
-        return holder
-    if issubclass(kind, (list, set, deque)):
-        return {Special.ITEMS: tuple(holder)}
-    if issubclass(kind, tuple):
-        return dict(enumerate(holder))
-    if issubclass(kind, type):
+    if issubclass(kind, (type, types.ModuleType)):
+        entries = _vars(holder).copy()
+    elif issubclass(kind, dict):
+        entries = holder.copy() if kind is dict else dict(dict.items(holder))
+    elif issubclass(kind, _SEQUENCES):
+        items = tuple(holder)
+        return () if issubclass(kind, set) else range(len(items)), items
+    elif kind is contextvars.ContextVar:
+        entries = {Special.VALUE: holder.get(Special.MISSING)}
+    else:
+        entries = dict(_vars(holder))
+        for name, field in _fields(kind).items():
+            with contextlib.suppress(AttributeError, ValueError):  # an empty slot or cell
+                entries[name] = field.__get__(holder)
+    return tuple(entries), tuple(entries.values())
+
+
+def _vars(holder: Any) -> Any:
+    """`vars(holder)`, without running a `__getattribute__` of its class."""
+    if issubclass(type(holder), type):
         return type.__getattribute__(holder, "__dict__")
+    base: Any = threading.local if issubclass(type(holder), threading.local) else object
     try:
-        return object.__getattribute__(holder, "__dict__")
+        return base.__getattribute__(holder, "__dict__")
     except AttributeError:
         return {}
+
+
+def _fields(kind: type) -> dict[Any, Any]:
+    """The descriptors of what an object keeps outside its `__dict__`, by their names."""
+    if kind is types.FunctionType:
+        return {n: vars(kind)[n] for n in ("__closure__", "__defaults__", "__kwdefaults__")}
+    if kind is types.CellType:
+        return {"cell_contents": vars(kind)["cell_contents"]}
+    slotted = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
+    members = (pair for attributes in slotted for pair in attributes.items())
+    return {name: field for name, field in members if type(field) is types.MemberDescriptorType}
 
 
 def _same(first: Any, second: Any) -> bool:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import pickle
 from dataclasses import dataclass
+from typing import Any
 
 import pytest
 
@@ -14,9 +15,18 @@ from .._core.environment import file_of, is_library
 from .._core.errors import BadInput
 from .._core.messages import FixtureValue, WantFixture
 from .._rank.context import Rank
-from . import program_state
+from . import process_settings, program_state
 from .fixture_rules import Key
-from .program_state import PLAIN_HOLDERS, Place, StateCopy
+from .program_state import PLAIN_HOLDERS, Place, Special, StateCopy
+
+
+@dataclass(frozen=True)
+class NewValue:
+    """What a fixture has put in one of the user's modules."""
+
+    file: str
+    place: Place  # its root is the module's name
+    value: object
 
 
 @dataclass(frozen=True)
@@ -24,9 +34,8 @@ class Delivery:
     """What one or more fixtures gave and did."""
 
     number: int  # a test's deliveries must be unpacked in order
-    parcel: pickling.Parcel  # a value for each key, and then one for each place
+    parcel: pickling.Parcel  # a value for each key, and then `NewValue`s and dicts of settings
     keys: list[Key]
-    places: list[tuple[str, Place]]  # that the fixtures changed, each with its module's file
     with_teardown: set[Key]  # the unmarked ones whose teardown may look at their value
 
 
@@ -47,18 +56,19 @@ class ReceivedFixtures:
         self._taken = 0
         self._values: dict[Key, object] = {}
         self._with_teardown: set[Key] = set()
+        self._settings: dict[process_settings.Name, object] = {}
         self._undo = contextlib.ExitStack()
 
     def take(self, delivery: Delivery) -> None:
         __tracebackhide__ = True
         try:
             values = self._receiver.unpack(delivery.parcel)
-            changed = values[len(delivery.keys) :]
-            for (file, place), value in zip(delivery.places, changed, strict=True):
-                module = pickling.module_at(file, str(place[0]))
-                old = program_state.read(module, place)
-                program_state.write(module, place, value)
-                self._undo.callback(program_state.write, module, place, old)
+            for effect in values[len(delivery.keys) :]:
+                if isinstance(effect, NewValue):
+                    self._assign(effect)
+                else:
+                    self._undo.callback(process_settings.apply, process_settings.apply(effect))
+                    self._settings |= effect
         except Exception as error:
             names = " or ".join(repr(name) for name, _ in delivery.keys) or "a fixture"
             raise BadInput(
@@ -78,6 +88,8 @@ class ReceivedFixtures:
             for delivery in pickle.loads(answer.value):
                 if delivery.number == self._taken:
                     self.take(delivery)
+        process_settings.apply(self._settings)  # again: pytest has set its own warning filters
+        self._settings = {}
         value = self._values[key]
         if key in self._with_teardown and may_record(value):
             snapshot = StateCopy({key[0]: value}, may_record)
@@ -86,6 +98,17 @@ class ReceivedFixtures:
 
     def close(self) -> None:
         self._undo.close()
+
+    def _assign(self, new: NewValue) -> None:
+        module, key = pickling.module_at(new.file, str(new.place[0])), new.place[-1]
+        holder: Any = program_state.read(module, new.place[:-1])
+        if holder is Special.MISSING:
+            raise LookupError(f"it has no {program_state.describe(new.place[:-1])}")
+        if key is Special.VALUE:
+            self._undo.callback(holder.reset, holder.set(new.value))
+        else:
+            self._undo.callback(program_state.write, holder, key, program_state.entry(holder, key))
+            program_state.write(holder, key, new.value)
 
 
 def may_record(value: object) -> bool:

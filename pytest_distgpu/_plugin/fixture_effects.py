@@ -1,6 +1,7 @@
 """Watches what wide-scoped fixtures do to the pytest process, which is not where the test runs.
 
-Changes to the user's own modules can be carried to the ranks. `lost_effects.py` has what cannot.
+Changes to the user's own modules (`own_state.py`) and to some settings (`process_settings.py`) can
+be carried to the ranks. `lost_effects.py` has what cannot.
 """
 
 from __future__ import annotations
@@ -19,34 +20,39 @@ from unittest import mock
 import pytest
 
 from .._core.environment import RankReads, Read, file_of, is_library
-from .._item import pytest_private
-from .._item.fixture_rules import PROCESS_BOUND, package_of
-from .._item.program_state import PLAIN_HOLDERS, Place, Special, StateCopy
+from .._core.errors import BadInput
+from .._item import process_settings, pytest_private
+from .._item.fixture_rules import PROCESS_BOUND, is_marked, package_of
+from .._item.program_state import Assignment, Special, describe
 from .._item.pytest_private import Definition
+from .._item.received_fixtures import ways_out
 from .._rank import context
-from . import global_tensors, lost_effects
+from . import lost_effects
+from .lost_effects import LibraryState
+from .own_state import Changes, OwnState
 
-# A place in one of the user's modules, whose root is the module's file.
-Global = tuple[types.ModuleType, Place]
 
-
-@dataclass(frozen=True)
+@dataclass
 class Effects:
     """What the setup of one fixture did."""
 
     lost: str | None  # what it did that cannot reach a rank
-    changed: list[Global]
-    holders: list[Global]  # the user's globals that are its value
-    with_tensors: list[Global]  # those that hold any tensor
+    own: Changes
+    settings: set[process_settings.Name]  # those that it changed
     has_teardown: bool
     rank_variable: str | None  # one of torchrun's that the user's code read, such as RANK
+    relied_on: bool = False  # a distributed test has used it unmarked
 
 
 class EffectWatcher:
-    """A plugin that has the `Effects` of each wide-scoped fixture that is set up."""
+    """A plugin that has the `Effects` of each wide-scoped fixture that is set up.
 
-    def __init__(self) -> None:
+    It is made before any test runs, when the user's modules are as a rank will find them.
+    """
+
+    def __init__(self, config: pytest.Config) -> None:
         self.effects: dict[Definition, Effects] = {}
+        self._in_ranks = OwnState(_modules(sys.modules)[0] | _conftests(config))
 
     # Innermost, so that the work of other plugins' hooks is not put down to the fixture.
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -54,81 +60,78 @@ class EffectWatcher:
         self, fixturedef: Definition, request: pytest.FixtureRequest
     ) -> Generator[None, object, object]:
         __tracebackhide__ = True
-        in_a_rank = context.current is not None
-        if in_a_rank or fixturedef.scope == "function" or package_of(fixturedef) in PROCESS_BOUND:
+        is_placed = is_marked(fixturedef) or package_of(fixturedef) in PROCESS_BOUND
+        if context.current or fixturedef.scope == "function" or is_placed:
             return (yield)
-        modules, libraries = _modules(sys.modules)
-        own = _OwnModules(modules | _conftests(request.config))
+        watch = _Watch(_conftests(request.config), self._in_ranks)
+        teardown = contextlib.ExitStack()
+        request.addfinalizer(teardown.close)  # it runs after the fixture's own teardown
         finalizers = pytest_private.count_finalizers(fixturedef)
         with (
-            _after_imports(lambda names: own.add(_modules(names)[0])),
+            _around_imports(watch.importing),
             _noting_reads() as reads,
-            lost_effects.noting(libraries, own.names) as lost,
+            lost_effects.noting_patchers() as patched,
         ):
             value = yield
-        changed = own.changed()
+        watch.note_settings()
+        own = watch.own.changes(value, self._in_ranks)
         has_teardown = pytest_private.count_finalizers(fixturedef) > finalizers
-        first_lost = next(iter(lost), None)
+        lost, doubtful = watch.libraries.changes(watch.own.names)
+        first_lost = next(iter([*patched, *lost]), None)
         if not first_lost and value is not getattr(request, "param", Special.MISSING):
-            first_lost = lost_effects.shown_by(value, has_teardown and not changed)
+            first_lost = lost_effects.shown_by(value, has_teardown and not own.changed)
         variables = (r.variable for r in reads if r.tells_the_rank and not r.by_a_library)
-        self.effects[fixturedef] = Effects(
-            lost=first_lost,
-            changed=changed,
-            holders=own.holders_of(value),
-            with_tensors=own.with_tensors(),
-            has_teardown=has_teardown,
-            rank_variable=next(variables, None),
-        )
+        effects = Effects(first_lost, own, watch.settings, has_teardown, next(variables, None))
+        self.effects[fixturedef] = effects
+        carried = tuple(module for module, _, _ in watch.settings)
+        doubtful = [change for change in doubtful if not str(change.place[0]).startswith(carried)]
+        if has_teardown and doubtful:
+            check = _refusing_undone(fixturedef.argname, effects, doubtful)
+            request.addfinalizer(lambda: teardown.enter_context(check))
         return value
 
 
-class _OwnModules:
-    """The user's modules by their files, with what each held when it was added."""
+@contextlib.contextmanager
+def _refusing_undone(name: str, effects: Effects, doubtful: list[Assignment]) -> Iterator[None]:
+    """Runs around a fixture's teardown, and raises if that takes a change in a library back."""
+    __tracebackhide__ = True
+    in_force = [change for change in doubtful if not lost_effects.is_undone(change)]
+    yield
+    for change in in_force:
+        if effects.relied_on and lost_effects.is_undone(change):
+            raise BadInput(
+                f"fixture {name!r} changed {describe(change.place)} until its teardown, but in the "
+                f"pytest process, so the ranks of its tests ran without that. {ways_out(name)}"
+            )
 
-    def __init__(self, modules: dict[Any, types.ModuleType]) -> None:
-        self.names: set[str] = set()
-        self._modules: dict[Any, types.ModuleType] = {}
-        self._state = StateCopy({}, self._is_own_state)
-        self._versions: dict[Place, list[int]] = {}
-        self.add(modules)
 
-    def add(self, modules: dict[Any, types.ModuleType]) -> None:
-        self.names.update(module.__name__ for module in modules.values())
-        self._modules |= modules
-        self._state.add(modules)
-        self._versions |= global_tensors.versions(modules)
+class _Watch:
+    """The state of this process before one fixture. What imports do is no change to it."""
 
-    def changed(self) -> list[Global]:
-        """The places that have another value now, or whose tensors have been written to."""
-        places = [change.place for change in self._state.changes()]
-        for place, versions in global_tensors.versions(self._modules).items():
-            if self._versions.get(place, versions) != versions:
-                places.append(place)
-        return self._with_modules(places)
+    def __init__(self, conftests: dict[Any, types.ModuleType], in_ranks: OwnState) -> None:
+        modules, libraries = _modules(sys.modules)
+        self._in_ranks = in_ranks
+        self._in_ranks.add(modules | conftests)
+        self.libraries = LibraryState(libraries)
+        self.own = OwnState(modules | conftests, self.libraries.ids)
+        self.settings: set[process_settings.Name] = set()  # those that have changed
+        self._settings = process_settings.current()
 
-    def with_tensors(self) -> list[Global]:
-        return self._with_modules(global_tensors.versions(self._modules))
+    def note_settings(self) -> None:
+        self.settings |= process_settings.differences(self._settings, process_settings.current())
 
-    def holders_of(self, value: object) -> list[Global]:
-        """The globals that are `value`, if it is a container or an object of the user's classes."""
-        if not self._is_own_state(value) or isinstance(value, type):
-            return []
-        return [
-            (module, (file, name))
-            for file, module in self._modules.items()
-            for name, held in vars(module).items()
-            if held is value
-        ]
-
-    def _with_modules(self, places: Iterable[Place]) -> list[Global]:
-        return [(self._modules[place[0]], place) for place in places]
-
-    def _is_own_state(self, value: Any) -> bool:
-        kind = type(value)
-        if issubclass(kind, type):
-            return value.__module__ in self.names
-        return issubclass(kind, PLAIN_HOLDERS) or kind.__module__ in self.names
+    @contextlib.contextmanager
+    def importing(self) -> Iterator[None]:
+        self.note_settings()
+        known, handlers = set(sys.modules), lost_effects.log_handlers()
+        try:
+            yield
+        finally:
+            modules, libraries = _modules(sys.modules.keys() - known)
+            self.libraries.add(libraries, lost_effects.log_handlers() - handlers)
+            self._in_ranks.add(modules)
+            self.own.add(modules)
+            self._settings = process_settings.current()
 
 
 def _modules(names: Iterable[str]) -> tuple[dict[Any, types.ModuleType], dict[str, object]]:
@@ -153,8 +156,10 @@ def _conftests(config: pytest.Config) -> dict[Any, types.ModuleType]:
 
 
 @contextlib.contextmanager
-def _after_imports(notify: Callable[[Iterable[str]], None]) -> Iterator[None]:
-    """Calls `notify` with the names of the new modules after each of this thread's imports.
+def _around_imports(
+    around: Callable[[], contextlib.AbstractContextManager[None]],
+) -> Iterator[None]:
+    """Runs each of this thread's imports of a new module in the context that `around` gives.
 
     Imports that an import makes are a part of it. The statement and `import_module` both load a
     module through `_find_and_load` (Lib/importlib/_bootstrap.py, Python/import.c).
@@ -162,16 +167,16 @@ def _after_imports(notify: Callable[[Iterable[str]], None]) -> Iterator[None]:
     bootstrap = importlib.import_module("importlib._bootstrap")
     plain, thread, busy = bootstrap._find_and_load, threading.get_ident(), False
 
-    def find_and_load(*args: object) -> object:
+    def find_and_load(name: str, *args: object) -> object:
         __tracebackhide__ = True
         nonlocal busy
-        if busy or threading.get_ident() != thread:
-            return plain(*args)
-        busy, before = True, set(sys.modules)
+        if busy or threading.get_ident() != thread or name in sys.modules:
+            return plain(name, *args)
+        busy = True
         try:
-            return plain(*args)
+            with around():
+                return plain(name, *args)
         finally:
-            notify(sys.modules.keys() - before)
             busy = False
 
     with mock.patch.object(bootstrap, "_find_and_load", find_and_load):

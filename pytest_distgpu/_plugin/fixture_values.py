@@ -15,13 +15,13 @@ from .._core import pickling
 from .._core.errors import BadInput
 from .._core.large_values import ValueFile
 from .._core.messages import FixtureValue, WantFixture
-from .._item import locator, program_state, pytest_private
+from .._item import locator, process_settings, program_state, pytest_private
 from .._item.fixture_rules import FixtureRules, Key
-from .._item.program_state import StateCopy
-from .._item.received_fixtures import Delivery, may_record, ways_out
-from . import global_tensors
-from .fixture_effects import EffectWatcher, Global
+from .._item.program_state import Special, StateCopy
+from .._item.received_fixtures import Delivery, NewValue, may_record, ways_out
+from .fixture_effects import Effects, EffectWatcher
 from .lost_effects import refuse_fakes
+from .own_state import Global
 
 _PER_RANK = (
     "Put @pytest_distgpu.per_rank under its @pytest.fixture, or name it in the ini option "
@@ -33,7 +33,7 @@ class FixtureValues:
     """Makes the current test's deliveries. All values are pickled anew for each test."""
 
     def __init__(self, config: pytest.Config) -> None:
-        self._watcher = EffectWatcher()
+        self._watcher = EffectWatcher(config)
         config.pluginmanager.register(self._watcher, "distgpu-fixture-effects")
         # One for each of a test's deliveries. The next test of the same file uses them again.
         self._files: list[ValueFile] = []
@@ -102,6 +102,7 @@ class FixtureValues:
                     f"fixture {name!r} {effects.lost}, but it runs in the pytest process, and "
                     f"that does not reach the ranks. {ways_out(name)}"
                 )
+            effects.relied_on = True
             if effects.rank_variable:
                 self.advice.append(
                     f"fixture {name!r} of {{}} uses {effects.rank_variable} but ran in the pytest "
@@ -117,40 +118,42 @@ class FixtureValues:
                     self._item.addfinalizer(functools.partial(_refuse_changes, key[0], as_sent))
             else:
                 self._sender.add(value, what, _PER_RANK)
-        places = []
         for key in sorted(unmarked.keys() - self._applied):
-            # A global that is the fixture's value becomes its copy, and so they stay one object.
-            holders = unmarked[key].holders if key in values else []
-            for module, (file, *path) in itertools.chain(
-                unmarked[key].changed, holders, self._sharing(unmarked[key].with_tensors)
-            ):
-                place = module.__name__, *path
-                what = (
-                    f"fixture {key[0]!r} runs in the pytest process, and sets "
-                    f"{program_state.describe(place)}, which"
-                )
-                value = program_state.read(module, place)
-                self._sender.add(value, what, ways_out(key[0]), refuse_fakes)
-                places.append((str(file), place))
+            self._add_effects(key[0], unmarked[key], is_sent=key in values)
         number = len(self._deliveries)
         with_teardown = {key for key, effects in unmarked.items() if effects.has_teardown}
         parcel = self._sender.pack(self._file(number))
-        self._deliveries.append(Delivery(number, parcel, list(values), places, with_teardown))
+        self._deliveries.append(Delivery(number, parcel, list(values), with_teardown))
         self._sent |= values
         self._applied |= unmarked.keys()
         return self._deliveries[-1]
 
-    def _sharing(self, candidates: list[Global]) -> Iterator[Global]:
-        """Yields each global that holds a tensor which has been sent, also with an earlier one."""
+    def _add_effects(self, name: str, effects: Effects, is_sent: bool) -> None:
+        __tracebackhide__ = True
+        what, own = f"fixture {name!r} runs in the pytest process, and sets", effects.own
+        # A global that is the fixture's value becomes its copy, and so they stay one object.
+        holders = own.holders if is_sent else []
+        for module, (file, *path) in itertools.chain(own.changed, holders, self._sharing(effects)):
+            place = module.__name__, *path
+            holder = program_state.read(module, place[:-1])
+            if holder is not Special.MISSING:  # else a later fixture has removed it
+                change = NewValue(str(file), place, program_state.entry(holder, place[-1]))
+                where = f"{what} {program_state.describe(place)}, which"
+                self._sender.add(change, where, ways_out(name), refuse_fakes)
+        if effects.settings:
+            now = process_settings.current()
+            settings = {setting: now.get(setting) for setting in effects.settings}
+            modules = ", ".join(sorted({module for module, _, _ in settings}))
+            where = f"{what} an option of {modules}, which"
+            self._sender.add(settings, where, ways_out(name), refuse_fakes)
 
-        def shares(candidate: Global) -> bool:
-            tensors = global_tensors.tensors_of(program_state.read(*candidate))
-            return any(map(self._sender.has_sent, tensors))
-
-        left = list(candidates)
-        while found := next(filter(shares, left), None):
-            left.remove(found)
-            yield found
+    def _sharing(self, effects: Effects) -> Iterator[Global]:
+        """Yields each place that holds a tensor which has been sent, also for an earlier place."""
+        left = effects.own.with_tensors
+        while shared := [pair for pair in left if self._sender.has_sent_any(pair[0])]:
+            left = [pair for pair in left if not self._sender.has_sent_any(pair[0])]
+            for _, places in shared:
+                yield from places
 
     def _file(self, number: int) -> ValueFile:
         if number == len(self._files):

@@ -1,6 +1,9 @@
 """Notices the effects of a fixture that cannot be carried to a rank.
 
 Those are patches, mocks, log handlers, and the settings of torch and of other libraries.
+
+A library's own caches and counters change whenever it is used, so most changes in a library are
+only *doubtful*. One that the fixture's teardown takes back was a setting, made for its tests.
 """
 
 from __future__ import annotations
@@ -12,6 +15,7 @@ import operator
 import os
 import pickle
 import sys
+import threading
 import types
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -23,10 +27,11 @@ import pytest
 
 from .._core import torch_private
 from .._item import program_state, pytest_private
-from .._item.program_state import Assignment, StateCopy
+from .._item.program_state import Assignment, Special, StateCopy
 
 _FAKING = ("unittest.mock", "mock.mock", "freezegun.api", "time_machine", "_pytest.monkeypatch")
 _SCALARS = (bool, int, float, str, type(None))
+_NO_SETTINGS = (bytes, dict, list, set, tuple)
 # Each reads one of torch's global settings, which lie in C++.
 _TORCH_SETTINGS: dict[str, Callable[[Any], object]] = {
     "default dtype": lambda torch: torch.get_default_dtype(),
@@ -49,22 +54,47 @@ _TORCH_SETTINGS: dict[str, Callable[[Any], object]] = {
 }
 
 
-@contextlib.contextmanager
-def noting(libraries: Mapping[str, object], own: Collection[str]) -> Iterator[list[str]]:
-    """Yields a list that, after the block, words each patch or setting that it left in force.
+class LibraryState:
+    """The globals of libraries and the entries of those, torch's settings, and the log handlers."""
 
-    `own` are the names of the user's modules.
-    """
-    lost: list[str] = []
-    state, settings = StateCopy(libraries, _is_class_or_dict, depth=2), _torch_settings()
-    with _noting_patchers() as patchers:
-        yield lost
-    lost += [f"patches {name}" for patcher in patchers for name in _patched_by(patcher)]
-    for change in state.changes():
-        if _is_patch(change, {*own, *_FAKING}):
-            lost.append(f"patches {program_state.describe(change.place)}")
-    now = _torch_settings()
-    lost += [f"changes torch's {name}" for name in settings if now.get(name) != settings[name]]
+    def __init__(self, libraries: Mapping[str, object]) -> None:
+        self._copy = StateCopy(libraries, _has_entries, depth=2)
+        self._settings, self._handlers = _torch_settings(), log_handlers()
+        self.ids = self._copy.ids()
+
+    def add(self, libraries: Mapping[str, object], handlers: set[logging.Handler]) -> None:
+        """Adds what an import has made."""
+        self._copy.add(libraries)
+        self._settings = _torch_settings() | self._settings
+        self._handlers |= handlers
+        self.ids.update(id(held) for one in libraries.values() for held in program_state.parts(one))
+
+    def changes(self, own: Collection[str]) -> tuple[list[str], list[Assignment]]:
+        """Words each patch or setting that has been made since, and lists the doubtful changes.
+
+        `own` are the names of the user's modules.
+        """
+        lost, doubtful, patchers = [], [], {*own, *_FAKING}
+        for change in self._copy.changes():
+            if _is_patch(change, patchers):
+                lost.append(f"patches {program_state.describe(change.place)}")
+            elif _may_be_a_setting(change.before):
+                doubtful.append(change)
+        now = _torch_settings()
+        lost += [f"changes torch's {n}" for n, old in self._settings.items() if now.get(n) != old]
+        for handler in log_handlers() - self._handlers:
+            if _keeps_logs(handler, own):
+                lost.append(f"adds a {type(handler).__name__} to a logger")
+        return lost, doubtful
+
+
+def is_undone(change: Assignment) -> bool:
+    return program_state.entry(change.holder, change.place[-1]) is change.before
+
+
+def log_handlers() -> set[logging.Handler]:
+    loggers = [logging.root, *list(logging.root.manager.loggerDict.values())]
+    return {handler for logger in loggers for handler in getattr(logger, "handlers", ())}
 
 
 def shown_by(value: object, may_be_recorder: bool) -> str | None:
@@ -83,10 +113,17 @@ def refuse_fakes(value: object) -> None:
         raise pickle.PicklingError("a copy of a mock or a patcher would record and change nothing")
 
 
+def _keeps_logs(handler: logging.Handler, own: Collection[str]) -> bool:
+    """Whether a test could read what a handler gets. A library's own class is its own business."""
+    if type(handler) is logging.StreamHandler:
+        return handler.stream not in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
+    is_plain = type(handler).__module__ in ("logging", "logging.handlers", *own)
+    return is_plain and type(handler) is not logging.NullHandler
+
+
 def _receives_logs(value: object) -> bool:
     """Whether the value, or a part of it, is the file, the stream or the list of a log handler."""
-    loggers = [logging.root, *list(logging.root.manager.loggerDict.values())]
-    handlers = [handler for logger in loggers for handler in getattr(logger, "handlers", ())]
+    handlers = log_handlers()
     files = {
         handler.baseFilename for handler in handlers if isinstance(handler, logging.FileHandler)
     }
@@ -107,8 +144,22 @@ def _made_in(value: Any, modules: Collection[str]) -> bool:
     return any(base.__module__ in modules for base in kind.__mro__)
 
 
-def _is_class_or_dict(value: object) -> bool:
-    return issubclass(type(value), (type, dict))
+def _has_entries(value: object) -> bool:
+    """Whether it is a class, a dict or an object with attributes. A logger's are carried."""
+    kind = type(value)
+    if kind is types.FunctionType or issubclass(kind, (types.ModuleType, logging.Logger)):
+        return False
+    return bool(kind.__dictoffset__) or issubclass(kind, (dict, threading.local))
+
+
+def _may_be_a_setting(earlier: object) -> bool:
+    """Whether a value is none to which a teardown may clear a cache or a counter.
+
+    `sys.path` and the bytes of the environment are not settings either, since they reach the ranks.
+    """
+    if earlier is None or earlier is Special.MISSING or issubclass(type(earlier), _NO_SETTINGS):
+        return False
+    return type(earlier) not in (int, float) or earlier != 0
 
 
 def _is_patch(change: Assignment, modules: Collection[str]) -> bool:
@@ -116,13 +167,15 @@ def _is_patch(change: Assignment, modules: Collection[str]) -> bool:
 
     `modules` are those that make patches: the user's, and the mocking tools.
     """
-    if issubclass(type(change.holder), dict):  # a table of hooks, but also one of threads
+    if not issubclass(type(change.holder), (type, types.ModuleType)):
+        # A table of hooks, but also one of threads.
         return type(change.after) is types.FunctionType and _made_in(change.after, modules)
     if _made_in(change.after, modules):
         return True
     module, *path = map(str, change.place)
     # Private globals, and those of the standard library, are filled on first use.
-    if len(path) > 1 or path[0][0] == "_" or module.partition(".")[0] in sys.stdlib_module_names:
+    is_private = module.startswith("_") or path[0].startswith("_")
+    if len(path) > 1 or is_private or module.partition(".")[0] in sys.stdlib_module_names:
         return False
     before, after = change.before, change.after
     if type(before) is int and type(after) is int:
@@ -142,9 +195,10 @@ def _torch_settings() -> dict[str, object]:
 
 
 @contextlib.contextmanager
-def _noting_patchers() -> Iterator[list[object]]:
-    """Lists the patchers of unittest.mock and of pytest that are used, and not yet undone."""
+def noting_patchers() -> Iterator[list[str]]:
+    """Yields a list that, after the block, words what mock's and pytest's patchers left."""
     used: list[object] = []
+    patched: list[str] = []
 
     def noting(method: Callable[..., object], starts: bool) -> Callable[..., object]:
         def call(patcher: object, *args: object, **kwargs: object) -> object:
@@ -166,7 +220,8 @@ def _noting_patchers() -> Iterator[list[object]]:
         for kind, starts, end in methods:
             for name in (*starts, end):
                 set_attribute(kind, name, noting(getattr(kind, name), name != end))
-        yield used
+        yield patched
+    patched += [f"patches {name}" for patcher in used for name in _patched_by(patcher)]
 
 
 def _patched_by(patcher: Any) -> list[str]:

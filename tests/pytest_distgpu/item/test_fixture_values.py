@@ -25,8 +25,10 @@ REFUSED = {
     "assigns_setting": "patches torch.hub.READ_DATA_CHUNK",
     "adds_hook": "_global_forward_hooks",
     "records": "gives an empty list",
-    "captures_logs": "gives what a log handler writes to",
-    "logs_to_file": "gives what a log handler writes to",
+    "captures_logs": "adds a StreamHandler to a logger",
+    "logs_to_file": "adds a FileHandler to a logger",
+    "gives_log": "gives what a log handler writes to",
+    "patches_what_it_imports": "patches colorsys.rgb_to_hls",
     "opens_group": "changes torch's default process group",
 }
 
@@ -48,13 +50,13 @@ def assert_names_the_ways_out(test):
 
 
 def test_values_and_effects_arrive(run):
-    failing = ("test_refused", "test_records", "test_distributed")
+    failing = ("test_refused", "test_records", "test_distributed", "test_undone")
     sound = {name: status for name, status in run.statuses.items() if not name.startswith(failing)}
-    assert list(sound.values()) == ["passed"] * 16, run.output
+    assert list(sound.values()) == ["passed"] * 24, run.output
 
 
 def test_effects_are_taken_back_in_reused_ranks(suite):
-    suite.run("--distgpu-reuse", "-k", "carried").assert_all_passed(2)
+    suite.run("--distgpu-reuse", "-k", "carried").assert_all_passed(8)
 
 
 @pytest.mark.parametrize("name", REFUSED)
@@ -62,6 +64,17 @@ def test_an_effect_that_cannot_be_carried_fails_the_test(run, name):
     test = run[f"test_refused[{name}]"]
     assert test.status == "error in setup"
     assert REFUSED[name] in test.text
+    assert_names_the_ways_out(test)
+
+
+@pytest.mark.parametrize(
+    "name, place",
+    [("private_setting", "tempfile._text_openflags"), ("setting_in_an_object", ".sort_keys")],
+)
+def test_a_setting_that_only_its_teardown_shows_is_an_error_then(run, name, place):
+    test = run[f"test_undone[{name}]"]
+    assert test.status == "error in teardown"
+    assert f"{place} until its teardown" in test.text
     assert_names_the_ways_out(test)
 
 

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import socket
+import tempfile
 import threading
 import types
 import warnings
@@ -35,6 +36,7 @@ class Lazy(dict):
 
 
 table = json.lazy_table = Lazy(key=1)
+json._cache, json._count = None, 0
 
 
 @wide
@@ -154,11 +156,28 @@ def captures_logs():
 
 @wide
 def logs_to_file(tmp_path_factory):
-    file = tmp_path_factory.mktemp("logs") / "job.log"
-    logging.getLogger("job").addHandler(handler := logging.FileHandler(file))
-    yield {"log": file}
+    folder = tmp_path_factory.mktemp("logs")
+    logging.getLogger("job").addHandler(handler := logging.FileHandler(folder / "job.log"))
+    yield folder
     logging.getLogger("job").removeHandler(handler)
     handler.close()
+
+
+logging.getLogger("early").addHandler(early_handler := logging.StreamHandler(io.StringIO()))
+
+
+@wide
+def gives_log():
+    return {"log": early_handler.stream}
+
+
+@wide
+def patches_what_it_imports():
+    import colorsys
+
+    plain, colorsys.rgb_to_hls = colorsys.rgb_to_hls, lambda *color: color
+    yield "data"
+    colorsys.rgb_to_hls = plain
 
 
 @wide
@@ -218,6 +237,25 @@ def test_records_in_the_pytest_process(server):
         connection.send(b"DELETE")
         connection.recv(1)
     assert requests == []  # true of the copy alone
+
+
+@wide
+def private_setting():
+    plain, tempfile._text_openflags = tempfile._text_openflags, -1
+    yield "data"
+    tempfile._text_openflags = plain
+
+
+@wide
+def setting_in_an_object():
+    plain, json._default_encoder.sort_keys = json._default_encoder.sort_keys, True
+    yield "data"
+    json._default_encoder.sort_keys = plain
+
+
+@pytest.mark.parametrize("named", ["private_setting", "setting_in_an_object"], indirect=True)
+def test_undone(named):
+    pass
 
 
 @wide
@@ -311,10 +349,12 @@ def path(tmp_path_factory):
     with mock.patch("json.detect_encoding"):  # over before the test
         torch.manual_seed(0)
     torch.hub.READ_DATA_CHUNK += 1  # as a counter would
+    json._cache, json._count = "filled", 1
     globals()["__compiled_fn_1"] = threading.Lock()  # as torch.compile would
     with pytest.MonkeyPatch.context() as patch, mock.patch.dict(os.environ, FIRST="1"):
         patch.setenv("SECOND", "2")
         yield tmp_path_factory.mktemp("data")
+    json._cache, json._count = None, 0  # as torch._dynamo.reset() would
 
 
 @pytest.fixture(scope="class", params=[None])
