@@ -14,7 +14,7 @@ from .._training import buffers
 from .._training.flat import home_of
 from .._training.fsdp_tensor import FSDPTensor
 from .._training.rollback import has_extra_state
-from .._training.shards import LocalShard, local_shards, plain_buffers, plain_modules
+from .._training.shards import plain_buffers, plain_modules, plain_parameters
 from .hooks import WRAPPER_PARTS, Hooks
 from .pieces import Key, Piece, Shape, Sharers
 from .reader import Reader
@@ -43,7 +43,7 @@ class ModelState:
             )
 
         _require_own_sharding(model)
-        self.shards = {plain(name): shard for name, shard in _checked_shards(model).items()}
+        self.parameters = {plain(name): p for name, p in _checked_parameters(model).items()}
         self._holders = {plain(name): holder for name, holder in plain_buffers(model).items()}
         self._buffers = {key: m.get_buffer(name) for key, (m, name) in self._holders.items()}
         self._with_extra_state = {
@@ -51,19 +51,19 @@ class ModelState:
             for prefix, module in modules.items()
             if has_extra_state(module)
         }
-        self.all_names = [*self.shards, *self._buffers, *self._with_extra_state]
+        self.all_names = [*self.parameters, *self._buffers, *self._with_extra_state]
         self.hooks = Hooks(model, self._with_extra_state)
         self.names: dict[nn.Parameter, str] = {}  # the first name of each
         self.tied: dict[str, str] = {}  # from each later name to the first
-        for name, shard in self.shards.items():
-            if self.names.setdefault(shard.parameter, name) != name:
-                self.tied[name] = self.names[shard.parameter]
+        for name, parameter in self.parameters.items():
+            if self.names.setdefault(parameter, name) != name:
+                self.tied[name] = self.names[parameter]
 
     def first_name(self, name: str) -> str:
         return self.tied.get(name, name)
 
     def sharers(self, name: str) -> Sharers:
-        home = home_of(self.shards[name].parameter)
+        home = home_of(self.parameters[name])
         group = home[0].groups.shard if home else None
         return () if group is None else tuple(dist.get_process_group_ranks(group))
 
@@ -73,8 +73,8 @@ class ModelState:
 
     def contents(self) -> dict[Key, Any]:
         found: dict[str, Any] = {
-            name: Piece.of(shard.parameter)
-            for name, shard in self.shards.items()
+            name: Piece.of(parameter)
+            for name, parameter in self.parameters.items()
             if name not in self.tied
         }
         for name, holder in self._holders.items():
@@ -95,8 +95,8 @@ class ModelState:
                 if was_this_ranks_own or key[1] not in on_any_rank:
                     problems.append(f"{key[1]!r} is only in the checkpoint")
         for name, key in saved.items():
-            if name in self.shards:
-                shape, dtype = self.shards[name].shape, self.shards[name].parameter.dtype
+            if name in self.parameters:
+                shape, dtype = self.parameters[name].shape, self.parameters[name].dtype
             elif name in self._buffers:
                 shape, dtype = self._buffers[name].shape, self._buffers[name].dtype
                 if self.hooks.cover(name) and (saved_shape := reader.shape(key)) is not None:
@@ -124,9 +124,9 @@ class ModelState:
             name: reader.value(("model", name))
             for name in [*self._buffers, *self._with_extra_state]
         }
-        for name, shard in self.shards.items():
+        for name, parameter in self.parameters.items():
             reader.require_one_tensor("model", ("model", name), self.sharers(name))
-            part = reader.run(("model", name), shard.start, shard.count)
+            part = reader.part(("model", name), parameter)
             first = staged.setdefault(self.first_name(name), part)
             if first is not part and not torch.equal(
                 first.view(torch.uint8), part.view(torch.uint8)
@@ -164,8 +164,10 @@ class ModelState:
 
     @torch.no_grad()
     def apply_tensors(self, staged: dict[str, Any], names: Collection[str]) -> None:
-        for name in dict.fromkeys(self.first_name(name) for name in names if name in self.shards):
-            parameter = self.shards[name].parameter
+        for name in dict.fromkeys(
+            self.first_name(name) for name in names if name in self.parameters
+        ):
+            parameter = self.parameters[name]
             if home := home_of(parameter):
                 home[0].writes.copies.forgive(home[0].names[home[1]])
             if isinstance(parameter, FSDPTensor):
@@ -198,15 +200,15 @@ def _require_own_sharding(model: nn.Module) -> None:
         )
 
 
-def _checked_shards(model: nn.Module) -> dict[str, LocalShard]:
+def _checked_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter) or parameter.is_meta:
             raise ValueError(
                 f"The parameter {name!r} has no values yet. Wrap a model on the meta device in "
                 "FSDP, or call to_empty(); run a lazy one once."
             )
-    shards = local_shards(model)
+    parameters = plain_parameters(model)
     # Leaving summon_full_params would write its copies over what was loaded.
-    if not set(model.parameters()) <= {shard.parameter for shard in shards.values()}:
+    if not set(model.parameters()) <= set(parameters.values()):
         raise RuntimeError("Save and load checkpoints outside summon_full_params() and forward.")
-    return shards
+    return parameters

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from .._training.fsdp_tensor import FSDPTensor, Run
+from .._training.fsdp_tensor import FSDPTensor
 from .._training.optimizer_state import SCALARS, STAMP
 from .model_state import ModelState
 from .pieces import Key, Piece, Sharers
@@ -103,23 +103,14 @@ def read(reader: Reader, model: ModelState, optimizer: Optimizer) -> dict[str, A
     state: dict[int, dict[Any, Any]] = {}
     for key in keys:
         name, field, shape = model.first_name(str(key[2])), key[3], reader.shape(key)
-        shard = model.shards[name]
+        parameter = model.parameters[name]
         reader.require_one_tensor("optimizer", key, model.sharers(name))
-        if shape == tuple(shard.shape) and (shape or field not in scalars):
-            value = _like(shard.parameter, reader.run(key, shard.start, shard.count))
+        if shape == tuple(parameter.shape) and (shape or field not in scalars):
+            value = reader.like(key, parameter)
         else:
             value = reader.value(key)
         state.setdefault(indices[name], {})[field] = value
     return {"state": state, "param_groups": packed_groups}
-
-
-def _like(parameter: torch.Tensor, flat: torch.Tensor) -> torch.Tensor:
-    """State with one value for each element, from this rank's part of them."""
-    if isinstance(parameter, FSDPTensor):
-        return FSDPTensor.of(Run(flat, parameter._run.cut), parameter.shape)
-    # With the parameter's strides, which fused optimizers take for granted.
-    value = torch.empty_like(parameter, dtype=flat.dtype, device="cpu")
-    return value.copy_(flat.view(value.shape))
 
 
 def _saved_groups(

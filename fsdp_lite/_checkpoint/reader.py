@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMetadata
 
+from .._training.fsdp_tensor import FSDPTensor, Run
 from . import index, values
 from .pieces import Key, Shape, Sharers, dotted, flat_index, split_rank
 from .ranks import Ranks
@@ -81,6 +82,22 @@ class Reader:
         if shape is None:
             return values.decode(self._record(key, None), keep_on_gpu=keep_on_gpu)
         return self.run(key, 0, math.prod(shape)).view(shape)
+
+    def part(self, key: Key, parameter: torch.Tensor) -> torch.Tensor:
+        """The elements of the flattened tensor that this rank holds of that parameter."""
+        if not isinstance(parameter, FSDPTensor):
+            return self.run(key, 0, parameter.numel())
+        span = parameter._run.cut.edges.span
+        return self.run(key, span.start, span.stop - span.start)
+
+    def like(self, key: Key, parameter: torch.Tensor) -> torch.Tensor:
+        """A tensor that has the parameter's shape, laid out and sharded like it, on the CPU."""
+        flat = self.part(key, parameter)
+        if isinstance(parameter, FSDPTensor):
+            return FSDPTensor.of(Run(flat, parameter._run.cut), parameter.shape)
+        # With the parameter's strides, which fused optimizers take for granted.
+        value = torch.empty_like(parameter, dtype=flat.dtype, device="cpu")
+        return value.copy_(flat.view(value.shape))
 
     def run(self, key: Key, start: int, count: int) -> torch.Tensor:
         """`count` elements of the flattened tensor, on the CPU. Reads only the chunks needed."""

@@ -109,15 +109,6 @@ class Cut:
             whole.view(torch.uint8).copy_(rows)
         return whole.to(part.device)
 
-    def take_first_ranks(self, whole: torch.Tensor, step: Step) -> None:
-        """Overwrites a tensor with the first rank's. Every rank, replicas too, calls it."""
-        sent = whole.to(self.device).contiguous()
-        for group in self.live_groups().both:
-            broadcast = functools.partial(_collectives.broadcast, sent, 0, group)
-            order.start(group, step, broadcast).wait()
-        if sent is not whole:
-            whole.copy_(sent)
-
     def live_groups(self) -> Groups:
         if self.groups is None:
             raise RuntimeError(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -67,7 +66,7 @@ class DistributedDataParallel(nn.Module):
         order.join(self._groups, tensors[0][1].device)
         for parameter in module.parameters():
             note_wrapped(parameter, self._groups)
-        _guard_optimizers()
+        watch_optimizers()
 
         self.module = module
         self.training = module.training
@@ -185,12 +184,6 @@ class DistributedDataParallel(nn.Module):
 DDP = DistributedDataParallel
 
 
-@functools.cache
-def _guard_optimizers() -> None:
-    watch_optimizers()
-    step_checks.append(_require_reduced)
-
-
 def _require_reduced(optimizer: torch.optim.Optimizer) -> None:
     """A step on each rank's own gradients would part the replicas for good."""
     for unreduced in [wrapper._unreduced for wrapper in _accumulating if wrapper._unreduced]:
@@ -198,6 +191,9 @@ def _require_reduced(optimizer: torch.optim.Optimizer) -> None:
             for p in unreduced.intersection(group["params"]):
                 if p.grad is not None and p.grad.to_dense().any():  # else zero_grad() dropped it
                     raise RuntimeError(NOT_REDUCED)
+
+
+step_checks.append(_require_reduced)
 
 
 def _remove(hooks: list[RemovableHandle]) -> None:

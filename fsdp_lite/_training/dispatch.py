@@ -225,8 +225,9 @@ def _run_on_wholes(func: OpOverload, operator: Operator, args: Args, kwargs: Kwa
             raise _refusal(operator, target._run.cut)
     for run in dict.fromkeys(target._run for target in written):
         # The ranks' random numbers and plain operands may differ, and a mix would be neither's.
-        run.cut.take_first_ranks(wholes[run], order.tensor_step(operator.name, run.cut.name))
-        run.shard.copy_(run.cut.take(wholes[run]))
+        cut, first = run.cut, wholes[run].to(run.cut.device)
+        order.broadcast(cut.live_groups(), order.tensor_step(operator.name, cut.name), first)
+        run.shard.copy_(cut.take(first))
         run.note_write()
     if not targets:
         mark([result])
@@ -287,6 +288,7 @@ def _shard(value: Any) -> Any:
 
 
 def _map(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """Several times quicker than torch's `tree_map_only`, which each operator would pay for."""
     if isinstance(value, torch.Tensor):
         return change(value)
     if isinstance(value, list | tuple):

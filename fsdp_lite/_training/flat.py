@@ -53,7 +53,6 @@ class Place:
     strides: tuple[int, ...]
     offset: int  # in the flat
     local: tuple[int, int]  # where its shard starts and ends in the chunk
-    start: int  # of the shard, in the flattened parameter
 
     def within(self, buffer: torch.Tensor) -> torch.Tensor:
         return buffer.as_strided(self.shape, self.strides, self.offset)
@@ -306,6 +305,5 @@ def _lay_out(
         shape, numel = parameter.shape, parameter.numel()
         first, last = (min(max(edge - low, 0), size) for edge in (offset, offset + numel))
         strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
-        start = min(max(low - offset, 0), numel)
-        places.append(Place(shape, strides, offset, (first, last), start))
+        places.append(Place(shape, strides, offset, (first, last)))
     return size, places

@@ -148,16 +148,11 @@ class Reducer:
         votes[-2].fill_(digest)
         votes[-1].fill_(-digest)
         step = Step(f"vote {digest}", "ends its backward")
-
-        def vote(group: dist.ProcessGroup) -> None:
-            highest = functools.partial(_collectives.all_reduce, votes, group, dist.ReduceOp.MAX)
-            order.start(group, step, highest).wait()
-
         if groups.replicate is not None:
             for flat in flats:
                 weights[0].add_(quick_checksum(flat.chunk))
             weights[1].sub_(weights[0])
-            vote(groups.replicate)
+            order.all_reduce([groups.replicate], step, votes, dist.ReduceOp.MAX)
             # Each shard has another checksum, so only the verdict goes on to the shard group.
             weights[0].copy_(weights.sum() != 0)
             weights[1].zero_()
@@ -165,7 +160,7 @@ class Reducer:
         votes[-6].fill_(ledger)
         votes[-5].fill_(-ledger)
         if groups.shard is not None:
-            vote(groups.shard)
+            order.all_reduce([groups.shard], step, votes, dist.ReduceOp.MAX)
         return votes
 
     def _settle_unclaimed(self, flats: list[Flat], votes: torch.Tensor) -> None:

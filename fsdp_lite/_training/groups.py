@@ -52,12 +52,6 @@ class Groups:
         replica = 0 if self.replicate is None else self.replicate.rank()
         return replica * self.shard_count + self.shard_index
 
-    def path_from(self, index: int) -> list[tuple[dist.ProcessGroup, int]]:
-        """The broadcasts, as groups and sources, that take that rank's value to all the others."""
-        replica, shard = divmod(index, self.shard_count)
-        path = [(self.shard, shard), (self.replicate, replica)]
-        return [(group, source) for group, source in path if group is not None]
-
     def all_reduce(self, tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM) -> None:
         for group in self.both:
             dist.all_reduce(tensor, op, group)

@@ -11,17 +11,19 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import logging
 import secrets
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
 
+from .. import _collectives
 from .._collectives import Pending
 from .groups import Groups
 
@@ -96,6 +98,24 @@ def start(group: dist.ProcessGroup, step: Step, launch: Callable[[], Pending]) -
     """Launches the exchange, unless another member is found to be at a different one."""
     pending = _orders[group].start(step, launch)
     return Pending([_Wait(step, pending)], pending.wait)
+
+
+def all_reduce(
+    groups: Iterable[dist.ProcessGroup], step: Step, tensor: torch.Tensor, op: Any
+) -> None:
+    """Reduces in place over one group after another, and waits."""
+    for group in groups:
+        start(group, step, functools.partial(_collectives.all_reduce, tensor, group, op)).wait()
+
+
+def broadcast(groups: Groups, step: Step, tensor: torch.Tensor, index: int = 0) -> None:
+    """Overwrites a contiguous tensor with that of the rank whose `Groups.index` is given."""
+    replica, shard = divmod(index, groups.shard_count)
+    for group, source in ((groups.shard, shard), (groups.replicate, replica)):
+        if group is not None:
+            start(
+                group, step, functools.partial(_collectives.broadcast, tensor, source, group)
+            ).wait()
 
 
 def exchange(group: dist.ProcessGroup, offer: str, *, waits: bool) -> list[str]:
@@ -177,11 +197,8 @@ class Order:
                 self._store.set(keys[self._index], offer)
             return []
         self._store.set(keys[self._index], offer)
-        for waited in _pauses():  # a blocking read would keep the reporter from the store
-            if self._store.check(keys):
-                break
-            if waited > self._store.timeout.total_seconds():
-                raise RuntimeError(f"another rank has not come. {_advice('optimizer.step()')}")
+        if not self._await(keys, self._store.timeout.total_seconds()):
+            raise RuntimeError(f"another rank has not come. {_advice('optimizer.step()')}")
         return [self._store.get(key).decode() for key in keys]
 
     def any_refuses(self, refuses: bool) -> bool:
@@ -190,13 +207,18 @@ class Order:
             store.set(key, "refused")
         elif store.add(f"{key}/count", 1) == len(self._members):
             store.set(key, "agreed")
-        for waited in _pauses():
-            if store.check([key]):
-                break
-            if waited > _PATIENCE or not self._all_poll:
-                self._all_poll = False
-                return False
+        if not self._await([key], _PATIENCE if self._all_poll else 0):
+            self._all_poll = False
+            return False
         return bool(store.get(key) == b"refused")
+
+    def _await(self, keys: list[str], seconds: float) -> bool:
+        """Whether the keys appear in time. It polls, so that the reporter can use the store."""
+        pauses = _pauses()
+        while not self._store.check(keys):
+            if next(pauses) >= seconds:
+                return False
+        return True
 
     def progress(self) -> _Progress:
         since = [now - then for now, then in zip(self._calls(), self._calls_at_step, strict=True)]

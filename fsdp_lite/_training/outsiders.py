@@ -7,7 +7,6 @@ error. Otherwise it is the rank's own, as an expert or a pipeline stage is.
 
 from __future__ import annotations
 
-import functools
 import json
 from typing import Any
 
@@ -17,7 +16,6 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .. import _collectives
 from .._checksum import checksum
 from . import order
 from .groups import Groups, assert_on_device, is_free_to_read
@@ -57,9 +55,7 @@ class Outsiders:
         grads = (parameter.grad for _, parameter in self._replicas)
         sums = torch.stack([absent if g is None else checksum(g).to(absent) + 1 for g in grads])
         bounds = torch.stack([sums, -sums])
-        for group in self._groups.both:
-            highest = functools.partial(_collectives.all_reduce, bounds, group, dist.ReduceOp.MAX)
-            order.start(group, _STEP, highest).wait()
+        order.all_reduce(self._groups.both, _STEP, bounds, dist.ReduceOp.MAX)
         agree = bounds.sum(0) == 0
         if not is_free_to_read(agree) and self._has_passed:
             assert_on_device(agree.all(), _message("a parameter"))

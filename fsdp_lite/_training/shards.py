@@ -1,26 +1,14 @@
-"""What this rank holds of a model, by the names that the model has without its wrappers."""
+"""The parts of a model, by the names that the model has without its wrappers."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-import torch
 from torch import nn
 
 from .ddp import DDP
-from .flat import home_of
 from .fsdp import FSDP
 from .slots import stored_parameters
-
-
-@dataclass(frozen=True)
-class LocalShard:
-    parameter: nn.Parameter  # the one that the optimizer holds
-    shape: torch.Size  # of the whole parameter
-    start: int  # of this rank's elements, in the flattened whole
-    count: int  # of this rank's elements
-    sharded: bool  # False when each rank holds all of it
 
 
 def plain_modules(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -33,10 +21,10 @@ def plain_modules(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.
             yield from plain_modules(child, f"{prefix}{name}.")
 
 
-def local_shards(model: nn.Module) -> dict[str, LocalShard]:
+def plain_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     """Tied parameters appear under each of their names."""
     return {
-        prefix + name: _local_shard(parameter)
+        prefix + name: parameter
         for prefix, module in plain_modules(model)
         for name, parameter in stored_parameters(module).items()
     }
@@ -50,12 +38,3 @@ def plain_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
         for name, buffer in module._buffers.items()
         if buffer is not None and name not in module._non_persistent_buffers_set
     }
-
-
-def _local_shard(parameter: nn.Parameter) -> LocalShard:
-    home = home_of(parameter)
-    if home is None:
-        return LocalShard(parameter, parameter.shape, 0, parameter.numel(), sharded=False)
-    flat, index = home
-    place = flat.places[index]
-    return LocalShard(parameter, place.shape, place.start, flat.shard(index).numel(), flat.sharded)

@@ -14,7 +14,7 @@ from . import buffers
 from .copies import unwatched
 from .ddp import DDP
 from .rollback import restored_on_error
-from .shards import local_shards, plain_buffers, plain_modules
+from .shards import plain_buffers, plain_modules, plain_parameters
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -38,7 +38,7 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, Any]) -> None:
     """
     if not isinstance(state, Mapping):
         raise TypeError(f"expected a state dict, not {type(state).__name__}")
-    shapes = {name: shard.shape for name, shard in local_shards(model).items()}
+    shapes = {name: parameter.shape for name, parameter in plain_parameters(model).items()}
     shapes |= {k: m.get_buffer(name).shape for k, (m, name) in plain_buffers(model).items()}
     # A module that writes or reads its own keys is left to judge them.
     custom = tuple(prefix for prefix, module in plain_modules(model) if _has_own_keys(module))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
@@ -12,7 +11,6 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.hooks import unserializable_hook
 
-from .. import _collectives
 from .._checksum import checksum
 from . import order
 from .copies import lend, note_summoned
@@ -164,9 +162,7 @@ def _agree_on_writes(
     # Twice the rank's index, plus one if it has dropped the gradient.
     claims = torch.where(now != before, 2 * groups.index + (now == _NO_GRADIENT), nobody)
     lowest = torch.stack([claims, now, -now])
-    for group in groups.both:
-        reduce = functools.partial(_collectives.all_reduce, lowest, group, dist.ReduceOp.MIN)
-        order.start(group, step, reduce).wait()
+    order.all_reduce(groups.both, step, lowest, dist.ReduceOp.MIN)
     written: dict[int, torch.Tensor | None] = {}
     for position, (claim, low, minus_high) in enumerate(lowest.t().tolist()):
         writer, has_dropped = divmod(claim, 2)
@@ -177,9 +173,7 @@ def _agree_on_writes(
             if whole is None:
                 whole = flat.chunk.new_empty(flat.places[position % len(flat.places)].shape)
             sent = whole.detach().to(flat.chunk).contiguous()
-            for group, source in groups.path_from(writer):
-                send = functools.partial(_collectives.broadcast, sent, source, group)
-                order.start(group, step, send).wait()
+            order.broadcast(groups, step, sent, writer)
             whole.data = sent
         written[position] = whole
     return written

@@ -13,10 +13,9 @@ from fsdp_lite import (
     full_state_dict,
     load_checkpoint,
     load_full_state_dict,
-    local_shard,
     save_checkpoint,
 )
-from fsdp_lite._training.shards import local_shards, plain_buffers
+from fsdp_lite._training.shards import plain_buffers, plain_parameters
 
 by_layer = functools.partial(FSDP, auto_wrap_policy=ModuleWrapPolicy({nn.Linear}))
 WRAPPERS = {
@@ -158,20 +157,11 @@ def test_the_modules_own_methods(with_comms):
     assert_same(full_state_dict(model), build(2).state_dict())
 
 
-@pytest.mark.world_size(3)
 @each_wrapper
-def test_local_shards(with_comms, wrap):
+def test_plain_names(with_comms, wrap):
     plain, model = build(0), wrap(build(0))
-    shards = local_shards(model)
-    expected = dict(plain.named_parameters(remove_duplicate=False))
-    assert list(shards) == list(expected)
-    for name, shard in shards.items():
-        own = local_shard(shard.parameter)
-        assert torch.equal(own, expected[name].flatten()[shard.start :][: len(own)])
-        assert shard.shape == expected[name].shape
-        count = torch.tensor(len(own))
-        torch.distributed.all_reduce(count)
-        assert count == shard.shape.numel() * (1 if shard.sharded else 3)
+    expected = [(name, p.shape) for name, p in plain.named_parameters(remove_duplicate=False)]
+    assert [(name, p.shape) for name, p in plain_parameters(model).items()] == expected
     assert list(plain_buffers(model)) == [
         "1.running_mean",
         "1.running_var",
