@@ -38,7 +38,7 @@ def load(
         lambda: optimizer_state.read(reader, state, optimizer) if optimizer else {}
     )
     staged, kept, extra_states = ranks.together(
-        lambda: (state.read(reader), state.hooks.read(reader), extra.read(reader))
+        lambda: (state.read(reader), state.hooks.read(reader), extra.read(reader, state))
     )
     _rejoin_shards((staged, kept, extra_states), model)
     resumes = optimizer is not None and reader.same_size
@@ -61,7 +61,7 @@ def load(
 
 
 def _rejoin_shards(states: object, model: nn.Module) -> None:
-    """Gives sharded tensors in the user's state, such as an average, their process groups again."""
+    """Gives sharded tensors that were pickled in the user's state their process groups again."""
     cuts = {(cut.name, cut.edges): cut for flat in flats_of(model.modules()) for cut in flat.cuts}
     for value in tree_leaves(states):
         if isinstance(value, FSDPTensor):

@@ -97,7 +97,7 @@ def _take_inventory(
     state = ModelState(model)
     for flat in flats_of(model.modules()):
         flat.writes.copies.require_unwritten(thoroughly=True)
-    found = {**state.hooks.contents(), **state.contents(), **extra.contents()}
+    found = {**state.hooks.contents(), **state.contents(), **extra.contents(state)}
     common: dict[Key, tuple[Sharers, str]] = {}
     kind = None
     if optimizer is not None:

@@ -262,14 +262,14 @@ class FSDPTensor(torch.Tensor):
             memo[id(run)] = Run(run.shard.clone(), run.cut)
         copied = FSDPTensor.view_of(memo[id(run)], View.of(self))
         copied.requires_grad_(self.requires_grad)
-        vars(copied).update(copy.deepcopy(_saved_attributes(self), memo))
+        vars(copied).update(copy.deepcopy(saved_attributes(self), memo))
         return copied
 
     def __reduce_ex__(self, protocol: object) -> tuple[Callable[..., object], tuple[object, ...]]:
         """Holds this rank's shard and says which it is, so that saving needs no other rank."""
         run = self._run
         place = tuple(run.cut.edges), run.cut.name, tuple(View.of(self))
-        return unpickle, (run.shard.clone(), *place, self.requires_grad, _saved_attributes(self))
+        return unpickle, (run.shard.clone(), *place, self.requires_grad, saved_attributes(self))
 
     # For torch.distributed.checkpoint: see _Checkpointable in torch/distributed/_checkpointable.py.
 
@@ -419,7 +419,7 @@ def become_sharded(parameter: torch.Tensor, run: Run) -> None:
 
 def attributes(tensor: torch.Tensor) -> dict[str, object]:
     """What the user has set on a tensor."""
-    found = _saved_attributes(tensor)
+    found = saved_attributes(tensor)
     found.pop("_is_param", None)
     return found
 
@@ -430,12 +430,12 @@ def unpickle(
     name: str,
     view: tuple[Any, ...],
     requires_grad: bool,
-    saved_attributes: dict[str, object],
+    own_attributes: dict[str, object],
 ) -> FSDPTensor:
     """Users' files name this function and its module, so neither may move or change."""
     run = Run(shard, Cut(Edges(*edges), None, shard.device, name))
     tensor = FSDPTensor.view_of(run, View(*view))
-    vars(tensor).update(saved_attributes)
+    vars(tensor).update(own_attributes)
     tensor.requires_grad_(requires_grad)
     return tensor
 
@@ -443,7 +443,8 @@ def unpickle(
 torch.serialization.add_safe_globals([unpickle])
 
 
-def _saved_attributes(tensor: torch.Tensor) -> dict[str, object]:
+def saved_attributes(tensor: torch.Tensor) -> dict[str, object]:
+    """What the user has set on a tensor, and its mark as a parameter."""
     found = vars(tensor).copy()
     found.pop("_run", None)
     found.pop("_is_whole_run", None)
