@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from .. import _collectives
+from .._checksum import quick_checksum
 from . import order, scalars
 from .groups import Groups, require
 from .order import Step
@@ -77,6 +78,12 @@ class Cut:
     def take(self, whole: torch.Tensor) -> torch.Tensor:
         """This rank's elements of a whole tensor; a view of it, if it is contiguous."""
         return whole.reshape(-1)[self.edges.span]
+
+    def take_loaded(self, whole: torch.Tensor) -> torch.Tensor:
+        """As `take`, for a value that each rank has loaded. If they differ, the ledger shows it."""
+        if not whole.is_meta:
+            self.ledger.add(int(quick_checksum(whole)))
+        return self.take(whole)
 
     def gather(self, shard: torch.Tensor, step: Step) -> torch.Tensor:
         """The flattened whole, in new memory. Every rank of the shard group calls it."""

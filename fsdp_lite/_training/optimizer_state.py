@@ -63,7 +63,10 @@ def adopt_state(optimizer: Optimizer) -> None:
             if _is_pickled(value) and value._run.cut.lines_up_with(cut):
                 value._run.join(cut)
         elif value.shape == parameter.shape:
-            holder[key] = FSDPTensor.of(Run(cut.take(value).clone(), cut), parameter.shape)
+            # A vector that one rank holds all of may be its flat shard, which the others lack.
+            may_be_flat = value.shape == (cut.edges.head,)
+            shard = cut.take(value) if may_be_flat else cut.take_loaded(value)
+            holder[key] = FSDPTensor.of(Run(shard.clone(), cut), parameter.shape)
         elif is_flat and value.shape == parameter._run.shard.shape:
             holder[key] = FSDPTensor.of(Run(value.contiguous(), cut), parameter.shape)
     for group in groups:

@@ -31,9 +31,10 @@ def restored_on_error(modules: Sequence[nn.Module]) -> Iterator[None]:
         for value in (vars(module), *vars(module).values(), *module._buffers.values())
     ]
     values += [parameter for module in modules for parameter in module._parameters.values()]
+    # Ranks that fail at different points must not seem to have made different writes.
+    runs = [value._run for value in values if isinstance(value, FSDPTensor)]
+    values += [vars(record) for run in runs for record in (run.writes, run.cut.ledger) if record]
     containers = [(v, v.copy()) for v in values if type(v) in (dict, OrderedDict, list, set)]
-    counts = [v._run.writes for v in values if isinstance(v, FSDPTensor)]
-    writes = [(counter, counter.count) for counter in counts if counter is not None]
     values = [v._run.shard if isinstance(v, FSDPTensor) else v for v in values]
     found = dict.fromkeys(v for v in values if isinstance(v, torch.Tensor) and not v.is_meta)
     tensors = [(t, t.data, t.detach().to("cpu", copy=True)) for t in found]
@@ -43,8 +44,6 @@ def restored_on_error(modules: Sequence[nn.Module]) -> Iterator[None]:
         for module, state in extra_states:
             with contextlib.suppress(Exception):  # it may be what raised in the first place
                 module.set_extra_state(state)
-        for counter, count in writes:  # the ranks may have come to different points
-            counter.count = count
         for container, contents in containers:
             _refill(container, contents)
         with torch.inference_mode():

@@ -20,9 +20,9 @@ Digest = int | torch.Tensor  # a tensor once a scalar on a GPU is in it, which t
 
 DIFFER = (
     "the ranks have used different numbers on a sharded tensor, such as a learning rate that each "
-    "set from its own loss, or some have left an operation out. So its shards do not belong "
-    "together. Give every rank the same number, by an all-reduce. For work of this rank's own, use "
-    "fsdp_lite.local_shard(tensor) or FSDP.summon_full_params(model)."
+    "set from its own loss or a state that each loaded, or some have left an operation out. So its "
+    "shards do not belong together. Give every rank the same values. For work of this rank's own, "
+    "use fsdp_lite.local_shard(tensor) or FSDP.summon_full_params(model)."
 )
 
 _MASK = 2**62 - 1

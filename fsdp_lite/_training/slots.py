@@ -151,5 +151,5 @@ def _cut_to_shards(module: nn.Module, state: dict[str, Any], prefix: str, *rest:
             )
         elif flat.sharded and not isinstance(value, FSDPTensor):
             # Every rank has the state, so each can take its part with no communication.
-            run = Run(flat.cut(value.detach(), index), flat.cuts[index])
-            state[prefix + name] = FSDPTensor.of(run, shape)
+            cut = flat.cuts[index]
+            state[prefix + name] = FSDPTensor.of(Run(cut.take_loaded(value.detach()), cut), shape)

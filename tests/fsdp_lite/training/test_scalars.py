@@ -145,3 +145,16 @@ def test_a_cuda_graph_is_checked_at_each_replay(with_comms):
     with record_collectives() as calls, torch.no_grad():
         model(torch.ones(4, device=with_comms.device))
     assert len(calls) == 2  # a replay may have come before, so the gather compares the numbers
+
+
+def test_ranks_that_load_different_states(with_comms):
+    torch.manual_seed(with_comms.rank)
+    model, plain = trained(with_comms.device), nn.Linear(4, 4, device=with_comms.device)
+    model.load_state_dict(plain.state_dict())
+    with refused():
+        full_state_dict(model)
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+    optimizer.state[model.weight]["momentum_buffer"] = plain.weight.detach()
+    optimizer.step()
+    with refused():
+        full_state_dict(model)
