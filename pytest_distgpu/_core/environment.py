@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import os
 import re
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -18,7 +17,7 @@ from typing import Any
 PACKAGES = re.compile("(site|dist)-packages/")  # Debian's Python has the second
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_OWN_MODULES = ("pytest_distgpu.", "_distgpu_private.", "_distgpu_autoload")
+OWN_MODULES = ("pytest_distgpu.", "_distgpu_private.", "_distgpu_autoload")
 
 
 @dataclass(frozen=True)
@@ -210,23 +209,6 @@ def name_of_code(frame: FrameType) -> str:
     return os.path.basename(file)
 
 
-def unwatched_import(modules: Sequence[str]) -> str | None:
-    """Names what may have read its rank, among the `modules` imported before we could watch.
-
-    They are in the order of `sys.modules`. Any of the user's own may have. So may a plugin that
-    brought in torch, as the libraries that read their rank do.
-    """
-    for name in modules:
-        file = file_of(name)
-        if name in ("__main__", "__mp_main__") or name.startswith(_OWN_MODULES):
-            continue
-        if os.path.isabs(file) and not is_library(file):
-            return f"{name} was imported before this plugin could see whether it reads its rank"
-    if "torch" in itertools.dropwhile(lambda name: name != "pytest", modules):
-        return "an earlier plugin imported torch; -p distgpu loads this one first"
-    return None
-
-
 class _WatchedEnviron(os._Environ):  # type: ignore[type-arg]
     def __getitem__(self, key: str) -> str:
         # Going through the whole environment reads each variable that is set: __iter__ judges that.
@@ -267,7 +249,7 @@ def _reader() -> FrameType | None:
     frame: FrameType | None = sys._getframe(2)
     while frame and frame.f_globals.get("__name__") in ("os", "collections.abc"):
         frame = frame.f_back
-    ours = frame and str(frame.f_globals.get("__name__")).startswith(_OWN_MODULES)
+    ours = frame and str(frame.f_globals.get("__name__")).startswith(OWN_MODULES)
     return None if ours else frame
 
 

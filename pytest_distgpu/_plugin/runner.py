@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from .._core.environment import unwatched_import
 from .._core.errors import BadInput, RankFailure
 from .._item import pytest_private, rank_session
 from .._item.locator import SessionItems
@@ -20,7 +19,7 @@ from .._launch.devices.choice import Inventory, Needs, Placement, Unavailable
 from .._launch.plan import LaunchPlan, Result
 from .._rank import open_files
 from .._unittest.attributes import DISTRIBUTED
-from . import fixtures, host, jobs
+from . import earlier_imports, fixtures, host, jobs
 from .fixture_values import FixtureValues
 from .requirements import Requirements
 from .stand_in import StandIn
@@ -51,7 +50,7 @@ class Runner:
         inventory.take()  # imports torch, for the template to inherit
         self._indexes = {item: index for index, item in enumerate(session.items)}
         adopt = functools.partial(rank_session.adopt, session, self._coordinator)
-        read = imports.reads.first or unwatched_import(imports.unwatched)
+        read = imports.reads.first or earlier_imports.rank_read(self._config, imports.unwatched)
         open_files.before_fork()
         self.launcher.templates.fork_this_process(adopt, read)
 

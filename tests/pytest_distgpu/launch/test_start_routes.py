@@ -1,10 +1,14 @@
 """Whatever happened before the first test, ranks are sound and the summary says why."""
 
+import os
+import sys
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
-from pytest_distgpu._core.environment import unwatched_import
+from pytest_distgpu._plugin import earlier_imports
 
 SUITES = Path(__file__).parent / "suites"
 
@@ -45,7 +49,7 @@ def test_the_summary_says_what_spoiled_the_fork(spoiled, words):
     [
         ("openmp", [], "(native threads"),
         ("conftest_reads", [], "(conftest.py reads WORLD_SIZE on import)"),
-        ("plugin_reads", ["-pearly"], "(early was imported before this plugin could see"),
+        ("plugin_reads", ["-psite-packages.early"], "(site-packages reads RANK on import)"),
     ],
     ids=["openmp", "conftest", "plugin loaded before ours"],
 )
@@ -55,9 +59,26 @@ def test_what_rules_out_the_fork(project, name, args, reason):
     assert f"start: fresh {reason}" in run.output
 
 
-def test_so_does_an_installed_plugin_that_imported_torch_unwatched():
-    assert "an earlier plugin imported torch" in unwatched_import(["pytest", "torch"])
-    assert unwatched_import(["torch", "pytest"]) is None
+def test_so_does_a_module_of_the_users_that_was_imported_unwatched(pytestconfig):
+    said = earlier_imports.rank_read(pytestconfig, ["pytest", __name__])
+    assert f"{__name__} was imported before this plugin could see" in said
+
+
+def test_an_earlier_plugin_is_watched_once_for_each_version_of_it(tmp_path, monkeypatch):
+    file = tmp_path / "site-packages" / "plugin.py"
+    file.parent.mkdir()
+    file.touch()
+    monkeypatch.setitem(sys.modules, "plugin", SimpleNamespace(__file__=str(file)))
+    run = mock.Mock(return_value=SimpleNamespace(stdout=b"a banner\nnull\n"))
+    monkeypatch.setattr(earlier_imports.subprocess, "run", run)
+    kept = {}
+    config = SimpleNamespace(cache=SimpleNamespace(get=kept.get, set=kept.__setitem__))
+    for _ in range(2):
+        assert earlier_imports.rank_read(config, ["pytest", "plugin"]) is None
+    run.assert_called_once()
+    os.utime(file, (0, 0))
+    run.side_effect = OSError
+    assert "could not be watched" in earlier_imports.rank_read(config, ["pytest", "plugin"])
 
 
 @pytest.fixture(scope="module")
