@@ -176,7 +176,8 @@ def _shards(cut: Cut, state: dict[str, Any]) -> dict[str, Any] | None:
     shards = {}
     for name, value in state.items():
         if type(value) is FSDPTensor and value._is_whole_run and value._run.has_cut(cut):
-            value._run.require_current()
+            if value._run.copies is not None:
+                value._run.require_current()
             value = value._run.shard
         elif isinstance(value, torch.Tensor) and (type(value) is not torch.Tensor or value.dim()):
             return None
