@@ -11,7 +11,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
-from .._core import simulation
+from .._core import environment, simulation
 from . import outsiders
 
 _PACKAGES = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
@@ -62,8 +62,4 @@ def offered(given: simulation.Simulation) -> Iterator[str]:
             yield directory
     finally:
         simulation.current = outer
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        environment.set_variables(before)

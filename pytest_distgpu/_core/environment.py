@@ -9,7 +9,7 @@ import re
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -76,6 +76,17 @@ def apply(process_env: ProcessEnv) -> None:
         tempfile.tempdir = None  # it has remembered the old one
     os.chdir(process_env.cwd)
     sys.path[:] = process_env.sys_path
+
+
+def set_variables(variables: Mapping[str, str | None]) -> dict[str, str | None]:
+    """Sets variables, or with None removes them. Returns the values that they had."""
+    before = {name: os.environ.get(name) for name in variables}
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    return before
 
 
 def torchrun_variables(local_rank: int, world_size: int, layout: NodeLayout) -> dict[str, str]:
@@ -170,6 +181,11 @@ class RankReads:
             _watches.remove(self)
         if not _watches and type(os.environ) is _WatchedEnviron:
             os.environ.__class__ = os._Environ  # type: ignore[assignment]
+
+    __enter__ = start
+
+    def __exit__(self, *error: object) -> None:
+        self.stop()
 
     def _saw(self, read: Read) -> None:
         self.first = self.first or str(read)

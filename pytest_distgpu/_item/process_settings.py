@@ -1,7 +1,7 @@
 """The settings of Python, NumPy and torch that a fixture can change for its ranks.
 
 A library may change one for its own ends, as when it sets its logger's level. So these are carried
-to the ranks, which does no harm, and are never a reason to refuse a fixture.
+to the ranks, which does no harm, where a refusal could be a false alarm.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import logging
+import operator
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -32,9 +33,11 @@ def _single(getter: str, setter: str) -> _Kind:
 
 
 def _keywords(getter: str, setter: str) -> _Kind:
+    read = operator.methodcaller(getter)
     return _Kind(
-        lambda module: getattr(module, getter)(),
-        lambda module, name, value: getattr(module, setter)(**{name: value}),
+        read,
+        # All of them: to set any of NumPy's print options clears its formatter.
+        lambda module, name, value: getattr(module, setter)(**read(module) | {name: value}),
     )
 
 

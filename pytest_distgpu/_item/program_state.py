@@ -7,8 +7,6 @@ import contextlib
 import contextvars
 import enum
 import functools
-import itertools
-import math
 import operator
 import threading
 import types
@@ -20,6 +18,7 @@ from typing import Any, NamedTuple
 Place = tuple[Hashable, ...]
 PLAIN_HOLDERS = (dict, list, set, deque, types.SimpleNamespace, argparse.Namespace)
 _SEQUENCES = (list, set, deque, tuple)  # these change as a whole
+_DEEPEST = 100  # levels below a root
 _MOST_ITEMS = 1000  # of a container whose items are looked into, one by one
 # Python's own records in modules and classes.
 _INTERNAL = {
@@ -53,11 +52,9 @@ class _Copied(NamedTuple):
 class StateCopy:
     """Shallow copies of some roots, and of each object below them that `enter` accepts."""
 
-    def __init__(
-        self, roots: Mapping[Any, object], enter: Callable[[Any], bool], depth: float = math.inf
-    ) -> None:
+    def __init__(self, roots: Mapping[Any, object], enter: Callable[[Any], bool]) -> None:
         self._copies: dict[int, _Copied] = {}
-        self._enter, self._depth = enter, depth
+        self._enter = enter
         self.add(roots)
 
     def add(self, roots: Mapping[Any, object]) -> None:
@@ -70,7 +67,7 @@ class StateCopy:
                 continue
             keys, values = _entries(holder)
             copies[id(holder)] = _Copied(place, holder, keys, values)
-            if len(place) < self._depth and not is_large(holder):
+            if len(place) < _DEEPEST and not is_large(holder):
                 pending += [
                     ((*place, key), value)
                     for key, value in zip(keys, values, strict=False)
@@ -84,11 +81,6 @@ class StateCopy:
         """The shortest way to an object that has been copied."""
         return self._copies[id(holder)].place
 
-    def ids(self) -> set[int]:
-        """The ids of all that the roots held."""
-        roots = (copied.values for copied in self._copies.values() if len(copied.place) == 1)
-        return set(map(id, itertools.chain.from_iterable(roots)))
-
     def holding(self, ids: Collection[int]) -> Iterator[Assignment]:
         """Each place that held one of these objects."""
         for place, holder, keys, values in self._copies.values() if ids else ():
@@ -100,16 +92,23 @@ class StateCopy:
         for place, holder, old_keys, old_values in self._copies.values():
             keys, values = _entries(holder)
             if issubclass(type(holder), _SEQUENCES):
-                if not _same(old_values, values):
+                if not are_same(old_values, values):
                     yield Assignment((*place, Special.ITEMS), holder, old_values, values)
-            elif not (_same(old_values, values) and _same(old_keys, keys)):
+            elif not (are_same(old_values, values) and are_same(old_keys, keys)):
                 old = dict(zip(old_keys, old_values, strict=True))
                 new = dict(zip(keys, values, strict=True))
-                for key in old | new:
-                    before, after = old.get(key, Special.MISSING), new.get(key, Special.MISSING)
-                    ignored = before is Special.MISSING and _is_by_a_tool(holder, key, after)
-                    if before is not after and not ignored and key not in _INTERNAL:
-                        yield Assignment((*place, key), holder, before, after)
+                yield from differences(place, holder, old, new)
+
+
+def differences(
+    place: Place, holder: object, old: dict[Any, object], new: dict[Any, object]
+) -> Iterator[Assignment]:
+    """What differs between two copies of a holder's entries."""
+    for key in old | new:
+        before, after = old.get(key, Special.MISSING), new.get(key, Special.MISSING)
+        ignored = before is Special.MISSING and _is_by_a_tool(holder, key, after)
+        if before is not after and not ignored and key not in _INTERNAL:
+            yield Assignment((*place, key), holder, before, after)
 
 
 def is_large(value: Any) -> bool:
@@ -158,6 +157,14 @@ def write(holder: Any, key: Any, value: Any) -> None:
             entries[key] = value
 
 
+def table_of(holder: Any) -> dict[Any, object]:
+    """A copy of a dict's items, or of any other object's `__dict__`."""
+    table = holder if issubclass(type(holder), dict) else _vars(holder)
+    if type(table) in (dict, types.MappingProxyType):
+        return table.copy()  # type: ignore[no-any-return]
+    return dict(dict.items(table)) if issubclass(type(table), dict) else {}
+
+
 def parts(holder: object) -> Sequence[object]:
     """The values of an object's attributes, or of a container's items."""
     return _entries(holder)[1]
@@ -183,17 +190,15 @@ def _entries(holder: Any) -> tuple[Sequence[Any], Sequence[object]]:
     The items of a set have no keys.
     """
     kind = type(holder)  # not isinstance(), which would wake a lazy proxy
-    if issubclass(kind, (type, types.ModuleType)):
-        entries = _vars(holder).copy()
-    elif issubclass(kind, dict):
-        entries = holder.copy() if kind is dict else dict(dict.items(holder))
+    if issubclass(kind, (type, types.ModuleType, dict)):
+        entries = table_of(holder)
     elif issubclass(kind, _SEQUENCES):
         items = tuple(holder)
         return () if issubclass(kind, set) else range(len(items)), items
     elif kind is contextvars.ContextVar:
         entries = {Special.VALUE: holder.get(Special.MISSING)}
     else:
-        entries = dict(_vars(holder))
+        entries = table_of(holder)
         for name, field in _fields(kind).items():
             with contextlib.suppress(AttributeError, ValueError):  # an empty slot or cell
                 entries[name] = field.__get__(holder)
@@ -207,7 +212,7 @@ def _vars(holder: Any) -> Any:
     base: Any = threading.local if issubclass(type(holder), threading.local) else object
     try:
         return base.__getattribute__(holder, "__dict__")
-    except AttributeError:
+    except Exception:  # it has none, or it is a proxy whose property raises
         return {}
 
 
@@ -222,5 +227,5 @@ def _fields(kind: type) -> dict[Any, Any]:
     return {name: field for name, field in members if type(field) is types.MemberDescriptorType}
 
 
-def _same(first: Any, second: Any) -> bool:
+def are_same(first: Collection[object], second: Collection[object]) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))

@@ -67,24 +67,23 @@ class EffectWatcher:
         teardown = contextlib.ExitStack()
         request.addfinalizer(teardown.close)  # it runs after the fixture's own teardown
         finalizers = pytest_private.count_finalizers(fixturedef)
+        reads: list[Read] = []
         with (
             _around_imports(watch.importing),
-            _noting_reads() as reads,
+            RankReads(reads.append),
             lost_effects.noting_patchers() as patched,
         ):
             value = yield
         watch.note_settings()
         own = watch.own.changes(value, self._in_ranks)
         has_teardown = pytest_private.count_finalizers(fixturedef) > finalizers
-        lost, doubtful = watch.libraries.changes(watch.own.names)
+        lost, doubtful = watch.in_libraries()
         first_lost = next(iter([*patched, *lost]), None)
         if not first_lost and value is not getattr(request, "param", Special.MISSING):
             first_lost = lost_effects.shown_by(value, has_teardown and not own.changed)
         variables = (r.variable for r in reads if r.tells_the_rank and not r.by_a_library)
         effects = Effects(first_lost, own, watch.settings, has_teardown, next(variables, None))
         self.effects[fixturedef] = effects
-        carried = tuple(module for module, _, _ in watch.settings)
-        doubtful = [change for change in doubtful if not str(change.place[0]).startswith(carried)]
         if has_teardown and doubtful:
             check = _refusing_undone(fixturedef.argname, effects, doubtful)
             request.addfinalizer(lambda: teardown.enter_context(check))
@@ -112,10 +111,20 @@ class _Watch:
         modules, libraries = _modules(sys.modules)
         self._in_ranks = in_ranks
         self._in_ranks.add(modules | conftests)
-        self.libraries = LibraryState(libraries)
-        self.own = OwnState(modules | conftests, self.libraries.ids)
+        self._libraries = LibraryState(libraries)
+        self.own = OwnState(modules | conftests, self._libraries.homes)
         self.settings: set[process_settings.Name] = set()  # those that have changed
         self._settings = process_settings.current()
+
+    def in_libraries(self) -> tuple[list[str], list[Assignment]]:
+        """Words the lost effects, and lists the doubtful changes that are not carried anyway."""
+        lost, doubtful = self._libraries.changes(self.own.names)
+        carried = tuple(module for module, _, _ in self.settings)
+        return lost, [
+            change
+            for change in doubtful
+            if change.holder not in self.own and not str(change.place[0]).startswith(carried)
+        ]
 
     def note_settings(self) -> None:
         self.settings |= process_settings.differences(self._settings, process_settings.current())
@@ -128,7 +137,7 @@ class _Watch:
             yield
         finally:
             modules, libraries = _modules(sys.modules.keys() - known)
-            self.libraries.add(libraries, lost_effects.log_handlers() - handlers)
+            self._libraries.add(libraries, lost_effects.log_handlers() - handlers)
             self._in_ranks.add(modules)
             self.own.add(modules)
             self._settings = process_settings.current()
@@ -148,11 +157,7 @@ def _modules(names: Iterable[str]) -> tuple[dict[Any, types.ModuleType], dict[st
 
 def _conftests(config: pytest.Config) -> dict[Any, types.ModuleType]:
     """The conftest modules by their files. Of those that share a name, sys.modules has the last."""
-    return {
-        plugin.__file__: plugin
-        for name, plugin in config.pluginmanager.list_name_plugin()
-        if name.endswith("conftest.py") and isinstance(plugin, types.ModuleType)
-    }
+    return {module.__file__: module for module in pytest_private.conftests(config)}
 
 
 @contextlib.contextmanager
@@ -161,34 +166,23 @@ def _around_imports(
 ) -> Iterator[None]:
     """Runs each of this thread's imports of a new module in the context that `around` gives.
 
-    Imports that an import makes are a part of it. The statement and `import_module` both load a
-    module through `_find_and_load` (Lib/importlib/_bootstrap.py, Python/import.c).
+    Imports that an import makes are a part of it. The statement and `import_module` both run a
+    module that they have found through `_load_unlocked` (Lib/importlib/_bootstrap.py).
     """
     bootstrap = importlib.import_module("importlib._bootstrap")
-    plain, thread, busy = bootstrap._find_and_load, threading.get_ident(), False
+    plain, thread, busy = bootstrap._load_unlocked, threading.get_ident(), False
 
-    def find_and_load(name: str, *args: object) -> object:
+    def load(spec: object) -> object:
         __tracebackhide__ = True
         nonlocal busy
-        if busy or threading.get_ident() != thread or name in sys.modules:
-            return plain(name, *args)
+        if busy or threading.get_ident() != thread:
+            return plain(spec)
         busy = True
         try:
             with around():
-                return plain(name, *args)
+                return plain(spec)
         finally:
             busy = False
 
-    with mock.patch.object(bootstrap, "_find_and_load", find_and_load):
+    with mock.patch.object(bootstrap, "_load_unlocked", load):
         yield
-
-
-@contextlib.contextmanager
-def _noting_reads() -> Iterator[list[Read]]:
-    """Lists the reads of torchrun's variables."""
-    reads: list[Read] = []
-    watch = RankReads(reads.append).start()
-    try:
-        yield reads
-    finally:
-        watch.stop()

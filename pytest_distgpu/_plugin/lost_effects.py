@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import itertools
 import logging
 import operator
 import os
@@ -18,7 +19,8 @@ import sys
 import threading
 import types
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import PurePath
 from typing import Any
 from unittest import mock
@@ -27,11 +29,13 @@ import pytest
 
 from .._core import torch_private
 from .._item import program_state, pytest_private
-from .._item.program_state import Assignment, Special, StateCopy
+from .._item.program_state import Assignment, Place, Special
 
 _FAKING = ("unittest.mock", "mock.mock", "freezegun.api", "time_machine", "_pytest.monkeypatch")
 _SCALARS = (bool, int, float, str, type(None))
 _NO_SETTINGS = (bytes, dict, list, set, tuple)
+# A logger's settings are carried. The last two are the import system's, one for each module.
+_NO_HOLDERS = (types.FunctionType, types.ModuleType, logging.Logger, ModuleSpec, SourceFileLoader)
 # Each reads one of torch's global settings, which lie in C++.
 _TORCH_SETTINGS: dict[str, Callable[[Any], object]] = {
     "default dtype": lambda torch: torch.get_default_dtype(),
@@ -55,19 +59,33 @@ _TORCH_SETTINGS: dict[str, Callable[[Any], object]] = {
 
 
 class LibraryState:
-    """The globals of libraries and the entries of those, torch's settings, and the log handlers."""
+    """The globals of libraries and the entries of those, torch's settings, and the log handlers.
+
+    With torch there are over 100,000 globals, so no Python code runs for each.
+    """
 
     def __init__(self, libraries: Mapping[str, object]) -> None:
-        self._copy = StateCopy(libraries, _has_entries, depth=2)
-        self._settings, self._handlers = _torch_settings(), log_handlers()
-        self.ids = self._copy.ids()
+        self.homes: dict[int, str] = {}  # the first module that holds an object, by its id
+        self._holders: dict[int, object] = {}  # by their ids, as are their tables
+        self._tables: dict[int, dict[Any, object]] = {}
+        self._modules: dict[str, object] = {}
+        self._settings: dict[str, object] = {}
+        self._handlers: set[logging.Handler] = set()
+        self.add(libraries, log_handlers())
 
     def add(self, libraries: Mapping[str, object], handlers: set[logging.Handler]) -> None:
         """Adds what an import has made."""
-        self._copy.add(libraries)
+        self._modules |= libraries
+        self._copy(libraries.values())
+        held: list[object] = []
+        for name, module in reversed(list(libraries.items())):
+            values = self._tables[id(module)].values()
+            self.homes.update(zip(map(id, values), itertools.repeat(name)))
+            held += values
+        kinds = set(filter(_has_entries, set(map(type, held))))
+        self._copy(itertools.compress(held, map(kinds.__contains__, map(type, held))))
         self._settings = _torch_settings() | self._settings
         self._handlers |= handlers
-        self.ids.update(id(held) for one in libraries.values() for held in program_state.parts(one))
 
     def changes(self, own: Collection[str]) -> tuple[list[str], list[Assignment]]:
         """Words each patch or setting that has been made since, and lists the doubtful changes.
@@ -75,7 +93,7 @@ class LibraryState:
         `own` are the names of the user's modules.
         """
         lost, doubtful, patchers = [], [], {*own, *_FAKING}
-        for change in self._copy.changes():
+        for change in self._assignments():
             if _is_patch(change, patchers):
                 lost.append(f"patches {program_state.describe(change.place)}")
             elif _may_be_a_setting(change.before):
@@ -86,6 +104,26 @@ class LibraryState:
             if _keeps_logs(handler, own):
                 lost.append(f"adds a {type(handler).__name__} to a logger")
         return lost, doubtful
+
+    def _copy(self, holders: Iterable[object]) -> None:
+        for holder in holders:
+            if id(holder) not in self._holders:
+                self._holders[id(holder)] = holder
+                self._tables[id(holder)] = program_state.table_of(holder)
+
+    def _assignments(self) -> Iterator[Assignment]:
+        for holder, old in zip(self._holders.values(), self._tables.values(), strict=True):
+            new = program_state.table_of(holder)
+            if not program_state.are_same(old.values(), new.values()):
+                yield from program_state.differences(self._place_of(holder), holder, old, new)
+
+    def _place_of(self, holder: object) -> Place:
+        for name, module in self._modules.items():
+            if module is holder:
+                return (name,)
+        home = self.homes[id(holder)]
+        table = self._tables[id(self._modules[home])]
+        return home, next(name for name, value in table.items() if value is holder)
 
 
 def is_undone(change: Assignment) -> bool:
@@ -144,12 +182,11 @@ def _made_in(value: Any, modules: Collection[str]) -> bool:
     return any(base.__module__ in modules for base in kind.__mro__)
 
 
-def _has_entries(value: object) -> bool:
-    """Whether it is a class, a dict or an object with attributes. A logger's are carried."""
-    kind = type(value)
-    if kind is types.FunctionType or issubclass(kind, (types.ModuleType, logging.Logger)):
-        return False
-    return bool(kind.__dictoffset__) or issubclass(kind, (dict, threading.local))
+def _has_entries(kind: type) -> bool:
+    """Whether its instances are classes or dicts, or have attributes that may be settings."""
+    return issubclass(kind, (dict, threading.local)) or (
+        bool(kind.__dictoffset__) and not issubclass(kind, _NO_HOLDERS)
+    )
 
 
 def _may_be_a_setting(earlier: object) -> bool:

@@ -72,7 +72,7 @@ class OwnState:
             return
 
         def is_apart(part: object) -> bool:
-            return part in self._copy or id(part) in of_libraries
+            return part in self or id(part) in of_libraries
 
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -83,24 +83,28 @@ class OwnState:
                     if fingerprint.tensors:
                         self._tensors[key] = fingerprint.tensors
 
+    def __contains__(self, holder: object) -> bool:
+        """Whether it is compared entry by entry."""
+        return holder in self._copy
+
     def changes(self, value: object, in_ranks: OwnState) -> Changes:
         """What has changed since, by a fixture that gave `value`. Ranks start with `in_ranks`."""
         now = OwnState(self._modules, self._of_libraries)
         assigned = [
             change._replace(place=(*now._copy.place_of(change.holder), change.place[-1]))
             for change in self._copy.changes()
-            if change.holder in now._copy
+            if change.holder in now
         ]
         rewritten = {
             key
             for key, checksum in now._checksums.items()
             if checksum is not None and self._checksums.get(key) not in (None, checksum)
         }
-        is_data = value in now._copy or now._checksums.get(id(value)) is not None
+        is_data = value in now or now._checksums.get(id(value)) is not None
         given = {id(value)} if is_data and not issubclass(type(value), (tuple, *_CODE)) else set()
         holders: dict[int, list[Assignment]] = {key: [] for key in (*given, *now._tensors)}
         for held in now._copy.holding(holders):
-            if held.holder in in_ranks._copy:
+            if held.holder in in_ranks:
                 holders[id(held.after)].append(held)
         places = {key: now._writable(held, in_ranks) for key, held in holders.items()}
         return Changes(
@@ -119,7 +123,7 @@ class OwnState:
         while pending:
             more = set()
             for place, holder, _, _ in pending:
-                if holder in in_ranks._copy and not issubclass(type(holder), tuple):
+                if holder in in_ranks and not issubclass(type(holder), tuple):
                     places.append((self._modules[place[0]], place))
                 elif id(holder) not in whole:
                     more.add(id(holder))
@@ -147,7 +151,8 @@ class OwnState:
 class _Fingerprint(pickle.Pickler):
     """A checksum of an object's pickle, or None if it has none. That pickle is never loaded.
 
-    Code stands in it by its identity, as do the parts for which `is_apart` holds.
+    Code stands in it by its identity, as do the parts for which `is_apart` holds: those that
+    are compared by themselves, or belong to a library.
     """
 
     def __init__(self, value: object, is_apart: Callable[[object], bool]) -> None:
@@ -159,6 +164,7 @@ class _Fingerprint(pickle.Pickler):
             self.dump(value)
         except Exception:  # a connection, a lock or the like, which no rank could be given
             self.checksum, self.tensors = None, set()
+        self.clear_memo()  # it may hold large copies
 
     def _add(self, data: Any) -> None:
         raw = data.raw() if isinstance(data, pickle.PickleBuffer) else data

@@ -61,7 +61,7 @@ def fill(
     route: StartRoute | None = None,
 ) -> None:
     lead = verdict.causes[0]
-    path, line = _item_place(item)
+    path, line = item_place(item)
     if verdict.outcome == "skipped":
         if isinstance(said := _longrepr(item, lead), list | tuple):
             path, line = said[:2]
@@ -107,7 +107,7 @@ def _apply_xfail(item: pytest.Item, verdict: Verdict) -> None:
 def refuse(report: pytest.TestReport, item: pytest.Item, reason: str, named: bool) -> None:
     text = f"{item.nodeid} did not run: {reason}" if named else reason
     report.outcome = "failed"
-    report.longrepr = pytest_private.failure_repr([text], *_item_place(item), reason)
+    report.longrepr = pytest_private.failure_repr([text], *item_place(item), reason)
 
 
 def note_unexpected_pass(item: pytest.Item, result: Result) -> None:
@@ -117,7 +117,8 @@ def note_unexpected_pass(item: pytest.Item, result: Result) -> None:
             pytest_private.set_xfail(item, done.xfail, done.strict)
 
 
-def _item_place(item: pytest.Item) -> tuple[str, int]:
+def item_place(item: pytest.Item) -> tuple[str, int]:
+    """The file and the line of a test, for a report."""
     path, line, _ = item.reportinfo()
     return str(path), (line or 0) + 1
 

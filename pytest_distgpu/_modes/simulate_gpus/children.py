@@ -18,6 +18,7 @@ from ..._core import simulation
 from ..._core.errors import RankFailure
 from ..._item import pytest_private
 from ..._plugin.hookspecs import Plugin, Services
+from ..._plugin.reports import item_place
 from ..._rank import context
 
 
@@ -71,14 +72,11 @@ class Children(Plugin):
         if not context.current:  # a rank that is a fork of pytest has these hooks too
             self._owner = self._new_owner()
             self._pass_to(self._owner)
-        return (yield from self._phase())
+        return (yield from self.pytest_runtest_call())  # ranks run during the setup
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self) -> Generator[None]:
-        __tracebackhide__ = True
-        return (yield from self._phase())
-
-    def _phase(self) -> Generator[None]:
+        """Lets the watcher interrupt a test that its children have decided."""
         __tracebackhide__ = True
         self._may_interrupt = True
         try:
@@ -131,11 +129,6 @@ class Children(Plugin):
             self._watcher.end(self._owner)
 
 
-def _place(item: pytest.Item) -> tuple[str, int]:
-    path, line, _ = item.reportinfo()
-    return str(path), (line or 0) + 1
-
-
 def _as_raised(error: BaseException) -> pytest.ExceptionInfo[BaseException]:
     try:
         raise error
@@ -156,11 +149,11 @@ def _fail(
     lead = news.findings[0]
     call.excinfo = _as_raised(RankFailure(lead.summary, next(iter(lead.ranks), None)))
     report.outcome = "failed"
-    report.longrepr = pytest_private.failure_repr(parts, *_place(item), lead.summary)
+    report.longrepr = pytest_private.failure_repr(parts, *item_place(item), lead.summary)
 
 
 def _skip(
     item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport, reason: str
 ) -> None:
     call.excinfo = _as_raised(pytest.skip.Exception(reason))
-    report.outcome, report.longrepr = "skipped", (*_place(item), f"Skipped: {reason}")
+    report.outcome, report.longrepr = "skipped", (*item_place(item), f"Skipped: {reason}")

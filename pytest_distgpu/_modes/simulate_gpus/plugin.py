@@ -63,12 +63,11 @@ def distgpu_configure(services: Services) -> None:
         value = os.environ.get("CUDA_VISIBLE_DEVICES")
         notices.add(f"CUDA_VISIBLE_DEVICES={value!r} left {visible} of those GPUs visible")
     services.register(_EachTest(services, simulated), "distgpu-simulate-gpus")
-    services.register(_Swallowed(), "distgpu-simulate-gpus-swallowed")
     services.register(Children(services, config.stash[_DIRECTORY]), "distgpu-simulate-children")
 
 
 class _EachTest:
-    """Configures the pytest process's simulator before each test."""
+    """Configures the pytest process's simulator before each test, and hears what it finds."""
 
     def __init__(self, services: Services, simulated: SimulatedHardware) -> None:
         self._services, self._simulated = services, simulated
@@ -84,12 +83,9 @@ class _EachTest:
                 keywords = wanted.keywords
         self._simulated.before_job(keywords, self._services.settings)(in_pytest=True)
 
-
-class _Swallowed:
-    """A race or a skip decides the test, even if a thread or an `except` has swallowed it."""
-
     @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_runtest_call(self) -> Generator[None, None, None]:
+    def pytest_runtest_call(self) -> Generator[None]:
+        """A race or a skip decides the test, even if a thread or an `except` has swallowed it."""
         __tracebackhide__ = True
         from ..._simulate import races, unsupported
 

@@ -12,13 +12,13 @@ import functools
 import json
 import os
 import socket
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 import pytest
 
 from ..._core import environment
-from ..._core.environment import NodeLayout, RankReads
+from ..._core.environment import NodeLayout, RankReads, set_variables
 from ..._core.errors import BadInput
 from ..._core.policy import Policy
 from ..._core.settings import Settings, world_size
@@ -46,11 +46,13 @@ def distgpu_before_conftests(config: pytest.Config) -> None:
         config.add_cleanup(fake_groups.fake_the_groups(size, plugin.on_group))
     except BadInput as error:
         raise pytest.UsageError(str(error)) from None
-    _set(json.loads(os.environ.pop(_TO_UNDO, "{}")))
+    set_variables(json.loads(os.environ.pop(_TO_UNDO, "{}")))
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         layout = NodeLayout(0, size, master_port=probe.getsockname()[1])
-    config.add_cleanup(_set(environment.torchrun_variables(0, size, layout)))
+    undo = contextlib.ExitStack()
+    undo.callback(set_variables, set_variables(environment.torchrun_variables(0, size, layout)))
+    config.add_cleanup(undo.close)
     plugin.startup.enter_context(plugin.loading(config))
     config.add_cleanup(plugin.startup.close)
 
@@ -166,11 +168,11 @@ class Unmarked:
 
     @contextlib.contextmanager
     def _without_rank_0s_variables(self) -> Iterator[None]:
-        restore = _set(self._earlier if self._hide else {})
+        before = set_variables(self._earlier if self._hide else {})
         try:
             yield
         finally:
-            restore()
+            set_variables(before)
 
 
 def _leave_skips_to_ranks(item: pytest.Item, patch: pytest.MonkeyPatch) -> None:
@@ -191,18 +193,3 @@ def _with_every_gpu(settings: Settings, needs: Needs, machine: Inventory) -> Nee
     if not gpus or (too_few and (settings.device == "cuda" or needs.required_backends)):
         return needs
     return dataclasses.replace(needs, gpus=gpus, backend="gloo" if too_few else None)
-
-
-def _set(variables: Mapping[str, str | None]) -> Callable[[], None]:
-    """Sets variables, or with None removes them. Returns a way to undo it."""
-    before = {name: os.environ.get(name) for name in variables}
-    for name, value in variables.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
-
-    def undo() -> None:
-        _set(before)
-
-    return undo
