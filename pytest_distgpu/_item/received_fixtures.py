@@ -21,12 +21,11 @@ from .program_state import PLAIN_HOLDERS, Place, Special, StateCopy
 
 
 @dataclass(frozen=True)
-class NewValue:
-    """What a fixture has put in one of the user's modules."""
+class InModule:
+    """A place in one of the user's modules."""
 
     file: str
     place: Place  # its root is the module's name
-    value: object
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,8 @@ class Delivery:
     """What one or more fixtures gave and did."""
 
     number: int  # a test's deliveries must be unpacked in order
-    parcel: pickling.Parcel  # a value for each key, and then `NewValue`s and dicts of settings
+    # A value for each key. Then pairs: an `InModule` or a setting's name, and its new value.
+    parcel: pickling.Parcel
     keys: list[Key]
     with_teardown: set[Key]  # the unmarked ones whose teardown may look at their value
 
@@ -63,12 +63,13 @@ class ReceivedFixtures:
         __tracebackhide__ = True
         try:
             values = self._receiver.unpack(delivery.parcel)
-            for effect in values[len(delivery.keys) :]:
-                if isinstance(effect, NewValue):
-                    self._assign(effect)
+            effects = values[len(delivery.keys) :]
+            for target, value in zip(effects[::2], effects[1::2], strict=True):
+                if isinstance(target, InModule):
+                    self._assign(target, value)
                 else:
-                    self._undo.callback(process_settings.apply, process_settings.apply(effect))
-                    self._settings |= effect
+                    self._settings[target] = value
+            self._undo.callback(process_settings.apply, process_settings.apply(self._settings))
         except Exception as error:
             names = " or ".join(repr(name) for name, _ in delivery.keys) or "a fixture"
             raise BadInput(
@@ -99,16 +100,16 @@ class ReceivedFixtures:
     def close(self) -> None:
         self._undo.close()
 
-    def _assign(self, new: NewValue) -> None:
-        module, key = pickling.module_at(new.file, str(new.place[0])), new.place[-1]
-        holder: Any = program_state.read(module, new.place[:-1])
+    def _assign(self, target: InModule, value: object) -> None:
+        module, key = pickling.module_at(target.file, str(target.place[0])), target.place[-1]
+        holder: Any = program_state.read(module, target.place[:-1])
         if holder is Special.MISSING:
-            raise LookupError(f"it has no {program_state.describe(new.place[:-1])}")
+            raise LookupError(f"it has no {program_state.describe(target.place[:-1])}")
         if key is Special.VALUE:
-            self._undo.callback(holder.reset, holder.set(new.value))
+            self._undo.callback(holder.reset, holder.set(value))
         else:
             self._undo.callback(program_state.write, holder, key, program_state.entry(holder, key))
-            program_state.write(holder, key, new.value)
+            program_state.write(holder, key, value)
 
 
 def may_record(value: object) -> bool:

@@ -20,7 +20,6 @@ from unittest import mock
 import pytest
 
 from .._core.environment import RankReads, Read, file_of, is_library
-from .._core.errors import BadInput
 from .._item import process_settings, pytest_private
 from .._item.fixture_rules import PROCESS_BOUND, is_marked, package_of
 from .._item.program_state import Assignment, Special, describe
@@ -92,15 +91,15 @@ class EffectWatcher:
 
 @contextlib.contextmanager
 def _refusing_undone(name: str, effects: Effects, doubtful: list[Assignment]) -> Iterator[None]:
-    """Runs around a fixture's teardown, and raises if that takes a change in a library back."""
-    __tracebackhide__ = True
+    """Runs around a fixture's teardown, and fails it if it takes a change in a library back."""
     in_force = [change for change in doubtful if not lost_effects.is_undone(change)]
     yield
     for change in in_force:
         if effects.relied_on and lost_effects.is_undone(change):
-            raise BadInput(
+            pytest.fail(
                 f"fixture {name!r} changed {describe(change.place)} until its teardown, but in the "
-                f"pytest process, so the ranks of its tests ran without that. {ways_out(name)}"
+                f"pytest process, so the ranks of its tests ran without that. {ways_out(name)}",
+                pytrace=False,
             )
 
 

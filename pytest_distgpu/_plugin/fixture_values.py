@@ -18,7 +18,7 @@ from .._core.messages import FixtureValue, WantFixture
 from .._item import locator, process_settings, program_state, pytest_private
 from .._item.fixture_rules import FixtureRules, Key
 from .._item.program_state import Special, StateCopy
-from .._item.received_fixtures import Delivery, NewValue, may_record, ways_out
+from .._item.received_fixtures import Delivery, InModule, may_record, ways_out
 from .fixture_effects import Effects, EffectWatcher
 from .lost_effects import refuse_fakes
 from .own_state import Global
@@ -130,22 +130,24 @@ class FixtureValues:
 
     def _add_effects(self, name: str, effects: Effects, is_sent: bool) -> None:
         __tracebackhide__ = True
-        what, own = f"fixture {name!r} runs in the pytest process, and sets", effects.own
+
+        def add(target: object, value: object, what: str) -> None:
+            __tracebackhide__ = True
+            what = f"fixture {name!r} runs in the pytest process, and sets {what}, which"
+            for part in (target, value):
+                self._sender.add(part, what, ways_out(name), refuse_fakes)
+
         # A global that is the fixture's value becomes its copy, and so they stay one object.
-        holders = own.holders if is_sent else []
-        for module, (file, *path) in itertools.chain(own.changed, holders, self._sharing(effects)):
+        places = effects.own.changed + (effects.own.holders if is_sent else [])
+        for module, (file, *path) in itertools.chain(places, self._sharing(effects)):
             place = module.__name__, *path
             holder = program_state.read(module, place[:-1])
             if holder is not Special.MISSING:  # else a later fixture has removed it
-                change = NewValue(str(file), place, program_state.entry(holder, place[-1]))
-                where = f"{what} {program_state.describe(place)}, which"
-                self._sender.add(change, where, ways_out(name), refuse_fakes)
-        if effects.settings:
-            now = process_settings.current()
-            settings = {setting: now.get(setting) for setting in effects.settings}
-            modules = ", ".join(sorted({module for module, _, _ in settings}))
-            where = f"{what} an option of {modules}, which"
-            self._sender.add(settings, where, ways_out(name), refuse_fakes)
+                value = program_state.entry(holder, place[-1])
+                add(InModule(str(file), place), value, program_state.describe(place))
+        now = process_settings.current() if effects.settings else {}
+        for setting in effects.settings:
+            add(setting, now.get(setting), program_state.describe(setting))
 
     def _sharing(self, effects: Effects) -> Iterator[Global]:
         """Yields each place that holds a tensor which has been sent, also for an earlier place."""
