@@ -1,15 +1,13 @@
-"""What Linux offers on threads, children and memory. Elsewhere these do nothing."""
+"""What Linux offers on threads, children and open files. Elsewhere these do nothing."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
-import errno
 import os
-import re
 import stat
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,12 +15,6 @@ LINUX = sys.platform == "linux"
 libc: Any = ctypes.CDLL(None, use_errno=True) if os.name == "posix" else None
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_MADV_COLLAPSE = 25
-_HUGE_PAGE = 2 << 20
-_MOST_COLLAPSED = 512  # pages; each stops being shared with the process that we were forked from
-_PRIVATE_MEMORY = re.compile(
-    r"^(\w+)-(\w+) rw-p \S+ \S+ 0 +(?:\[heap\])?\n(?:.*\n)*?Rss: +(\d+)", re.MULTILINE
-)
 
 
 @dataclass(frozen=True)
@@ -113,29 +105,3 @@ def wake_without_preempting() -> None:
     with contextlib.suppress(OSError):
         if LINUX and os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-
-def heap_pages() -> list[int]:
-    """The addresses of the 2 MiB pages that this process's heap could consist of."""
-    pages: list[int] = []
-    with contextlib.suppress(OSError), open("/proc/self/smaps") as file:
-        for start, end, resident in _PRIVATE_MEMORY.findall(file.read()):
-            first, last = -(-int(start, 16) // _HUGE_PAGE), int(end, 16) // _HUGE_PAGE
-            # A region that is mostly untouched, such as a stack, would grow to its full size.
-            if int(resident) * 1024 * 2 >= (last - first) * _HUGE_PAGE:
-                pages += range(first * _HUGE_PAGE, last * _HUGE_PAGE, _HUGE_PAGE)
-    return pages[:_MOST_COLLAPSED]
-
-
-def make_huge(pages: Iterable[int]) -> list[int]:
-    """Backs each with one huge page, so that a fork copies, and an exit frees, few entries.
-
-    Returns those that are worth another try. Linux gives EAGAIN while a fork of this process holds
-    a page's lock (madvise(2), MADV_COLLAPSE). Before Linux 6.1 the call fails and changes nothing.
-    """
-    busy = []
-    for page in pages:
-        failed = libc.madvise(ctypes.c_void_p(page), ctypes.c_size_t(_HUGE_PAGE), _MADV_COLLAPSE)
-        if failed and ctypes.get_errno() == errno.EAGAIN:
-            busy.append(page)
-    return busy

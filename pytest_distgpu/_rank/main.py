@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from .._check import call_log, jitter, kernels
@@ -44,23 +45,26 @@ from .seeds import seed
 _measuring: Any = None
 
 
-def serve(fds: list[int], stack_file: str, parent: int) -> NoReturn:
+def serve(
+    fds: list[int], stack_file: str, parent: int, after_jobs: Callable[[], None] = lambda: None
+) -> NoReturn:
     """Makes this process a rank. `fds` are its control and watch sockets, stdout and stderr."""
-    stacks.as_rank(lambda: _serve_and_exit(fds, stack_file, parent))
 
+    def serve_and_exit() -> NoReturn:
+        code = 1
+        try:
+            procfs.signal_on_parent_death(signal.SIGKILL)
+            if os.getppid() == parent:
+                code = _serve(fds, stack_file)
+                after_jobs()
+        except EOFError:
+            pass  # the supervisor has no more use for us
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            exits.leave(code)
 
-def _serve_and_exit(fds: list[int], stack_file: str, parent: int) -> NoReturn:
-    code = 1
-    try:
-        procfs.signal_on_parent_death(signal.SIGKILL)
-        if os.getppid() == parent:
-            code = _serve(fds, stack_file)
-    except EOFError:
-        pass  # the supervisor has no more use for us
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        exits.leave(code)
+    stacks.as_rank(serve_and_exit)
 
 
 def _serve(fds: list[int], stack_file: str) -> int:

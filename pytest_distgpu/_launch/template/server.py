@@ -20,12 +20,10 @@ from ..._core.channel import Channel, readable
 from ..._core.debug import log
 from ..._core.messages import Fork, Forked, ForkTemplate, Prepare, Reaped, Signal, Sweep
 from ..._rank import exits, main
-from . import hazards, keeper, preparing
+from . import hazards, keeper, pages, preparing
 
 _ITSELF = -1  # the token with which a template tells its own process id
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
-# The forks before which to try. It takes about 0.1 s, which a short run would not win back.
-_HUGE_PAGES_AT = range(10, 30, 2)
 
 
 def command(function: Callable[..., object], *arguments: object) -> list[str]:
@@ -80,8 +78,8 @@ class _Server:
         self._pid = os.getpid()
         self._ranks: dict[int, int] = {}  # tokens by process id
         self._own: set[int] = set()  # other templates, and children that imports started
-        self._forks = 0  # since the last step
-        self._small_pages: list[int] = []
+        self._huge_pages = pages.HugePages()
+        self._written_pages = pages.WrittenPages(directory)
         self._wakeup = os.pipe()
         self._handlers: dict[int, Any] = {}
 
@@ -130,16 +128,12 @@ class _Server:
             prepared = preparing.prepare(message, self._channel.fileno())
             self._own |= procfs.children() - before
             self._take_signals()
-            self._forks = 0
+            self._huge_pages = pages.HugePages()
             gc.freeze()
             self._channel.send(prepared)
 
     def _fork(self, message: Fork, fds: list[int]) -> None:
-        self._forks += 1
-        if self._forks == _HUGE_PAGES_AT[0]:
-            self._small_pages = procfs.heap_pages()
-        if self._forks in _HUGE_PAGES_AT:
-            self._small_pages = procfs.make_huge(self._small_pages)
+        self._huge_pages.before_fork()
         try:
             pid = hazards.fork()
         except OSError:  # one test's trouble: it looks like a rank that died at once
@@ -147,8 +141,7 @@ class _Server:
             self._channel.send(Reaped(message.token, 1))
         else:
             if pid == 0:
-                stack = stack_file(self._directory, message.token)
-                self._become_rank(stack, fds, message.hash_seed)
+                self._become_rank(message, fds)
             self._ranks[pid] = message.token
             log.debug("forked %d", pid)
             self._channel.send(Forked(message.token, pid))
@@ -180,16 +173,18 @@ class _Server:
         for fd in self._wakeup:
             os.close(fd)
 
-    def _become_rank(self, stack: str, fds: list[int], hash_seed: int | None) -> NoReturn:
+    def _become_rank(self, message: Fork, fds: list[int]) -> NoReturn:
         try:
+            survey = self._written_pages.in_rank(message.token)
+            stack = stack_file(self._directory, message.token)
             os.setpgid(0, 0)
             self._stop_serving()
-            if hash_seed is not None:
+            if message.hash_seed is not None:
                 for fd in fds:
                     os.set_inheritable(fd, True)
-                env = {**os.environ, "PYTHONHASHSEED": str(hash_seed)}
+                env = {**os.environ, "PYTHONHASHSEED": str(message.hash_seed)}
                 os.execve(sys.executable, command(main.serve, fds, stack, self._pid), env)
-            main.serve(fds, stack, self._pid)
+            main.serve(fds, stack, self._pid, survey)
         except BaseException:
             write_traceback(fds[3])
         finally:
@@ -204,7 +199,9 @@ class _Server:
                     kill_group(pid)
                     code = os.waitstatus_to_exitcode(status)
                     log.debug("reaped %d, code %d", pid, code)
-                    self._channel.send(Reaped(self._ranks.pop(pid), code))
+                    token = self._ranks.pop(pid)
+                    self._channel.send(Reaped(token, code))
+                    self._written_pages.reaped(token)
 
     def _end(self) -> NoReturn:
         try:
