@@ -69,6 +69,8 @@ class ItemJob:
             judged = contextlib.nullcontext()
         with pytest_private.fixtures_replaced(replacement), judged:
             RankProtocol(item, rank, self.logs, self.policy).run()
+        if rank.start.reuse:
+            pytest_private.drop_request(item)
 
     def prepare(self, rank: Rank) -> pytest.Function:
         """Finds the test, and leaves it only the fixtures that this rank sets up."""

@@ -173,6 +173,11 @@ def renew_request(item: pytest.Function) -> None:
     item._initrequest()
 
 
+def drop_request(item: pytest.Function) -> None:
+    """Lets go of the test's fixture values, as `runtestprotocol` in _pytest/runner.py does."""
+    vars(item).update(_request=False, funcargs=None)
+
+
 def fixture_value(item: pytest.Function, name: str, depth: int) -> object:
     """The value of the definition that lies under `depth` overrides."""
     request: Any = item._request

@@ -27,6 +27,8 @@ STATUSES = {
     "test_private_group": "passed",
     "test_new_world[1]": "passed",
     "test_new_world[2]": "passed",
+    "test_one_value[1]": "passed",
+    "test_one_value[2]": "passed",
 }
 
 
