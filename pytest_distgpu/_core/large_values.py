@@ -76,11 +76,34 @@ def store(parts: Sequence[memoryview], where: ValueFile | str | None) -> list[by
             continue
         if not (isinstance(where, ValueFile) and where.holds(end, part)):
             with open(path, "r+b") as file:
+                _give_huge_pages(file.fileno(), end, end + len(part))
                 file.seek(end)
                 file.write(part)
         stored.append(Stored(path, end, len(part)))
         end += len(part)
     return stored
+
+
+def _give_huge_pages(fd: int, start: int, end: int) -> None:
+    """Makes a range that is about to be overwritten quicker to write and to read.
+
+    By default Linux gives a file in memory huge pages only through MADV_COLLAPSE. That needs some
+    data in each of them, and a mapping that is aligned with them.
+    """
+    huge = procfs.HUGE_PAGE
+    start, end = start + -start % huge, end - end % huge
+    if not procfs.LINUX or start >= end:
+        return
+    for offset in range(start, end, huge):
+        os.pwrite(fd, b"\0", offset + huge - 1)
+    with mmap.mmap(-1, end + huge) as room:
+        free = _address(memoryview(room)).value or 0
+    wish, size = ctypes.c_void_p(free + -free % huge), ctypes.c_size_t(end)
+    procfs.libc.mmap.restype = ctypes.c_ssize_t
+    mapped = procfs.libc.mmap(wish, size, mmap.PROT_READ, mmap.MAP_SHARED, fd, ctypes.c_long(0))
+    if mapped != -1:
+        procfs.advise(mapped + start, end - start, procfs.MADV_COLLAPSE)
+        procfs.libc.munmap(ctypes.c_void_p(mapped), size)
 
 
 def _address(buffer: memoryview) -> ctypes.c_void_p:
@@ -94,8 +117,7 @@ def read(part: bytes | Stored, into: memoryview) -> None:
         return
     if procfs.LINUX:  # with huge pages, the copy takes a third of the time
         start = _address(into).value or 0
-        first_page = ctypes.c_void_p(start - start % mmap.PAGESIZE)
-        procfs.libc.madvise(first_page, ctypes.c_size_t(len(into)), mmap.MADV_HUGEPAGE)
+        procfs.advise(start - start % mmap.PAGESIZE, len(into), mmap.MADV_HUGEPAGE)
     with open(part.path, "rb") as file:
         file.seek(part.offset)
         if file.readinto(into) != part.size:

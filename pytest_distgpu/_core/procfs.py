@@ -1,4 +1,4 @@
-"""What Linux offers on threads, children and open files. Elsewhere these do nothing."""
+"""What Linux offers on threads, children, open files and memory. Elsewhere these do nothing."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import ctypes
 import os
 import stat
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,8 @@ LINUX = sys.platform == "linux"
 libc: Any = ctypes.CDLL(None, use_errno=True) if os.name == "posix" else None
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+HUGE_PAGE = 2 << 20
+MADV_COLLAPSE = 25  # since Linux 6.1
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,11 @@ def own_file_offsets() -> None:
                     os.dup2(copy.fileno(), fd, os.get_inheritable(fd))
 
 
+def advise(start: int, size: int, advice: int) -> bool:
+    """Calls madvise(2), and says whether it succeeded."""
+    return LINUX and not libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), advice)
+
+
 def in_forks(reset: Callable[[], object]) -> None:
     """Has `reset` called in every child that this process forks."""
     if hasattr(os, "register_at_fork"):
@@ -95,13 +102,18 @@ def adopt_orphans() -> None:
         libc.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
 
 
-def wake_without_preempting() -> None:
-    """Has this thread, and the threads and forks that it starts, take turns on a busy core.
+@contextlib.contextmanager
+def without_preempting() -> Iterator[None]:
+    """On waking, this thread takes an idle core or waits its turn (SCHED_BATCH in sched(7)).
 
-    gloo's event loop spins while another thread holds a connection's lock (`Pair::handleEvents` in
-    gloo/transport/tcp/pair.cc). If its waking took the core from that thread, it spins for a whole
-    time slice. Under SCHED_BATCH a thread that wakes takes only an idle core (sched(7)).
+    The threads and processes that it starts meanwhile keep that policy.
     """
-    with contextlib.suppress(OSError):
-        if LINUX and os.sched_getscheduler(0) == os.SCHED_OTHER:
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    priority = ctypes.byref(ctypes.c_int(0))
+    ordinary = LINUX and libc.sched_getscheduler(0) == os.SCHED_OTHER
+    try:
+        if ordinary:
+            libc.sched_setscheduler(0, os.SCHED_BATCH, priority)
+        yield
+    finally:
+        if ordinary:
+            libc.sched_setscheduler(0, os.SCHED_OTHER, priority)

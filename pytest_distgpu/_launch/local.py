@@ -7,6 +7,7 @@ import os
 import signal
 from collections.abc import Iterator, Sequence
 
+from .._core import procfs
 from .._core.channel import readable
 from .._core.messages import (
     PHASE_MARK,
@@ -63,7 +64,9 @@ class LocalRanks:
         """Waits up to `timeout`, or until one of `also` is readable, and returns the new events."""
         fds = [fd for reader in self._live.values() for fd in reader.fds()]
         living = {t.channel.fileno(): t for t in self._templates if not t.channel.ended}
-        ready = readable([*fds, *living, *also], timeout)
+        # While ranks have all the cores, their messages gather and are handled together.
+        with procfs.without_preempting():
+            ready = readable([*fds, *living, *also], timeout)
         for fd in ready & living.keys():
             living[fd].pump()
         events: list[Event] = []

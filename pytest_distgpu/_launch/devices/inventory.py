@@ -15,6 +15,7 @@ from . import hardware, probe
 from .choice import TORCH_BACKENDS, Gpu, Inventory
 
 _ASAN_VARIABLES = ("PYTORCH_TEST_WITH_ASAN", "PYTORCH_TEST_WITH_DEV_DBG_ASAN")
+_HAS_ASAN = hasattr(procfs.libc, "__asan_init")  # it must be loaded before any other library
 _CUDA, _HIP = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
 _VARIABLES = (_CUDA, _HIP, "ROCR_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/nvmap")  # also WSL's and Jetson's
@@ -23,7 +24,7 @@ _PROBE_LIMIT = 120.0  # seconds
 
 def asan() -> bool:
     values = {os.environ.get(name, "").strip().lower() for name in _ASAN_VARIABLES}
-    return bool(values & {"1", "true", "yes", "on"}) or hasattr(procfs.libc, "__asan_init")
+    return bool(values & {"1", "true", "yes", "on"}) or _HAS_ASAN
 
 
 def take() -> Inventory:

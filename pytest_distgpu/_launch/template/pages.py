@@ -17,15 +17,12 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from ..._core.procfs import LINUX, libc
+from ..._core.procfs import HUGE_PAGE, LINUX, MADV_COLLAPSE, advise, libc
 
-# From madvise(2), with the versions of Linux that brought them.
-_POPULATE_WRITE = 23  # 5.14; through process_madvise(2) 6.13
-_COLLAPSE = 25  # 6.1
+_POPULATE_WRITE = 23  # madvise(2) takes it since Linux 5.14, and process_madvise(2) since 6.13
 _SYS_PIDFD_OPEN, _SYS_PROCESS_MADVISE = 434, 440  # glibc wraps them only since 2.36
 _IOV_MAX = 1024
 
-_HUGE_PAGE = 2 << 20
 _MOST_COLLAPSED = 512  # pages; each stops being shared with the process that we were forked from
 # The forks before which to collapse. It takes about 0.1 s, which a short run would not win back.
 _COLLAPSE_AT = range(10, 30, 2)
@@ -51,11 +48,8 @@ class HugePages:
             self._small = list(_heap())[:_MOST_COLLAPSED]
         if self._forks in _COLLAPSE_AT:
             # Linux gives EAGAIN while a fork of this process holds a page's lock.
-            self._small = [
-                start
-                for start in self._small
-                if _advise(start, _HUGE_PAGE, _COLLAPSE) and ctypes.get_errno() == errno.EAGAIN
-            ]
+            failed = (page for page in self._small if not advise(page, HUGE_PAGE, MADV_COLLAPSE))
+            self._small = [page for page in failed if ctypes.get_errno() == errno.EAGAIN]
 
 
 class WrittenPages:
@@ -111,7 +105,7 @@ class WrittenPages:
             count = ctypes.c_size_t(len(batch) // 2)
             if libc.syscall(_SYS_PROCESS_MADVISE, process, batch, count, _POPULATE_WRITE, 0) < 0:
                 for start, size in zip(batch[::2], batch[1::2], strict=True):
-                    _advise(start, size, _POPULATE_WRITE)
+                    advise(start, size, _POPULATE_WRITE)
         libc.close(process)
 
 
@@ -124,10 +118,6 @@ def _as_batches(pages: set[int]) -> list[ctypes.Array[ctypes.c_size_t]]:
     return [(ctypes.c_size_t * len(part))(*part) for part in parts]
 
 
-def _advise(start: int, size: int, advice: int) -> int:
-    return int(libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), advice))
-
-
 def _read(name: str) -> str:
     with contextlib.suppress(OSError), open(f"/proc/self/{name}", errors="replace") as file:
         return file.read()
@@ -137,10 +127,10 @@ def _read(name: str) -> str:
 def _heap() -> Iterator[int]:
     """The addresses of the huge pages that this process's heap could consist of."""
     for start, end, resident in _HEAP.findall(_read("smaps")):
-        first, last = -(-int(start, 16) // _HUGE_PAGE), int(end, 16) // _HUGE_PAGE
+        first, last = -(-int(start, 16) // HUGE_PAGE), int(end, 16) // HUGE_PAGE
         # A region that is mostly untouched, such as a stack, would grow to its full size.
-        if int(resident) * 1024 * 2 >= (last - first) * _HUGE_PAGE:
-            yield from range(first * _HUGE_PAGE, last * _HUGE_PAGE, _HUGE_PAGE)
+        if int(resident) * 1024 * 2 >= (last - first) * HUGE_PAGE:
+            yield from range(first * HUGE_PAGE, last * HUGE_PAGE, HUGE_PAGE)
 
 
 def _writable() -> Iterator[tuple[int, int]]:

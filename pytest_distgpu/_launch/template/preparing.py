@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import gc
 import os
 import signal
 import socket
 import sys
+from collections.abc import Iterator
 
 from ..._core import environment, procfs, torch_private
 from ..._core.channel import Channel, readable
@@ -16,6 +18,8 @@ from ..._core.messages import Hazard, Prepare, Prepared
 from ..._rank import open_files, steps
 from . import hazards
 from .import_watch import ImportWatch
+
+_SELDOM = 50_021  # new objects; a number that no program would choose
 
 
 def prepare(request: Prepare, cancelled: int) -> Prepared:
@@ -38,7 +42,7 @@ def prepare(request: Prepare, cancelled: int) -> Prepared:
 def _attempt(request: Prepare) -> Prepared:
     watch, before, raised = ImportWatch(request.rank_reads), set(sys.modules), None
     try:
-        with torch_private.gpus_counted_as(request.gpus), watch.watching():
+        with torch_private.gpus_counted_as(request.gpus), watch.watching(), _seldom_collecting():
             steps.run_once(request.step, seeded=request.seeded)
     except BaseException as error:
         log.debug("loading %s raised", request.step.key, exc_info=True)
@@ -56,6 +60,18 @@ def _attempt(request: Prepare) -> Prepared:
         read=frozenset(watch.variables.read),
         rank_readers=environment.rank_readers,
     )
+
+
+@contextlib.contextmanager
+def _seldom_collecting() -> Iterator[None]:
+    """An import makes little garbage, and searching for it takes a tenth of the time."""
+    usual = gc.get_threshold()[0]
+    gc.set_threshold(_SELDOM)
+    try:
+        yield
+    finally:
+        if gc.get_threshold()[0] == _SELDOM:  # else the step has set its own
+            gc.set_threshold(usual)
 
 
 def _trial(request: Prepare, cancelled: int) -> Prepared:

@@ -55,13 +55,15 @@ def serve(fd: int, directory: str, parent: int) -> NoReturn:
     try:
         os.setsid()
         procfs.adopt_orphans()
-        procfs.wake_without_preempting()
         faulthandler.register(exits.STACK_SIGNAL, 2, all_threads=False)
         coverage.stop_inherited()
         exits.forget_inherited_handlers()
         channel = Channel(fd)
         channel.send(Forked(_ITSELF, os.getpid()))
-        _Server(channel, directory, parent).run()
+        # For the ranks. gloo's event loop spins while another thread holds a connection's lock
+        # (`Pair::handleEvents` in gloo/transport/tcp/pair.cc), and so must not take its core.
+        with procfs.without_preempting():
+            _Server(channel, directory, parent).run()
     except BaseException:
         write_traceback(2)
     finally:

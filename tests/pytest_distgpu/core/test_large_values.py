@@ -47,3 +47,15 @@ def test_a_file_that_is_used_again_is_never_stale():
             for part, place in zip(parts, stored, strict=True):
                 large_values.read(place, memoryview(arrived := bytearray(size)))
                 assert arrived == part
+
+
+def test_huge_pages_spoil_no_neighbour():
+    sizes = [(5 << 20) + 3, large_values.LARGE, (4 << 20) + 1]
+    parts = [bytearray(os.urandom(size)) for size in sizes]
+    with contextlib.closing(large_values.ValueFile()) as file:
+        for changed in (0, 2, 0):
+            parts[changed].reverse()
+            stored = large_values.store(list(map(memoryview, parts)), file)
+            for part, place in zip(parts, stored, strict=True):
+                large_values.read(place, memoryview(arrived := bytearray(len(part))))
+                assert arrived == part
