@@ -72,7 +72,7 @@ def own_file_offsets() -> None:
     """
     import fcntl  # here, so that this module can be imported on Windows
 
-    for fd in open_files():
+    for fd in map(int, os.listdir("/proc/self/fd") if LINUX else ()):
         with contextlib.suppress(OSError):
             reads = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
             if reads and stat.S_ISREG(os.fstat(fd).st_mode):

@@ -75,6 +75,7 @@ class ItemJob:
     def prepare(self, rank: Rank) -> pytest.Function:
         """Finds the test, and leaves it only the fixtures that this rank sets up."""
         item = self.locator.find()
+        vars(item)["location"] = self.locator.location
         pickling.modules_by_path.update({m.__file__ or "": m for m in own_modules(item)})
         names = [name for name in item.fixturenames if name in self.fixtures]
         item.fixturenames = sorted(names, key=lambda name: name != "with_comms")

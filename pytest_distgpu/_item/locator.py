@@ -29,6 +29,7 @@ class Locator:
     function: str
     indices: dict[str, int]
     params: dict[str, bytes]  # those that can be pickled
+    location: object = None  # `Item.location`, which is slow to work out again
 
     def find(self) -> pytest.Function:
         assert rank_session.current is not None
@@ -136,4 +137,5 @@ def locate(item: pytest.Function, index: int, with_params: bool) -> Locator:
         item.originalname,
         _indices(item),
         {name: value for name, value in pickled.items() if value is not None},
+        item.location,
     )

@@ -213,16 +213,7 @@ def _collect(node: Node) -> list[Node]:
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
     """Hides the block's output and warnings, which the pytest process has already shown."""
-    streams.flush()
-    saved = {fd: os.dup(fd) for fd in (1, 2)}
-    try:
-        with open(os.devnull, "w") as null, warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            for fd in saved:
-                os.dup2(null.fileno(), fd)
+    with open(os.devnull, "w") as null, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        with streams.redirected({1: null.fileno(), 2: null.fileno()}):
             yield
-    finally:
-        streams.flush()
-        for fd, copy in saved.items():
-            os.dup2(copy, fd)
-            os.close(copy)

@@ -45,16 +45,11 @@ class Rank:
         if self.is_this_process():  # a child of the rank must not write to its socket
             self.control.send(Notice(text))
 
-    def wait_for(self, kind: type[T], timeout: float | None = None) -> T | None:
-        while (message := self.control.receive(timeout)) is not None:
-            if isinstance(message, kind):
-                return message
-        return None
-
     def ask(self, question: object, kind: type[T]) -> T:
+        """Sends a message, and waits for an answer of that kind."""
         self.send(question)
-        answer = self.wait_for(kind)
-        assert answer is not None
+        while not isinstance(answer := self.control.receive(), kind):
+            pass  # a late answer to a question that we gave up on
         return answer
 
     def report(self, done: PhaseDone) -> None:

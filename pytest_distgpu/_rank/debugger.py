@@ -30,26 +30,20 @@ def terminal(post_mortem: bool = False) -> Iterator[bool]:
     if _holding or not rank.ask(WantTerminal(post_mortem), Terminal).granted:
         yield _holding
         return
-    streams.flush()
     stdin, stdout = rank.control.take_fds(2)
-    saved = [os.dup(fd) for fd in range(3)]
     old_streams = sys.stdin, sys.stdout
-    for fd, source in enumerate((stdin, stdout, stdout)):
-        os.dup2(source, fd)
-    # Unbuffered, so that we do not take lines that are typed ahead for another rank.
-    sys.stdin = _Lines(io.FileIO(0, closefd=False))
-    sys.stdout = io.TextIOWrapper(io.FileIO(1, "w", closefd=False), write_through=True)
-    _holding = True
     try:
-        yield True
+        with streams.redirected({0: stdin, 1: stdout, 2: stdout}):
+            # Unbuffered, so that we do not take lines that are typed ahead for another rank.
+            sys.stdin = _Lines(io.FileIO(0, closefd=False))
+            sys.stdout = io.TextIOWrapper(io.FileIO(1, "w", closefd=False), write_through=True)
+            _holding = True
+            yield True
     finally:
         _holding = False
-        streams.flush()
         sys.stdin, sys.stdout = old_streams
-        for fd, source in enumerate(saved):
-            os.dup2(source, fd)
-        for fd in (*saved, stdin, stdout):
-            os.close(fd)
+        os.close(stdin)
+        os.close(stdout)
         rank.send(LeftTerminal(_quit))
 
 

@@ -41,7 +41,7 @@ class FunctionJob:
     def run(self, rank: Rank) -> int:
         def call() -> bytes:
             function, arguments = pickle.loads(self.call)
-            comms = group.open_default() if self.init else group.unopened(rank.start)
+            comms = group.open_default() if self.init else group.comms(rank.start)
             result = function(comms, *arguments)
             large = self.results[rank.start.rank]
             return pickling.dumps(

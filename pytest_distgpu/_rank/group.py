@@ -59,12 +59,7 @@ def device(start: Start) -> torch.device:
     return torch.device("cuda", start.local_rank % torch.cuda.device_count())
 
 
-def unopened(start: Start) -> Comms:
-    no_group: Any = None
-    return _comms(start, no_group)
-
-
-def _comms(start: Start, group: dist.ProcessGroup) -> Comms:
+def comms(start: Start, group: Any = None) -> Comms:
     size, place = start.world_size, device(start)
     return Comms(start.rank, start.local_rank, size, place, start.backend, group, start.node)
 
@@ -129,7 +124,7 @@ def open_default() -> Comms:
             )
     group = dist.group.WORLD
     assert group is not None
-    _opened.append(_comms(start, group))
+    _opened.append(comms(start, group))
     jitter.at_start()  # opening the group lined the ranks up again
     return _opened[-1]
 

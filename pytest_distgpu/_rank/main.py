@@ -97,9 +97,8 @@ def _serve(fds: list[int], stack_file: str) -> int:
         if handled and handled.outcome != "passed":
             rank.report(dataclasses.replace(handled, outcome="failed"))
             return code
-        message = control.receive()
-        while not isinstance(message, Start | Release):
-            message = control.receive()  # a late answer to a question that we gave up on
+        while not isinstance(message := control.receive(), Start | Release):
+            pass  # a late answer to a question that we gave up on
     context.require("the exit").report(errors.attempt("exit", _close))
     return code
 
@@ -123,8 +122,8 @@ def _run(rank: Rank) -> Finished:
     seed(f"{start.seed}:{start.rank}")
     jitter.at_start()
     code = jobs[0].run(rank)
-    if covered := _coverage_so_far():
-        rank.send(covered)
+    if _measuring:
+        rank.send(Covered(coverage.collect(_measuring)))
         _measuring.stop()
         _measuring = None
     reusable = rank.keeps_state or (
@@ -169,14 +168,10 @@ def _load(rank: Rank) -> Job:
     return job
 
 
-def _coverage_so_far() -> Covered | None:
-    return Covered(coverage.collect(_measuring)) if _measuring else None
-
-
 def _last_words() -> Covered | None:
     if context.current:
         _tell_imports(context.current)
-    return _coverage_so_far()
+    return Covered(coverage.collect(_measuring)) if _measuring else None
 
 
 def _tell_imports(rank: Rank) -> None:

@@ -7,6 +7,7 @@ import ctypes
 import io
 import os
 import sys
+from collections.abc import Iterator, Mapping
 
 from .._core.messages import PHASE_MARK
 from .._core.procfs import libc
@@ -39,6 +40,19 @@ def flush() -> None:
         with contextlib.suppress(Exception):  # closed or replaced by the test
             stream.flush()  # type: ignore[union-attr]
     libc.fflush(None)
+
+
+@contextlib.contextmanager
+def redirected(sources: Mapping[int, int]) -> Iterator[None]:
+    """During the block, each of these descriptors stands for its source."""
+    with contextlib.ExitStack() as undo:
+        flush()
+        for fd, source in sources.items():
+            undo.callback(os.close, saved := os.dup(fd))
+            undo.callback(os.dup2, saved, fd)
+            os.dup2(source, fd)
+        undo.callback(flush)
+        yield
 
 
 def mark_phase() -> None:

@@ -61,9 +61,7 @@ class Template:
     def __init__(self, start: Starter, within: str | None = None) -> None:
         with contextlib.ExitStack() as undo:
             self.directory = tempfile.mkdtemp(prefix="dgpu-", dir=within)
-            self.short_directory = (
-                self.directory
-            )  # that of its root, for paths that may hold sockets
+            self.short_directory = self.directory  # its root's, for paths that may hold sockets
             undo.callback(shutil.rmtree, self.directory, ignore_errors=True)
             # With no name, since the template removes its directory when it ends.
             self._errors = undo.enter_context(
@@ -175,22 +173,20 @@ class Template:
         """A rank that waits for a job. With a `hash_seed`, it becomes a new interpreter."""
         token = next(self._tokens)
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
-
-            def closed_in_time(pair: tuple[int, int]) -> tuple[int, int]:
-                ours.callback(os.close, pair[0])  # only if we run out of descriptors
-                theirs.callback(os.close, pair[1])
-                return pair
-
-            opens = (_socket_pair, _socket_pair, os.pipe, os.pipe)
-            control, watch, stdout, stderr = pairs = [closed_in_time(one()) for one in opens]
-            self.channel.send(Fork(token, hash_seed), [pair[1] for pair in pairs])
+            kept, sent = [], []
+            for open_pair in (_socket_pair, _socket_pair, os.pipe, os.pipe):
+                our_end, their_end = open_pair()
+                ours.callback(os.close, our_end)  # only if we run out of descriptors
+                theirs.callback(os.close, their_end)
+                kept.append(our_end)
+                sent.append(their_end)
+            self.channel.send(Fork(token, hash_seed), sent)
             ours.pop_all()
-        os.set_blocking(stdout[0], False)
-        os.set_blocking(stderr[0], False)
+        control, watch, stdout, stderr = kept
+        os.set_blocking(stdout, False)
+        os.set_blocking(stderr, False)
         stack = server.stack_file(self.directory, token)
-        process = Process(
-            self, token, Channel(control[0]), Channel(watch[0]), stdout[0], stderr[0], stack
-        )
+        process = Process(self, token, Channel(control), Channel(watch), stdout, stderr, stack)
         self._processes[token] = process
         return process
 
