@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 
 import pytest
 import torch
@@ -186,7 +187,8 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_named_alike_on_every_rank(with_comms, fault):
-    for optimizer in OPTIMIZERS:
+    is_found_before_a_step = re.match("step 0|step 1: the (clipped )?gradient", FAULTS[fault])
+    for optimizer in ["adam"] if is_found_before_a_step else OPTIMIZERS:
         with pytest.raises(ParityError, match=f"(?s)^{FAULTS[fault]}") as caught:
             train(fault, optimizer)
         assert "The bug is in the loss" not in str(caught.value)

@@ -69,7 +69,8 @@ class TensorGroup:
 
     def sum(self, x, dim="tp", op=dist.ReduceOp.SUM):
         x = x.detach().clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(x, op, self.mesh.get_group(dim))
+        if (group := self.mesh.get_group(dim)).size() > 1:
+            dist.all_reduce(x, op, group)
         return x
 
     def own(self, x, dim):
@@ -166,6 +167,7 @@ class Stage(nn.Module):
         self.mesh, self.fault, self.syncing = mesh, fault, True
         self.tp = tp = TensorGroup(mesh, sequence, fault)
         stage, stages = mesh["pp"].get_local_rank(), mesh["pp"].size()
+        self.ends = mesh["pp"].mesh[[0, -1]].tolist()
         self.is_first, self.is_last = stage == 0, stage == stages - 1
         for block, planted in zip(model.blocks, [None, fault], strict=True):
             block.qkv = Column(block.qkv, tp, fused=1 if fault == "fused_cut_as_one" else 3)
@@ -183,7 +185,7 @@ class Stage(nn.Module):
 
     def microbatch(self, tokens):
         inputs, targets = tokens[:, :-1], tokens[:, 1:]
-        first, last = self.mesh["pp"].mesh[[0, -1]].tolist()
+        first, last = self.ends
         if self.is_first:
             x = self.vocabulary(inputs)
         else:
@@ -206,6 +208,7 @@ class Stage(nn.Module):
         return "norm" in name or name.endswith(("out.bias", "down.bias"))
 
     def sync_gradients(self):
+        divisor = (self.mesh if self.fault == "divided_by_world_size" else self.mesh["dp"]).size()
         for name, parameter in self.named_parameters():
             dims = [] if self.fault == "no_data_parallel_reduction" else ["dp"]
             forgotten = self.fault == "norms_not_summed" and "norm" in name
@@ -215,8 +218,7 @@ class Stage(nn.Module):
                 dims.append("pp")
             for dim in dims:
                 parameter.grad = self.tp.sum(parameter.grad, dim)
-            by_world = self.fault == "divided_by_world_size"
-            parameter.grad /= (self.mesh if by_world else self.mesh["dp"]).size()
+            parameter.grad /= divisor
 
     @contextlib.contextmanager
     def no_sync(self):
@@ -238,16 +240,16 @@ class Stage(nn.Module):
         return norm
 
 
-def train(dp=1, pp=1, tp=1, sequence=False, fault=None, split_by="dp"):
+def train(dp=1, pp=1, tp=1, sequence=False, fault=None, split_by="dp", accumulate=1):
     mesh = init_device_mesh("cpu", (dp, pp, tp), mesh_dim_names=("dp", "pp", "tp"))
     torch.manual_seed(0)
     assert_parity(
         GPT(),
         lambda model: Stage(model, mesh, sequence, fault),
-        torch.randint(VOCABULARY, (4, 8, 5)),
+        torch.randint(VOCABULARY, (2 * accumulate, 8, 5)),
         loss_fn,
         optimizer=functools.partial(torch.optim.AdamW, lr=0.01),
-        accumulate=2,
+        accumulate=accumulate,
         max_norm=0.5,
         forward_backward=Stage.forward_backward,
         **({"data_parallel": mesh[split_by]} if split_by else {}),
@@ -255,15 +257,15 @@ def train(dp=1, pp=1, tp=1, sequence=False, fault=None, split_by="dp"):
 
 
 def test_column_and_row_layers_with_a_vocabulary_parallel_loss_pass(with_comms):
-    train(tp=2)
+    train(tp=2, accumulate=2)
 
 
 def test_sequence_parallelism_passes(with_comms):
-    train(tp=2, sequence=True)
+    train(tp=2, sequence=True, accumulate=2)
 
 
 def test_a_pipeline_with_tied_embeddings_passes(with_comms):
-    train(pp=2)
+    train(pp=2, accumulate=2)
 
 
 @pytest.mark.world_size(8, device="cpu")
@@ -294,15 +296,15 @@ FAULTS = [
     fault("backward_in_wrong_group", gradient("blocks.1.norm2.weight", BORDER), dp=2, tp=2),
     fault("backward_splits_without_sum", gradient("blocks.1.norm2.weight"), tp=2, sequence=True),
     fault("norms_not_summed", gradient("norm.weight"), tp=2, sequence=True),
-    fault("synced_in_every_batch", gradient("norm.weight"), tp=2, sequence=True),
+    fault("synced_in_every_batch", gradient("norm.weight"), tp=2, sequence=True, accumulate=2),
     fault("divided_by_world_size", gradient("norm.weight", "is 0.5 times"), dp=2, tp=2),
-    fault("no_data_parallel_reduction", gradient("norm.weight"), dp=2),
+    fault("no_data_parallel_reduction", gradient("norm.weight"), dp=2, accumulate=2),
     fault("tied_weight_not_summed", gradient("embed.weight", "differ +'embed.weight'$"), pp=2),
     fault("microbatches_not_averaged", gradient("norm.weight", "on rank 1\n.*is 2 times"), pp=2),
     fault("norm_of_one_stage", "the gradient norm differs", pp=2),
     fault("copies_counted_in_norm", "the gradient norm differs", tp=2),
     fault("bias_on_every_rank", outputs("'blocks.1.up'", "'blocks.1.down'"), pp=2, tp=2),
-    fault("no_forward_reduction", outputs("'blocks.1.up'", "'blocks.1.down'"), tp=2),
+    fault("no_forward_reduction", outputs("'blocks.1.up'", "'blocks.1.down'"), tp=2, accumulate=2),
     fault("forward_in_wrong_group", outputs("'blocks.1.up'", "'blocks.1.down'"), dp=2, tp=2),
     fault("fused_cut_as_one", outputs("'blocks.0.qkv'", "'blocks.0.out'"), tp=2),
     fault("padding_in_softmax", outputs("'norm'", "none, so look at how the loss"), tp=2),

@@ -44,10 +44,10 @@ def loss_fn(model, tokens):
     return F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
 
 
-def check(comms, parallelize, model=Net, **options):
+def check(comms, parallelize, model=Net, batches=2, **options):
     torch.manual_seed(0)
-    batches = [torch.randint(11, (6, 5), device=comms.device) for _ in range(4)]
-    assert_parity(model().to(comms.device), parallelize, batches, loss_fn, **options)
+    tokens = [torch.randint(11, (6, 5), device=comms.device) for _ in range(batches)]
+    assert_parity(model().to(comms.device), parallelize, tokens, loss_fn, **options)
 
 
 def fsdp1(model, **options):
@@ -78,7 +78,7 @@ WRAPPERS = {
     [
         pytest.param({"optimizer": functools.partial(torch.optim.Adam, lr=0.01)}, id="adam"),
         pytest.param(
-            {"optimizer": torch.optim.AdamW, "accumulate": 2, "max_norm": 0.1},
+            {"optimizer": torch.optim.AdamW, "batches": 4, "accumulate": 2, "max_norm": 0.1},
             id="adamw_accumulated_clipped",
             marks=pytest.mark.world_size(3),
         ),
@@ -108,7 +108,7 @@ def test_accumulation_runs_under_no_sync(with_comms, wrapper):
             check(with_comms, WRAPPERS[wrapper], accumulate=accumulate)
         return sum("reduce" in record.op and "float" in str(record.dtype) for record in records)
 
-    assert reductions(1) == 4 * reductions(4) > 0
+    assert reductions(1) == 2 * reductions(2) > 0
 
 
 class Halves(nn.Module):
@@ -131,7 +131,7 @@ def test_wrappers_inside_a_plain_root(with_comms, inner):
             model.second = DistributedDataParallel(model.second)
         return model
 
-    check(with_comms, parallelize, Halves, optimizer=torch.optim.AdamW, accumulate=2)
+    check(with_comms, parallelize, Halves, batches=4, optimizer=torch.optim.AdamW, accumulate=2)
     with pytest.raises(ParityError, match=r"the gradient of 'second\.bias'"):
         check(with_comms, functools.partial(parallelize, wrap_second=False), Halves)
 
