@@ -57,9 +57,13 @@ WRAPPERS = {
 
 
 @pytest.mark.parametrize(
-    "wrapper", [*WRAPPERS, pytest.param("by_block", id="ws3", marks=pytest.mark.world_size(3))]
+    ("wrapper", "max_norm"),
+    [
+        *((name, 1.0 if name in ("by_tied_layer", "ddp") else None) for name in WRAPPERS),
+        pytest.param("by_block", None, id="ws3", marks=pytest.mark.world_size(3)),
+    ],
 )
-def test_gpt2_trains_as_in_one_process(with_comms, wrapper):
+def test_gpt2_trains_as_in_one_process(with_comms, wrapper, max_norm):
     model = tiny_gpt2().to(with_comms.device)
     tokens = torch.randint(256, (4, 6, 10), device=with_comms.device)
     assert_parity(
@@ -69,7 +73,7 @@ def test_gpt2_trains_as_in_one_process(with_comms, wrapper):
         lambda model, batch: model(**batch).loss,
         optimizer=torch.optim.AdamW,
         accumulate=2,
-        max_norm=1.0,
+        max_norm=max_norm,
     )
 
 

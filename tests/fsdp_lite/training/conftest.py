@@ -75,8 +75,12 @@ class Twins:
         torch.testing.assert_close(full_state_dict(self.wrapped), self.plain.state_dict())
 
     def train(self, action=mean_square):
-        for marked in (True, False, True):
-            self.both(action, marked=marked)
+        self.take_steps(action, action, action)
+
+    def take_steps(self, *actions):
+        """One for each action. Every other batch has marked rows, starting with the first."""
+        for step, action in enumerate(actions):
+            self.both(action, marked=step % 2 == 0)
             assert any(parameter.grad is not None for parameter in self.plain.parameters())
             self.step()
         self.assert_same_state()

@@ -56,14 +56,22 @@ def cases(**named):
     return pytest.mark.parametrize("case", named.values(), ids=list(named))
 
 
+def one_backward(model, x):
+    model(x).square().mean().backward()
+
+
+# What only marked rows reach is used, then unused, and then used again.
+THREE_STEPS = 3 * [one_backward]
+
+
 @pytest.fixture
 def train(twins):
-    """All wrappers share one launch."""
+    """All wrappers share one launch. A second step meets what the first has left and predicted."""
 
-    def train(build, *action, wrappers=WRAPPERS):
-        for name, wrap in wrappers.items():
+    def train(build, action=one_backward, *later):
+        for name, wrap in WRAPPERS.items():
             print("wrapper:", name)
-            twins(build, wrap).train(*action)
+            twins(build, wrap).take_steps(action, *later or [action])
 
     return train
 
@@ -91,7 +99,6 @@ def without_grad(module, x):
     detached=lambda m, x: m.w(m.u(x).detach()) + m.v(x),
     under_no_grad=lambda m, x: m.u(x) - without_grad(m.u, x.flip(1)) * without_grad(m.v, x),
     in_place_on_output=lambda m, x: m.w(m.u(x).relu_().add(1)).mul_(2),
-    output_used_by_one_rank=lambda m, x: m.w(where_marked(x, m.v(x).mul, m.u(x))),
     reads_weight_of_unit=lambda m, x: F.linear(m.w(m.u(x)), m.u.a.weight, m.v.b.bias),
     calls_layer_of_unit=lambda m, x: m.u(m.v.a(m.v(m.u.b(x)))),
     penalty_in_forward=lambda m, x: m.w(m.u(x)) + sum(p.norm() for p in m.parameters()) / 50,
@@ -99,6 +106,10 @@ def without_grad(module, x):
 )
 def test_ways_to_call_units(train, case):
     train(lambda: Net(outer=case))
+
+
+def test_an_output_that_only_one_rank_uses(train):
+    train(lambda: Net(lambda m, x: m.w(where_marked(x, m.v(x).mul, m.u(x)))), *THREE_STEPS)
 
 
 def clamps_through_data(m, x):
@@ -123,7 +134,6 @@ def test_code_inside_a_unit(train, case):
     train(lambda: Net(inner=case))
 
 
-@pytest.mark.world_size(2, 3)
 @cases(
     some_layers=lambda m, x, raw: m.b(where_marked(raw, m.a, x)),
     all_layers=lambda m, x, raw: where_marked(raw, m.a, x),
@@ -132,8 +142,16 @@ def test_code_inside_a_unit(train, case):
     ),
 )
 def test_parameters_that_only_one_rank_uses(train, case):
-    train(lambda: Net(lambda m, x: m.w(m.v(m.u(x), x)), case))
+    train(lambda: Net(lambda m, x: m.w(m.v(m.u(x), x)), case), *THREE_STEPS)
     train(lambda: Net(lambda m, x: m.w(m.v(x, x)), case))
+
+
+@pytest.mark.world_size(3)
+def test_parameters_that_two_ranks_leave_unused(train):
+    def inner(m, x, raw):
+        return where_marked(raw, m.a, x)
+
+    train(lambda: Net(lambda m, x: m.w(m.v(m.u(x), x)), inner), *THREE_STEPS)
 
 
 @cases(
@@ -146,7 +164,7 @@ def test_ranks_that_recompute_several_units_differently(train, case):
     def outer(m, x):
         return checkpoint(case, m, m.first(x), x, use_reentrant=False)
 
-    train(lambda: Net(outer, lambda m, x, raw: where_marked(raw, m.a, x)))
+    train(lambda: Net(outer, lambda m, x, raw: where_marked(raw, m.a, x)), *THREE_STEPS)
 
 
 def test_a_checkpointed_unit_that_passes_its_input_on(train):
@@ -323,8 +341,7 @@ def test_activation_checkpointing(train, case, reentrant):
     def build():
         return case(functools.partial(checkpoint, use_reentrant=reentrant))
 
-    train(build)
-    train(build, two_forwards_one_backward)
+    train(build, one_backward, two_forwards_one_backward)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -384,7 +401,9 @@ def test_freezing_and_thawing_between_steps(twins):
             for model in pair.models:
                 parameter = list(model.parameters())[index]
                 parameter.requires_grad_(not parameter.requires_grad)
-            pair.train()
+            pair.both()
+            pair.step()
+        pair.take_steps(one_backward)
 
 
 class Zoo(nn.Module):

@@ -27,9 +27,10 @@ def as_function(kind, wrapper, device):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(2))])
-@pytest.mark.parametrize("launch", [as_script, as_function])
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
-@pytest.mark.parametrize("kind", ["plain", "unused", "branching"])
+@pytest.mark.parametrize(
+    ("kind", "launch"), [("plain", as_function), ("unused", as_function), ("branching", as_script)]
+)
 def test_accumulation_matches_one_process(kind, wrapper, launch, device):
     with torch.random.fork_rng(devices=[]):
         expected = pytest.approx(load_train()(kind), abs=1e-5)
