@@ -20,6 +20,8 @@ from fsdp_lite import (
 )
 from pytest_distgpu import assert_parity
 
+pytestmark = pytest.mark.cpu_suffices
+
 gpt2 = pytest.importorskip("transformers.models.gpt2.modeling_gpt2")
 peft = pytest.importorskip("peft")
 

@@ -45,6 +45,7 @@ def die_at(count, path):
 
 
 @pytest.mark.world_size(1, device="cpu")  # for a process that is safe to fork
+@pytest.mark.cpu_suffices
 def test_a_kill_before_any_file_operation_leaves_the_old_or_the_new(tmp_path):
     def save(count):
         die_at(count, tmp_path)

@@ -14,6 +14,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel as TorchFSDP
 
 from fsdp_lite import FSDP, load_checkpoint, save_checkpoint
 
+pytestmark = pytest.mark.cpu_suffices
+
 
 @pytest.fixture
 def saved(with_comms, kit, tmp_path):

@@ -21,6 +21,8 @@ from fsdp_lite import (
 )
 from pytest_distgpu import record_collectives, run
 
+pytestmark = pytest.mark.cpu_suffices
+
 
 @pytest.mark.parametrize(
     "stages",

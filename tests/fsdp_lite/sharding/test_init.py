@@ -11,6 +11,8 @@ from torch.testing import assert_close
 from fsdp_lite import Partial, ProcessMesh, Replicate, Shard, consistent_init, sharded_tensor
 from pytest_distgpu import record_collectives
 
+pytestmark = pytest.mark.cpu_suffices
+
 WITHOUT_FANS = [
     partial(init.uniform_, a=10, b=20),
     partial(init.normal_, mean=10, std=5),

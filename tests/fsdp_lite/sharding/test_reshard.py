@@ -19,6 +19,8 @@ from fsdp_lite import (
 )
 from pytest_distgpu import record_collectives
 
+pytestmark = pytest.mark.cpu_suffices
+
 R, P = Replicate(), Partial()
 SIZES = [0, 1, 1, 2, 3, 4, 5, 7, 8, 9]
 

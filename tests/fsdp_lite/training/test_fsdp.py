@@ -63,11 +63,13 @@ def check_each_strategy(comms):
         check_parity(comms, functools.partial(by_layer, sharding_strategy=strategy), clips=clips)
 
 
+@pytest.mark.cpu_suffices  # it has a twin on GPUs
 @pytest.mark.world_size(1, 3)
 def test_parity(with_comms):
     check_each_strategy(with_comms)
 
 
+@pytest.mark.cpu_suffices  # only gloo has them
 @pytest.mark.world_size(2, 3)
 def test_parity_with_the_collectives_of_large_units(with_comms, monkeypatch):
     monkeypatch.setattr("fsdp_lite._collectives._LARGE", 0)
@@ -81,7 +83,9 @@ def test_parity_on_gpus(with_comms):
 
 
 @pytest.mark.world_size(4)
-@pytest.mark.parametrize("groups", ["by_node", "given"])
+@pytest.mark.parametrize(
+    "groups", ["by_node", pytest.param("given", marks=pytest.mark.cpu_suffices)]
+)
 def test_hybrid_shard(with_comms, monkeypatch, groups):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     layouts = [[0, 2], [1, 3]], [[0, 1], [2, 3]]

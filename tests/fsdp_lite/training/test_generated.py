@@ -10,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 from fsdp_lite import DDP, FSDP, ModuleWrapPolicy, ShardingStrategy
 
+pytestmark = pytest.mark.cpu_suffices
+
 MODELS = 16  # for each mix
 LAYERS = ["layer", "marked_layer", "child", "child", "child", "borrow"]
 BLOCKS = ["residual", "drop", "no_grad", "checkpoint", "checkpoint"]

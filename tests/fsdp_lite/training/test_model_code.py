@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fsdp_lite import DDP, FSDP, ModuleWrapPolicy, ShardingStrategy, SizeWrapPolicy
 
-pytestmark = pytest.mark.world_size(2)
+pytestmark = [pytest.mark.world_size(2), pytest.mark.cpu_suffices]
 
 
 class Block(nn.Module):

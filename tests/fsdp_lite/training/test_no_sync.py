@@ -10,6 +10,8 @@ from torch import nn
 from fsdp_lite import DDP, FSDP, ModuleWrapPolicy, ShardingStrategy
 from pytest_distgpu import record_collectives, run, run_script
 
+pytestmark = pytest.mark.cpu_suffices
+
 SCRIPT = Path(__file__).with_name("accumulation_script.py")
 
 

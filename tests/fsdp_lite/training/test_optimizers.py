@@ -15,6 +15,8 @@ from fsdp_lite._training import order
 from fsdp_lite._training.optimizer_state import ELEMENTWISE, STAMP
 from pytest_distgpu import record_collectives
 
+pytestmark = pytest.mark.cpu_suffices
+
 RELEASED = Path(__file__).with_name("released_state")
 
 

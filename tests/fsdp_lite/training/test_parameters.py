@@ -471,6 +471,7 @@ def test_an_average_of_two_wrappings(with_comms):
         torch.testing.assert_close(full_state_dict(teacher), expected)
 
 
+@pytest.mark.cpu_suffices
 def test_compiled_code(twins):
     def average(averages, parameters):
         torch._foreach_lerp_(averages, parameters, 0.5)

@@ -12,6 +12,8 @@ from torch import nn
 from fsdp_lite import FSDP
 from fsdp_lite._training.fsdp_tensor import whole_run
 
+pytestmark = pytest.mark.cpu_suffices
+
 CHAINS, LENGTH = 24, 16
 SHAPES = [(), (4,), (4, 4), (4, 4), (2, 4), (2, 2, 4), (0, 4)]
 
