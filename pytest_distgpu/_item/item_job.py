@@ -47,7 +47,7 @@ class ItemJob:
             try:
                 item = self.prepare(rank)
                 if self.delivery:
-                    received.take(self.delivery)
+                    received.take(item, self.delivery)
             except BaseException as error:
                 rank.report(errors.outcome_of("setup", error))
             else:

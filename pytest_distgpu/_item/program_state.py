@@ -10,7 +10,7 @@ import functools
 import operator
 import threading
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -31,6 +31,7 @@ class Special(enum.Enum):
     MISSING = "no value"
     ITEMS = "the key under which a list, a set or a deque has all of its items"
     VALUE = "the key under which a context variable has its value"
+    ATTRIBUTES = "the key under which a subclass of dict has its `__dict__`"
 
 
 class Assignment(NamedTuple):
@@ -121,7 +122,7 @@ def is_large(value: Any) -> bool:
 
 def entry(holder: Any, key: Hashable) -> object:
     """The value under one key, or `Special.MISSING`."""
-    if issubclass(type(holder), dict):
+    if issubclass(type(holder), dict) and key is not Special.ATTRIBUTES:
         return dict.get(holder, key, Special.MISSING)
     keys, values = _entries(holder)
     if key is Special.ITEMS:
@@ -141,6 +142,8 @@ def write(holder: Any, key: Any, value: Any) -> None:
     if key is Special.ITEMS:
         holder.clear()
         (holder.update if issubclass(kind, set) else holder.extend)(value)
+    elif key is Special.ATTRIBUTES:
+        object.__setattr__(holder, "__dict__", value)
     elif issubclass(kind, type) and missing:
         delattr(holder, key)
     elif issubclass(kind, type):
@@ -192,8 +195,11 @@ def _entries(holder: Any) -> tuple[Sequence[Any], Sequence[object]]:
     kind = type(holder)  # not isinstance(), which would wake a lazy proxy
     if issubclass(kind, (type, types.ModuleType, dict)):
         entries = table_of(holder)
+        if issubclass(kind, dict) and kind is not OrderedDict and kind.__dictoffset__:
+            entries[Special.ATTRIBUTES] = _vars(holder)
     elif issubclass(kind, _SEQUENCES):
-        items = tuple(holder)
+        base: Any = next(base for base in _SEQUENCES if issubclass(kind, base))
+        items = tuple(base.__iter__(holder))
         return () if issubclass(kind, set) else range(len(items)), items
     elif kind is contextvars.ContextVar:
         entries = {Special.VALUE: holder.get(Special.MISSING)}

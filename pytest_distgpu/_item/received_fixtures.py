@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import pickle
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,7 +34,8 @@ class Delivery:
     """What one or more fixtures gave and did."""
 
     number: int  # a test's deliveries must be unpacked in order
-    # A value for each key. Then pairs: an `InModule` or a setting's name, and its new value.
+    # A value for each key. Then pairs of a target and its new value. A target is an `InModule`,
+    # the name of one of the test's parameters, or the name of a setting.
     parcel: pickling.Parcel
     keys: list[Key]
     with_teardown: set[Key]  # the unmarked ones whose teardown may look at their value
@@ -59,7 +61,7 @@ class ReceivedFixtures:
         self._settings: dict[process_settings.Name, object] = {}
         self._undo = contextlib.ExitStack()
 
-    def take(self, delivery: Delivery) -> None:
+    def take(self, item: pytest.Function, delivery: Delivery) -> None:
         __tracebackhide__ = True
         try:
             values = self._receiver.unpack(delivery.parcel)
@@ -67,6 +69,8 @@ class ReceivedFixtures:
             for target, value in zip(effects[::2], effects[1::2], strict=True):
                 if isinstance(target, InModule):
                     self._assign(target, value)
+                elif isinstance(target, str):
+                    self._write(item.callspec.params, target, value)
                 else:
                     self._settings[target] = value
             self._undo.callback(process_settings.apply, process_settings.apply(self._settings))
@@ -80,15 +84,17 @@ class ReceivedFixtures:
         self._with_teardown |= delivery.with_teardown
         self._taken += 1
 
-    def value(self, item: pytest.Item, key: Key) -> object:
+    def value(self, item: pytest.Function, key: Key) -> object:
         __tracebackhide__ = True
         if key not in self._values:  # asked for with request.getfixturevalue()
             answer = self._rank.ask(WantFixture(*key), FixtureValue)
+            if answer.skip:
+                pytest.skip(answer.error)
             if answer.value is None:
-                (pytest.skip if answer.skip else pytest.fail)(answer.error)
+                pytest.fail(answer.error, pytrace=False)
             for delivery in pickle.loads(answer.value):
                 if delivery.number == self._taken:
-                    self.take(delivery)
+                    self.take(item, delivery)
         process_settings.apply(self._settings)  # again: pytest has set its own warning filters
         self._settings = {}
         value = self._values[key]
@@ -108,8 +114,11 @@ class ReceivedFixtures:
         if key is Special.VALUE:
             self._undo.callback(holder.reset, holder.set(value))
         else:
-            self._undo.callback(program_state.write, holder, key, program_state.entry(holder, key))
-            program_state.write(holder, key, value)
+            self._write(holder, key, value)
+
+    def _write(self, holder: object, key: Hashable, value: object) -> None:
+        self._undo.callback(program_state.write, holder, key, program_state.entry(holder, key))
+        program_state.write(holder, key, value)
 
 
 def may_record(value: object) -> bool:

@@ -22,7 +22,15 @@ from .._core.environment import OWN_MODULES, RankReads, file_of, is_library
 
 _LIMIT = 120  # seconds
 _CACHE_KEY = "distgpu/earlier-imports"
-_PYTEST = ("pytest", "_pytest", "pluggy", "pytest_distgpu", "_distgpu_private")
+_HARNESS = (
+    "__main__",
+    "__mp_main__",
+    "pytest",
+    "_pytest",
+    "pluggy",
+    "pytest_distgpu",
+    "_distgpu_private",
+)
 _WATCH = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as one; one.watch_imports()"
 
 
@@ -36,9 +44,11 @@ def rank_read(config: pytest.Config, modules: Sequence[str]) -> str | None:
         is_ours = name in ("__main__", "__mp_main__") or name.startswith(OWN_MODULES)
         if not is_ours and not is_library(file):
             return f"{name} was imported before this plugin could see whether it reads its rank"
-    since_pytest = itertools.dropwhile(lambda name: name != "pytest", files)
-    skipped = {*sys.stdlib_module_names, *_PYTEST}
-    names = [name for name in since_pytest if name.partition(".")[0] not in skipped]
+    # What comes before pytest is Python's start-up, unless a script has called pytest.main().
+    by_script = not is_library(main := file_of("__main__")) and main.endswith(".py")
+    early = itertools.dropwhile(lambda name: name != "pytest" and not by_script, files)
+    skipped = {*sys.stdlib_module_names, *_HARNESS}
+    names = [name for name in early if name.partition(".")[0] not in skipped]
     if not names:
         return None
     try:

@@ -13,7 +13,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
@@ -33,18 +33,26 @@ from .own_state import Changes, OwnState
 
 @dataclass
 class Effects:
-    """What the setup of one fixture did."""
+    """What one fixture has done."""
 
-    lost: str | None  # what it did that cannot reach a rank
-    own: Changes
-    settings: set[process_settings.Name]  # those that it changed
-    has_teardown: bool
-    rank_variable: str | None  # one of torchrun's that the user's code read, such as RANK
+    own: Changes = field(default_factory=Changes)
+    settings: set[process_settings.Name] = field(default_factory=set)  # those that it changed
+    patches: list[str] = field(default_factory=list)  # words for what it changed in libraries
+    lost: str | None = None  # what it did that cannot reach a rank
+    has_teardown: bool = False
+    rank_variable: str | None = None  # one of torchrun's that the user's code read, such as RANK
     relied_on: bool = False  # a distributed test has used it unmarked
+
+    def keep(self, earlier: Effects) -> None:
+        """Adds what an earlier setup did. To do that again changes nothing, and so is not seen."""
+        self.own.changed = list(dict.fromkeys(earlier.own.changed + self.own.changed))
+        self.settings |= earlier.settings
+        if not earlier.has_teardown:
+            self.patches += earlier.patches
 
 
 class EffectWatcher:
-    """A plugin that has the `Effects` of each wide-scoped fixture that is set up.
+    """A plugin that has the `Effects` of each wide-scoped fixture that a distributed test can use.
 
     It is made before any test runs, when the user's modules are as a rank will find them.
     """
@@ -52,6 +60,11 @@ class EffectWatcher:
     def __init__(self, config: pytest.Config) -> None:
         self.effects: dict[Definition, Effects] = {}
         self._in_ranks = OwnState(_modules(sys.modules)[0] | _conftests(config))
+        self._parents: set[pytest_private.Node] = set()
+
+    def expect(self, test: pytest.Item) -> None:
+        """From now on, watches all fixtures that `test` could ask for."""
+        self._parents.add(test.parent or test)
 
     # Innermost, so that the work of other plugins' hooks is not put down to the fixture.
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -59,8 +72,7 @@ class EffectWatcher:
         self, fixturedef: Definition, request: pytest.FixtureRequest
     ) -> Generator[None, object, object]:
         __tracebackhide__ = True
-        is_placed = is_marked(fixturedef) or package_of(fixturedef) in PROCESS_BOUND
-        if context.current or fixturedef.scope == "function" or is_placed:
+        if context.current or not self._is_watched(fixturedef):
             return (yield)
         watch = _Watch(_conftests(request.config), self._in_ranks)
         teardown = contextlib.ExitStack()
@@ -73,20 +85,30 @@ class EffectWatcher:
             lost_effects.noting_patchers() as patched,
         ):
             value = yield
-        watch.note_settings()
-        own = watch.own.changes(value, self._in_ranks)
-        has_teardown = pytest_private.count_finalizers(fixturedef) > finalizers
-        lost, doubtful = watch.in_libraries()
-        first_lost = next(iter([*patched, *lost]), None)
-        if not first_lost and value is not getattr(request, "param", Special.MISSING):
-            first_lost = lost_effects.shown_by(value, has_teardown and not own.changed)
+        effects, doubtful = watch.effects, watch.finish(value)
+        effects.keep(self.effects.get(fixturedef, Effects()))
+        effects.has_teardown = pytest_private.count_finalizers(fixturedef) > finalizers
+        effects.lost = next(iter([*patched, *effects.patches]), effects.lost)
+        if not effects.lost and value is not getattr(request, "param", Special.MISSING):
+            may_be_recorder = effects.has_teardown and not effects.own.changed
+            effects.lost = lost_effects.shown_by(value, may_be_recorder)
         variables = (r.variable for r in reads if r.tells_the_rank and not r.by_a_library)
-        effects = Effects(first_lost, own, watch.settings, has_teardown, next(variables, None))
+        effects.rank_variable = next(variables, None)
         self.effects[fixturedef] = effects
-        if has_teardown and doubtful:
+        if effects.has_teardown and doubtful:
             check = _refusing_undone(fixturedef.argname, effects, doubtful)
             request.addfinalizer(lambda: teardown.enter_context(check))
         return value
+
+    def _is_watched(self, fixture: Definition) -> bool:
+        if (
+            fixture.scope == "function"
+            or is_marked(fixture)
+            or package_of(fixture) in PROCESS_BOUND
+        ):
+            return False
+        seen = (pytest_private.definitions(parent, fixture.argname) for parent in self._parents)
+        return any(fixture in definitions for definitions in seen)
 
 
 @contextlib.contextmanager
@@ -104,42 +126,59 @@ def _refusing_undone(name: str, effects: Effects, doubtful: list[Assignment]) ->
 
 
 class _Watch:
-    """The state of this process before one fixture. What imports do is no change to it."""
+    """Works out the `effects` of one setup of a fixture. What imports do is not among them."""
 
     def __init__(self, conftests: dict[Any, types.ModuleType], in_ranks: OwnState) -> None:
-        modules, libraries = _modules(sys.modules)
+        self.effects = Effects()
         self._in_ranks = in_ranks
-        self._in_ranks.add(modules | conftests)
-        self._libraries = LibraryState(libraries)
-        self.own = OwnState(modules | conftests, self._libraries.homes)
-        self.settings: set[process_settings.Name] = set()  # those that have changed
-        self._settings = process_settings.current()
+        with self._contained():
+            modules, libraries = _modules(sys.modules)
+            self._in_ranks.add(modules | conftests)
+            self._libraries = LibraryState(libraries)
+            self._own = OwnState(modules | conftests, self._libraries.homes)
+            self._settings = process_settings.current()
 
-    def in_libraries(self) -> tuple[list[str], list[Assignment]]:
-        """Words the lost effects, and lists the doubtful changes that are not carried anyway."""
-        lost, doubtful = self._libraries.changes(self.own.names)
-        carried = tuple(module for module, _, _ in self.settings)
-        return lost, [
-            change
-            for change in doubtful
-            if change.holder not in self.own and not str(change.place[0]).startswith(carried)
-        ]
-
-    def note_settings(self) -> None:
-        self.settings |= process_settings.differences(self._settings, process_settings.current())
+    def finish(self, value: object) -> list[Assignment]:
+        """Takes the fixture's value, and lists the doubtful changes that are not carried anyway."""
+        with self._contained():
+            self._note_settings()
+            self.effects.own = self._own.changes(value, self._in_ranks)
+            self.effects.patches, doubtful = self._libraries.changes(self._own.names)
+            carried = tuple(module for module, _, _ in self.effects.settings)
+            return [
+                change
+                for change in doubtful
+                if change.holder not in self._own and not str(change.place[0]).startswith(carried)
+            ]
+        return []
 
     @contextlib.contextmanager
     def importing(self) -> Iterator[None]:
-        self.note_settings()
+        with self._contained():
+            self._note_settings()
         known, handlers = set(sys.modules), lost_effects.log_handlers()
         try:
             yield
         finally:
-            modules, libraries = _modules(sys.modules.keys() - known)
-            self._libraries.add(libraries, lost_effects.log_handlers() - handlers)
-            self._in_ranks.add(modules)
-            self.own.add(modules)
-            self._settings = process_settings.current()
+            with self._contained():
+                modules, libraries = _modules(sys.modules.keys() - known)
+                self._libraries.add(libraries, lost_effects.log_handlers() - handlers)
+                self._in_ranks.add(modules)
+                self._own.add(modules)
+                self._settings = process_settings.current()
+
+    def _note_settings(self) -> None:
+        now = process_settings.current()
+        self.effects.settings |= process_settings.differences(self._settings, now)
+
+    @contextlib.contextmanager
+    def _contained(self) -> Iterator[None]:
+        """Keeps an error of ours from the fixture, and so from tests that are not distributed."""
+        try:
+            yield
+        except Exception as error:
+            unknown = f"may have an effect (looking for one raised {error!r})"
+            self.effects.lost = self.effects.lost or unknown
 
 
 def _modules(names: Iterable[str]) -> tuple[dict[Any, types.ModuleType], dict[str, object]]:

@@ -33,8 +33,8 @@ class FixtureValues:
     """Makes the current test's deliveries. All values are pickled anew for each test."""
 
     def __init__(self, config: pytest.Config) -> None:
-        self._watcher = EffectWatcher(config)
-        config.pluginmanager.register(self._watcher, "distgpu-fixture-effects")
+        self.watcher = EffectWatcher(config)
+        config.pluginmanager.register(self.watcher, "distgpu-fixture-effects")
         # One for each of a test's deliveries. The next test of the same file uses them again.
         self._files: list[ValueFile] = []
 
@@ -94,7 +94,7 @@ class FixtureValues:
 
     def _deliver(self, ran: Collection[Key], values: dict[Key, object]) -> Delivery:
         __tracebackhide__ = True
-        watched = self._watcher.effects
+        watched = self.watcher.effects
         unmarked = {k: watched[d] for k, d in self._rules.unmarked(ran).items() if d in watched}
         for (name, _), effects in unmarked.items():
             if effects.lost:
@@ -139,12 +139,15 @@ class FixtureValues:
 
         # A global that is the fixture's value becomes its copy, and so they stay one object.
         places = effects.own.changed + (effects.own.holders if is_sent else [])
+        parameters = getattr(getattr(self._item, "callspec", None), "params", {})
         for module, (file, *path) in itertools.chain(places, self._sharing(effects)):
             place = module.__name__, *path
             holder = program_state.read(module, place[:-1])
             if holder is not Special.MISSING:  # else a later fixture has removed it
                 value = program_state.entry(holder, place[-1])
                 add(InModule(str(file), place), value, program_state.describe(place))
+                for argument in (n for n, parameter in parameters.items() if parameter is value):
+                    add(argument, value, program_state.describe(place))
         now = process_settings.current() if effects.settings else {}
         for setting in effects.settings:
             add(setting, now.get(setting), program_state.describe(setting))

@@ -21,7 +21,6 @@ import types
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from importlib.machinery import ModuleSpec, SourceFileLoader
-from pathlib import PurePath
 from typing import Any
 from unittest import mock
 
@@ -65,7 +64,8 @@ class LibraryState:
     """
 
     def __init__(self, libraries: Mapping[str, object]) -> None:
-        self.homes: dict[int, str] = {}  # the first module that holds an object, by its id
+        # The first module that holds an object, by its id.
+        self.homes = dict.fromkeys(_log_buffers(), "logging")
         self._holders: dict[int, object] = {}  # by their ids, as are their tables
         self._tables: dict[int, dict[Any, object]] = {}
         self._modules: dict[str, object] = {}
@@ -160,18 +160,14 @@ def _keeps_logs(handler: logging.Handler, own: Collection[str]) -> bool:
 
 
 def _receives_logs(value: object) -> bool:
-    """Whether the value, or a part of it, is the file, the stream or the list of a log handler."""
-    handlers = log_handlers()
-    files = {
-        handler.baseFilename for handler in handlers if isinstance(handler, logging.FileHandler)
-    }
-    held = {id(part) for handler in handlers for part in program_state.parts(handler)}
-    for part in (value, *program_state.parts(value)):
-        if isinstance(part, str | PurePath) and os.fspath(part) in files:
-            return True
-        if isinstance(part, io.IOBase | list | deque) and id(part) in held:
-            return True
-    return False
+    """Whether the value, or a part of it, is the stream or the list of a log handler."""
+    return not _log_buffers().isdisjoint(map(id, (value, *program_state.parts(value))))
+
+
+def _log_buffers() -> set[int]:
+    """The ids of the streams and the lists of all log handlers."""
+    parts = (part for handler in log_handlers() for part in program_state.parts(handler))
+    return {id(part) for part in parts if issubclass(type(part), io.IOBase | list | deque)}
 
 
 def _made_in(value: Any, modules: Collection[str]) -> bool:

@@ -17,7 +17,7 @@ import weakref
 import zlib
 from collections.abc import Callable, Container, Iterable, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from .._core import torch_private
@@ -36,13 +36,14 @@ _WEAK = (weakref.WeakSet, weakref.WeakKeyDictionary, weakref.WeakValueDictionary
 _MOST_BYTES = 256 << 20  # of a tensor or an array that is read. A larger one may map a file.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Changes:
     """What a fixture did to the user's modules, and where those hold what it may have given."""
 
-    changed: list[Global]
-    holders: list[Global]  # those that are its value
-    with_tensors: list[tuple[set[int], list[Global]]]  # the ids of an object's, and its places
+    changed: list[Global] = field(default_factory=list)
+    holders: list[Global] = field(default_factory=list)  # those that are its value
+    # For each object that has tensors: their ids, and its places.
+    with_tensors: list[tuple[set[int], list[Global]]] = field(default_factory=list)
 
 
 class OwnState:
@@ -98,7 +99,7 @@ class OwnState:
         rewritten = {
             key
             for key, checksum in now._checksums.items()
-            if checksum is not None and self._checksums.get(key) not in (None, checksum)
+            if checksum is not None and self._checksums.get(key, checksum) != checksum
         }
         is_data = value in now or now._checksums.get(id(value)) is not None
         given = {id(value)} if is_data and not issubclass(type(value), (tuple, *_CODE)) else set()
@@ -148,7 +149,7 @@ class OwnState:
         return entered
 
 
-class _Fingerprint(pickle.Pickler):
+class _Fingerprint:
     """A checksum of an object's pickle, or None if it has none. That pickle is never loaded.
 
     Code stands in it by its identity, as do the parts for which `is_apart` holds: those that
@@ -156,21 +157,20 @@ class _Fingerprint(pickle.Pickler):
     """
 
     def __init__(self, value: object, is_apart: Callable[[object], bool]) -> None:
-        super().__init__(types.SimpleNamespace(write=self._add), protocol=5)
         self._value, self._is_apart = value, is_apart
         self.checksum: int | None = 0
         self.tensors: set[int] = set()  # the ids of those that it holds
         try:
-            self.dump(value)
+            _Pickler(self).dump(value)
         except Exception:  # a connection, a lock or the like, which no rank could be given
             self.checksum, self.tensors = None, set()
-        self.clear_memo()  # it may hold large copies
 
-    def _add(self, data: Any) -> None:
+    def write(self, data: Any) -> None:
         raw = data.raw() if isinstance(data, pickle.PickleBuffer) else data
         self.checksum = zlib.crc32(raw, self.checksum or 0)
 
-    def persistent_id(self, obj: Any) -> object:
+    def stand_in(self, obj: Any) -> object:
+        """What to pickle in place of `obj`, or None for `obj` itself."""
         kind = type(obj)
         if kind in _CONSTANT:
             return None
@@ -183,6 +183,31 @@ class _Fingerprint(pickle.Pickler):
         if is_huge or issubclass(kind, _CODE) or id(obj) in self.tensors:
             return id(obj)
         return id(obj) if obj is not self._value and self._is_apart(obj) else None
+
+
+class _BulkPickler(pickle.Pickler):
+    """For a large container. It runs no Python code for numbers, strings and plain containers."""
+
+    def __init__(self, into: _Fingerprint) -> None:
+        super().__init__(into, protocol=5)
+        self._into = into
+
+    def reducer_override(self, obj: Any) -> Any:
+        stand_in = None if obj is repr else self._into.stand_in(obj)
+        return NotImplemented if stand_in is None else (repr, (stand_in,))
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, into: _Fingerprint) -> None:
+        super().__init__(into, protocol=5)
+        self._into = into
+
+    def persistent_id(self, obj: Any) -> object:
+        stand_in = self._into.stand_in(obj)
+        if stand_in is None and is_large(obj):
+            _BulkPickler(self._into).dump(obj)
+            return "large"
+        return stand_in
 
 
 def _state_of(tensor: Any) -> list[object]:

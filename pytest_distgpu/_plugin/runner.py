@@ -49,6 +49,8 @@ class Runner:
         """Forks this process, if that is safe, before any test or fixture has run in it."""
         inventory.take()  # imports torch, for the template to inherit
         self._indexes = {item: index for index, item in enumerate(session.items)}
+        for item in filter(self._coordinator.world_size, session.items):
+            self._values.watcher.expect(item)
         adopt = functools.partial(rank_session.adopt, session, self._coordinator)
         read = imports.reads.first or earlier_imports.rank_read(self._config, imports.unwatched)
         open_files.before_fork()
@@ -85,6 +87,7 @@ class Runner:
         settings, templates, policy = self._settings, self.launcher.templates, wanted.policy
         if item not in self._indexes:
             templates.rule_out_fork("a test became distributed after collection")
+        self._values.watcher.expect(item)
         self._boot = self._boot or rank_session.Boot.of(item.session, SessionItems(item.session))
         index = self._indexes.get(item, -1)
         job = jobs.make(item, index, settings, policy, templates.will_fork(policy), self._values)

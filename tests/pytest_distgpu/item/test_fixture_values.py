@@ -51,8 +51,9 @@ def assert_names_the_ways_out(test):
 
 def test_values_and_effects_arrive(run):
     failing = ("test_refused", "test_records", "test_distributed", "test_undone")
+    failing += ("TestMixed::test_refused",)
     sound = {name: status for name, status in run.statuses.items() if not name.startswith(failing)}
-    assert list(sound.values()) == ["passed"] * 24, run.output
+    assert list(sound.values()) == ["passed"] * 28, run.output
 
 
 def test_effects_are_taken_back_in_reused_ranks(suite):
@@ -64,6 +65,7 @@ def test_an_effect_that_cannot_be_carried_fails_the_test(run, name):
     test = run[f"test_refused[{name}]"]
     assert test.status == "error in setup"
     assert REFUSED[name] in test.text
+    assert "_pytest/fixtures.py" not in test.text
     assert_names_the_ways_out(test)
 
 
@@ -75,6 +77,12 @@ def test_a_setting_that_only_its_teardown_shows_is_an_error_then(run, name, plac
     test = run[f"test_undone[{name}]"]
     assert test.status == "error in teardown"
     assert f"{place} until its teardown" in test.text
+    assert_names_the_ways_out(test)
+
+
+def test_a_fixture_that_could_not_be_watched_fails_only_distributed_tests(run):
+    test = run["TestMixed::test_refused_unwatched"]
+    assert "looking for one raised ZeroDivisionError" in test.text
     assert_names_the_ways_out(test)
 
 

@@ -64,6 +64,14 @@ def test_so_does_a_module_of_the_users_that_was_imported_unwatched(pytestconfig)
     assert f"{__name__} was imported before this plugin could see" in said
 
 
+def test_what_a_script_imported_ahead_of_pytest_is_watched(monkeypatch):
+    monkeypatch.setattr(earlier_imports, "_cached_read", lambda config, names, files: names)
+    monkeypatch.setitem(sys.modules, "early", SimpleNamespace(__file__="/site-packages/early.py"))
+    for main, watched in [("/work/run_tests.py", ["early"]), ("/venv/bin/pytest", None)]:
+        monkeypatch.setitem(sys.modules, "__main__", SimpleNamespace(__file__=main))
+        assert earlier_imports.rank_read(None, ["__main__", "early", "pytest"]) == watched
+
+
 def test_an_earlier_plugin_is_watched_once_for_each_version_of_it(tmp_path, monkeypatch):
     file = tmp_path / "site-packages" / "plugin.py"
     file.parent.mkdir()

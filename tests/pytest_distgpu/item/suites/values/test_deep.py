@@ -4,6 +4,7 @@ import collections
 import contextvars
 import dataclasses
 import decimal
+import io
 import logging
 import os
 import socket
@@ -85,6 +86,39 @@ def test_ok_opaque_objects_are_carried(changes_opaque_objects):
     assert options is alias and not model.net.training
     view[0] = 2
     assert weight[1] == 2
+
+
+class Registry(dict):
+    strict = False
+
+
+class Stream(list):
+    def __iter__(self):
+        raise RuntimeError("it can be read only once")
+
+
+registry, stream, dropout = Registry(), Stream(), torch.nn.Dropout()
+lazy, shards = torch.nn.LazyLinear(1), [torch.zeros(1)] * 2000
+logging.getLogger("buffered").addHandler(logging.StreamHandler(log := io.StringIO()))
+
+
+@wide
+def never_undone():
+    registry.strict = True
+    dropout.eval()
+    lazy(torch.ones(3))
+    shards[0].data[0] = 1
+    logging.getLogger("buffered").setLevel(logging.INFO)
+    logging.getLogger("buffered").info("setup")
+    return os.devnull  # which is also the file of a handler of pytest's
+
+
+@pytest.mark.parametrize("parameter", [dropout, dropout])
+def test_ok_each_setup_has_its_effect(never_undone, parameter):
+    assert (registry.strict, lazy.weight.shape, shards[-1]) == (True, (1, 3), 1)
+    assert parameter is dropout and not dropout.training
+    logging.getLogger("buffered").info("call")
+    assert "call" in log.getvalue()
 
 
 singletons = {}
