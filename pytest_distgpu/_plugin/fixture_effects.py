@@ -222,5 +222,7 @@ def _around_imports(
         finally:
             busy = False
 
+    # A warning's stacklevel passes over frames of such a file (`_is_internal_frame` in warnings).
+    load.__code__ = load.__code__.replace(co_filename="<distgpu in importlib._bootstrap>")
     with mock.patch.object(bootstrap, "_load_unlocked", load):
         yield

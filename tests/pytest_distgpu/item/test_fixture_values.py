@@ -31,11 +31,12 @@ REFUSED = {
     "patches_what_it_imports": "patches colorsys.rgb_to_hls",
     "opens_group": "changes torch's default process group",
 }
+LATE_SETTINGS = "import warnings; warnings.warn('old', DeprecationWarning, 2); dry_run = False"
 
 
 @pytest.fixture(scope="module")
 def suite(make_suite):
-    files = {"refused.json": json.dumps(list(REFUSED)), "late_settings.py": "dry_run = False"}
+    files = {"refused.json": json.dumps(list(REFUSED)), "late_settings.py": LATE_SETTINGS}
     return make_suite(SUITE).write(files)
 
 

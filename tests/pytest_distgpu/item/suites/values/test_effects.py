@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import socket
+import sys
 import tempfile
 import threading
 import types
@@ -260,16 +261,16 @@ def test_undone(named):
 
 @wide
 def imports_late():
-    import late_settings
+    with pytest.warns(DeprecationWarning) as caught:
+        import late_settings
 
     late_settings.dry_run = True
-    return "data"
+    return caught[0].filename
 
 
 def test_ok_a_module_that_the_fixture_imported(imports_late):
-    import late_settings
-
-    assert late_settings.dry_run
+    assert sys.modules["late_settings"].dry_run
+    assert imports_late == __file__
 
 
 model, bias = torch.nn.Linear(1, 1), torch.zeros(1)
