@@ -97,6 +97,7 @@ def _split(key: Key, state: object, model: ModelState) -> dict[Key, object]:
         name = names.get(id(tensor._run.cut))
         if name is None or not whole_run(tensor) or tensor.shape != model.parameters[name].shape:
             return tensor
+        tensor._run.note_use()
         number = str(len(pieces))
         pieces["sharded", key[1], number] = Piece.of(tensor)
         return {

@@ -140,9 +140,9 @@ def _run_on_shards(
     if not all(isinstance(target, types.FSDPTensor) for target in targets):
         return _run_on_wholes(func, operator, args, kwargs)
     result = func(*map(_shard, args), **{name: _shard(value) for name, value in kwargs.items()})
-    _note(func, like[0], _operands(operator, args, kwargs), targets)
+    origin = _note(func, like[0], _operands(operator, args, kwargs), targets)
     if not targets:
-        return _map(lambda shard: _result(shard, like), result)
+        return _map(lambda shard: _result(shard, like, origin), result)
     return targets[0] if len(targets) == 1 else tuple(targets)
 
 
@@ -177,11 +177,10 @@ def _run_batched(func: OpOverload, operator: Operator, args: Args, kwargs: Kwarg
     for index, layout in enumerate(layouts):
         if layout:
             targets = _sharded_among([values[index] for values in written], {})
-            _note(func, layout[0], positions[index], targets)
-    if operator.written:
-        return None
-    pairs = zip(results, layouts, strict=True)
-    return [_result(shard, layout) if layout else shard for shard, layout in pairs]
+            origin = _note(func, layout[0], positions[index], targets)
+            if not operator.written:
+                results[index] = _result(results[index], layout, origin)
+    return None if operator.written else results
 
 
 def _run_each_on_wholes(func: OpOverload, operator: Operator, args: Args, kwargs: Kwargs) -> object:
@@ -228,7 +227,7 @@ def _run_on_wholes(func: OpOverload, operator: Operator, args: Args, kwargs: Kwa
         cut, first = run.cut, wholes[run].to(run.cut.device)
         order.broadcast(cut.live_groups(), order.tensor_step(operator.name, cut.name), first)
         run.shard.copy_(cut.take(first))
-        run.note_write()
+        run.note_write(cut.ledger.origin(cut.name))
     if not targets:
         mark([result])
         return result
@@ -251,21 +250,26 @@ def _operands(operator: Operator, args: Args, kwargs: Kwargs) -> list[object]:
     return [value for key, value in pairs if key not in operator.flags]
 
 
-def _note(func: OpOverload, cut: Cut, operands: Args, targets: Sequence[FSDPTensor]) -> None:
-    """Enters what the ranks must agree on, for one elementwise result that is cut like this."""
-    others = []
+def _note(func: OpOverload, cut: Cut, operands: Args, targets: Sequence[FSDPTensor]) -> int:
+    """Enters what the ranks must agree on for one elementwise result, and returns its origin."""
+    others, sources = [], []
     for operand in operands:
         if not isinstance(operand, types.FSDPTensor):
             others.append(operand)
         elif _is_traced(operand):
-            return
-        elif operand._run.cut.ledger is not cut.ledger:
-            cut.ledger.add(operand._run.cut.ledger.take())
-    cut.ledger.note(others)
+            return 0
+        else:
+            run = operand._run
+            sources.append((run.cut.name, run.origin))
+            if run.cut.ledger is not cut.ledger:
+                cut.ledger.add(run.cut.ledger.take())
+    origin = cut.ledger.origin(func._opname, sources)
+    cut.ledger.note(others, origin)
     for target in targets:
         # After no_sync(), ranks may differ in which gradients they have to zero.
         if target._run.is_parameter or func not in _ZEROING:
-            target._run.note_write()
+            target._run.note_write(origin)
+    return origin
 
 
 def _is_traced(tensor: FSDPTensor) -> bool:
@@ -273,9 +277,9 @@ def _is_traced(tensor: FSDPTensor) -> bool:
     return type(shard) is not torch.Tensor and is_fake(shard)
 
 
-def _result(shard: torch.Tensor, like: tuple[Cut, torch.Size]) -> FSDPTensor:
+def _result(shard: torch.Tensor, like: tuple[Cut, torch.Size], origin: int) -> FSDPTensor:
     cut, shape = like
-    return types.FSDPTensor.of(types.Run(shard, cut), shape)
+    return types.FSDPTensor.of(types.Run(shard, cut, origin=origin), shape)
 
 
 def _sharded_among(args: Args, kwargs: Kwargs) -> list[FSDPTensor]:

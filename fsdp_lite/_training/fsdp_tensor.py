@@ -53,22 +53,28 @@ class Run:
     cut: Cut
     writes: Writes | None = None  # None for a result that is not in a model
     copies: Copies | None = None  # unless it is a parameter; they matter only while it is used
+    origin: int = 0  # see `scalars`
 
     @property
     def is_parameter(self) -> bool:
         return self.writes is not None and not self.writes.is_of_gradients
 
-    def note_write(self) -> None:
-        """Lets the ranks find out if some leave it out."""
+    def note_use(self) -> None:
+        """Lets the ranks find out if their shards were not made together."""
+        self.cut.ledger.add(self.origin)
+
+    def note_write(self, origin: int) -> None:
+        """Lets the ranks find out if some leave it out, or write something else."""
         writes, ledger = self.writes, self.cut.ledger
-        is_captured = ledger.is_capturing()
-        if writes is None or is_captured:
-            ledger.add(1)
+        ledger.add(origin)
         if writes is not None:
             writes.count += 1
             if not (writes.is_of_gradients or order.is_stepping()):
                 ledger.is_due = True
-                writes.are_replayed |= is_captured
+                writes.are_replayed |= ledger.is_capturing()
+
+    def clone(self) -> Run:
+        return Run(self.shard.clone(), self.cut, origin=self.cut.ledger.origin(self.origin))
 
     def join(self, cut: Cut) -> None:
         """Gives a run that was unpickled the live cut that it lines up with."""
@@ -78,6 +84,7 @@ class Run:
     def gather(self, call: str) -> torch.Tensor:
         """The flattened whole, for the operator or method of that name. Every rank calls it."""
         self.require_current()
+        self.note_use()
         return self.cut.gather(self.shard, order.tensor_step(call, self.cut.name))
 
     def has_cut(self, cut: Cut) -> bool:
@@ -202,7 +209,7 @@ class FSDPTensor(torch.Tensor):
         self._run = new
         if old.writes is not None:
             new.writes = old.writes
-            new.note_write()
+            new.note_write(old.cut.ledger.origin(old.cut.name, new.origin))
             old.writes.copies.forgive(old.cut.name)
             if not isinstance(value, FSDPTensor):
                 new.watch(value)
@@ -259,7 +266,7 @@ class FSDPTensor(torch.Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         run = self._run
         if id(run) not in memo:  # views stay views of each other
-            memo[id(run)] = Run(run.shard.clone(), run.cut)
+            memo[id(run)] = run.clone()
         copied = FSDPTensor.view_of(memo[id(run)], View.of(self))
         copied.requires_grad_(self.requires_grad)
         vars(copied).update(copy.deepcopy(saved_attributes(self), memo))
@@ -267,9 +274,9 @@ class FSDPTensor(torch.Tensor):
 
     def __reduce_ex__(self, protocol: object) -> tuple[Callable[..., object], tuple[object, ...]]:
         """Holds this rank's shard and says which it is, so that saving needs no other rank."""
-        run = self._run
+        run = self._run.clone()
         place = tuple(run.cut.edges), run.cut.name, tuple(View.of(self))
-        return unpickle, (run.shard.clone(), *place, self.requires_grad, saved_attributes(self))
+        return unpickle, (run.shard, *place, self.requires_grad, saved_attributes(self), run.origin)
 
     # For torch.distributed.checkpoint: see _Checkpointable in torch/distributed/_checkpointable.py.
 
@@ -308,6 +315,12 @@ class FSDPTensor(torch.Tensor):
     @property
     def _shard(self) -> torch.Tensor:
         return self._run.shard
+
+    def _stable_hash_for_caching(self) -> NoReturn:
+        """Keeps a graph out of the disk cache. torch would log that a group has no pickle."""
+        from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
+
+        raise BypassAOTAutogradCache("an FSDPTensor belongs to the process groups of one job")
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Cut, View]]:
         return ["_shard"], (self._run.cut, View.of(self)._replace(shape=(), strides=()))
@@ -431,9 +444,10 @@ def unpickle(
     view: tuple[Any, ...],
     requires_grad: bool,
     own_attributes: dict[str, object],
+    origin: int = 0,
 ) -> FSDPTensor:
     """Users' files name this function and its module, so neither may move or change."""
-    run = Run(shard, Cut(Edges(*edges), None, shard.device, name))
+    run = Run(shard, Cut(Edges(*edges), None, shard.device, name), origin=origin)
     tensor = FSDPTensor.view_of(run, View(*view))
     vars(tensor).update(own_attributes)
     tensor.requires_grad_(requires_grad)

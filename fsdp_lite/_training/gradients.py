@@ -219,12 +219,12 @@ def _reducing(flat: Flat) -> Step:
 
 def _defer(flat: Flat, grads: Grads) -> None:
     _deferred[flat] = None
-    for parameter, grad in zip(flat.parameters, grads, strict=True):
+    for index, (parameter, grad) in enumerate(zip(flat.parameters, grads, strict=True)):
         if grad is None:
             continue
         pending = parameter.grad
         if not isinstance(pending, PendingGrad):
-            parameter.grad = pending = PendingGrad.of(parameter)
+            parameter.grad = pending = PendingGrad.of(flat, index)
         if pending.unreduced is None:
             # A copy, since autograd may have given the same tensor to others.
             pending.unreduced = grad.to(parameter.dtype, copy=True)

@@ -36,13 +36,15 @@ class PendingGrad(torch.Tensor):
 
     unreduced: torch.Tensor | None  # whole
     earlier: torch.Tensor | None  # the `.grad` that this one stands in for
-    _parameter: weakref.ref[torch.Tensor]
+    _flat: weakref.ref[Flat]
+    _index: int  # of its parameter
 
     @classmethod
-    def of(cls, parameter: torch.Tensor) -> PendingGrad:
+    def of(cls, flat: Flat, index: int) -> PendingGrad:
+        parameter = flat.parameters[index]
         grad = torch.Tensor._make_subclass(cls, parameter.new_zeros(()).expand(parameter.shape))
         grad.unreduced, grad.earlier = None, parameter.grad
-        grad._parameter = weakref.ref(parameter)
+        grad._flat, grad._index = weakref.ref(flat), index
         return grad
 
     @classmethod
@@ -64,11 +66,14 @@ class PendingGrad(torch.Tensor):
 
     def _discard(self) -> torch.Tensor:
         """Drops the sum, and gives the parameter an ordinary gradient again."""
-        parameter = self._parameter()
-        if self.earlier is None:
-            self.earlier = torch.zeros_like(self if parameter is None else parameter)
-        if parameter is not None and parameter.grad is self:
+        flat, index = self._flat(), self._index
+        if flat is not None and (parameter := flat.parameters[index]).grad is self:
             parameter.grad = self.earlier
+            if self.earlier is None:  # as backward makes it on the ranks that have none yet
+                flat.set_grad(index, torch.zeros_like(flat.shard(index)))
+            self.earlier = parameter.grad
+        if self.earlier is None:
+            self.earlier = torch.zeros_like(self)
         self.unreduced = None
         return self.earlier
 

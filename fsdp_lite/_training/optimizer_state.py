@@ -59,9 +59,12 @@ def adopt_state(optimizer: Optimizer) -> None:
     for parameter, holder, key, value in sharded:
         assert isinstance(parameter, FSDPTensor)
         cut = parameter._run.cut
+        if type(optimizer) in ELEMENTWISE:  # all ranks must have loaded a state, and of one step
+            cut.ledger.note([holder.get("step", 0)])
         if isinstance(value, FSDPTensor):
             if _is_pickled(value) and value._run.cut.lines_up_with(cut):
                 value._run.join(cut)
+            value._run.note_use()
         elif value.shape == parameter.shape:
             # A vector that one rank holds all of may be its flat shard, which the others lack.
             may_be_flat = value.shape == (cut.edges.head,)

@@ -28,6 +28,7 @@ from .outsiders import Outsiders
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 _LOANS = "_fsdp_lite_loans"  # the attribute of a stand-in optimizer that lists them
+_HOOK = -1  # the key of ours among an optimizer's hooks; torch counts its keys up from 0
 
 
 class _Loan(NamedTuple):
@@ -60,17 +61,21 @@ def watch_optimizers() -> None:
     torch.utils._foreach_utils._foreach_supported_types.append(FSDPTensor)
 
 
-def _begin_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Arguments | None:
+def _begin_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if torch.compiler.is_dynamo_compiling():
-        torch.compiler.disable(_prepare)(optimizer, args, kwargs)
-        return None  # a new stand-in would be compiled again at each step
-    stand_in = _prepare(optimizer, args, kwargs)
-    # `step` runs on the arguments that a hook returns: see Optimizer.profile_hook_step.
-    return None if stand_in is None else ((stand_in, *args[1:]), kwargs)
+        torch.compiler.disable(_prepare)(optimizer)
+    else:
+        _prepare(optimizer)
 
 
-def _prepare(optimizer: Optimizer, args: Any, kwargs: Any) -> Optimizer | None:
-    """Checks the optimizer. Returns a stand-in, if the step can run directly on the shards."""
+def _end_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if torch.compiler.is_dynamo_compiling():
+        torch.compiler.disable(order.set_stepping)(False)
+    else:
+        order.set_stepping(False)
+
+
+def _prepare(optimizer: Optimizer) -> None:
     record = _records.get(optimizer)
     if record is None:
         record = _records[optimizer] = _Record()
@@ -84,23 +89,39 @@ def _prepare(optimizer: Optimizer, args: Any, kwargs: Any) -> Optimizer | None:
     for check in step_checks:
         check(optimizer)
     record.outsiders.check(optimizer)
-    stand_in = None
-    if type(optimizer) in ELEMENTWISE:
-        _note_options(optimizer)
-        has_closure = any(argument is not None for argument in (*args[1:], *kwargs.values()))
-        if not (has_closure or _has_other_hooks(optimizer)):
-            stand_in = _on_shards(optimizer)
+    order.set_stepping(True)
+    parameters = (p for group in optimizer.param_groups for p in group["params"])
+    if type(optimizer) in ELEMENTWISE and any(isinstance(p, FSDPTensor) for p in parameters):
+        # Innermost, so that the program's hooks, which may differ by rank, change nothing here.
+        # Optimizer.profile_hook_step runs these after the global pre-hooks, and before the rest.
+        before: Any = optimizer._optimizer_step_pre_hooks
+        after: Any = optimizer._optimizer_step_post_hooks
+        before[_HOOK], after[_HOOK] = _lend, _take_back
+        before.move_to_end(_HOOK)
+        after.move_to_end(_HOOK, last=False)
+
+
+def _lend(optimizer: Optimizer, args: Any, kwargs: Any) -> Arguments | None:
+    if torch.compiler.is_dynamo_compiling():
+        torch.compiler.disable(_stand_in)(optimizer, args, kwargs)
+        return None  # a new stand-in would be compiled again at each step
+    stand_in = _stand_in(optimizer, args, kwargs)
+    # `step` runs on the arguments that a hook returns.
+    return None if stand_in is None else ((stand_in, *args[1:]), kwargs)
+
+
+def _stand_in(optimizer: Optimizer, args: Any, kwargs: Any) -> Optimizer | None:
+    """Notes the scalars, which a step on the shards, or a compiled one, hides from `dispatch`."""
+    scale = getattr(optimizer, "grad_scale", None)  # GradScaler sets it for a fused step
+    for group in optimizer.param_groups:
+        options = tree_leaves([scale, *(group.get(name) for name in optimizer.defaults)])
+        sharded = [p for p in group["params"] if isinstance(p, FSDPTensor) and p.grad is not None]
+        for ledger in {p._run.cut.ledger for p in sharded}:
+            ledger.note(options)
+    has_closure = any(argument is not None for argument in (*args[1:], *kwargs.values()))
+    stand_in = None if has_closure else _on_shards(optimizer)
     order.set_stepping(True, is_checked=stand_in is not None)
     return stand_in
-
-
-def _note_options(optimizer: Optimizer) -> None:
-    """A step on the shards, or a compiled one, shows `dispatch` none of its scalars."""
-    for group in optimizer.param_groups:
-        sharded = (p for p in group["params"] if isinstance(p, FSDPTensor) and p.grad is not None)
-        if (first := next(sharded, None)) is not None:
-            options = tree_leaves([group.get(name) for name in optimizer.defaults])
-            first._run.cut.ledger.note(options)
 
 
 def _note_load(optimizer: Optimizer) -> None:
@@ -108,11 +129,11 @@ def _note_load(optimizer: Optimizer) -> None:
         record.is_adopted = False
 
 
-def _end_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+def _take_back(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if torch.compiler.is_dynamo_compiling():
-        torch.compiler.disable(order.set_stepping)(False)
+        torch.compiler.disable(order.set_stepping)(True)
         return
-    order.set_stepping(False)
+    order.set_stepping(True)
     loans: list[_Loan] | None = vars(args[0]).get(_LOANS)
     if loans is None:
         return
@@ -123,16 +144,6 @@ def _end_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
                 if cut and isinstance(value, torch.Tensor) and value.dim():
                     value = FSDPTensor.of(Run(value, cut), parameter.shape)
                 optimizer.state[parameter][name] = value
-
-
-def _has_other_hooks(optimizer: Optimizer) -> bool:
-    """Whether a hook could change what the stand-in has copied, or read its state too early."""
-    return bool(
-        optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or next(reversed(torch_optimizer._global_optimizer_pre_hooks.values())) is not _begin_step
-        or next(iter(torch_optimizer._global_optimizer_post_hooks.values())) is not _end_step
-    )
 
 
 def _on_shards(optimizer: Optimizer) -> Optimizer | None:

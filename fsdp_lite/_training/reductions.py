@@ -61,6 +61,8 @@ def try_on_shards(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any])
             results[index] = reduce(tensor, dtype=dtype)
     for indices in by_group.values():
         runs = [tensors[index]._run for index in indices]
+        for run in runs:
+            run.note_use()
         narrow = dtype or runs[0].shard.dtype
         parts = torch.stack([_part(reduce, run.shard, narrow) for run in runs])
         what = runs[0].cut.name, len(runs) - 1

@@ -3,6 +3,10 @@
 An elementwise operation sends nothing, so such ranks would each make a part of another tensor.
 Each operation therefore adds a digest of its scalars to the shard group's ledger, wherever its
 result goes. The ranks compare their ledgers in exchanges that they make anyway.
+
+Shards also fail to belong together if the ranks took them at different times, as when each keeps
+the weights of its own best loss. So a result has an *origin*, a digest of when and how it was made,
+which enters the ledger once the result is written somewhere, gathered or saved.
 """
 
 from __future__ import annotations
@@ -10,6 +14,7 @@ from __future__ import annotations
 import weakref
 import zlib
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,9 +25,10 @@ Digest = int | torch.Tensor  # a tensor once a scalar on a GPU is in it, which t
 
 DIFFER = (
     "the ranks have used different numbers on a sharded tensor, such as a learning rate that each "
-    "set from its own loss or a state that each loaded, or some have left an operation out. So its "
-    "shards do not belong together. Give every rank the same values. For work of this rank's own, "
-    "use fsdp_lite.local_shard(tensor) or FSDP.summon_full_params(model)."
+    "set from its own loss, a state that each loaded, or a copy that each took at another step; or "
+    "they have not made the same operations. So its shards do not belong together. Give every rank "
+    "the same values. For work of this rank's own, use fsdp_lite.local_shard(tensor) or "
+    "FSDP.summon_full_params(model)."
 )
 
 _MASK = 2**62 - 1
@@ -37,6 +43,7 @@ class Ledger:
 
     def __init__(self) -> None:
         self.is_due = False  # a parameter was written outside a step, so no backward need follow
+        self._clock = 0  # the comparisons so far, of which each backward makes one
         self._digest: Digest = 0
         self._replayed: torch.Tensor | None = None
         self._has_graph = False
@@ -53,22 +60,26 @@ class Ledger:
         else:
             self._digest = _sum(self._digest, digest)
 
-    def note(self, values: Iterable[object]) -> None:
-        """Adds the digest of the numbers, and of the plain tensors of one element, among these."""
+    def origin(self, *how: object) -> int:
+        """Of a result that is made now."""
+        return zlib.crc32(repr((self._clock, how)).encode())
+
+    def note(self, values: Iterable[Any], origin: int = 0) -> None:
+        """Adds the digest of the numbers among these: Python's, numpy's and plain tensors."""
         numbers: list[complex] = []
         for value in values:
             if isinstance(value, int | float | complex):
                 numbers.append(complex(value))
-            elif isinstance(value, torch.Tensor) and value.numel() == 1:
-                if value.is_cpu:
-                    numbers.append(complex(value.item()))
-                else:
-                    self.add(quick_checksum(value))
+            elif isinstance(value, torch.Tensor) and not value.is_cpu:
+                self.add(quick_checksum(value))
+            elif hasattr(value, "reshape"):
+                numbers += map(complex, value.reshape(-1).tolist())
         if numbers:
-            self.add(zlib.crc32(repr(numbers).encode()))
+            self.add(zlib.crc32(repr(numbers).encode(), origin))
 
     def take(self) -> Digest:
         """The sum, which starts again. A graph takes only what graphs have added."""
+        self._clock += 1
         digest: Digest = 0
         is_capturing = self.is_capturing()
         if not is_capturing:

@@ -177,7 +177,8 @@ def test_each_rank_resumes_from_its_own_state(with_comms, trained, tmp_path, mon
     state = saved_by(with_comms.rank, trained.optimizers[1].inner, tmp_path)
     if with_comms.rank == 0:  # alone
         trained.optimizers[1].inner.load_state_dict(state)
-    trained.train()
+    with pytest.raises(RuntimeError, match="a state that each loaded"):
+        trained.train()
 
 
 def test_the_state_of_another_rank_is_refused_on_all(with_comms, trained, tmp_path):

@@ -1,7 +1,9 @@
 """Ranks that compute on their shards with different scalars are told."""
 
+import copy
 import functools
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -158,3 +160,91 @@ def test_ranks_that_load_different_states(with_comms):
     optimizer.step()
     with refused():
         full_state_dict(model)
+
+
+def test_numbers_that_are_not_pythons(with_comms):
+    own, model = 1.0 + with_comms.rank, trained(with_comms.device)
+    weights = [model.weight.data, model.bias.data]
+    scaled = torch.optim.SGD(model.parameters(), fused=True)
+    scaled.grad_scale = torch.tensor(own, device=with_comms.device)
+    for work in (
+        torch.optim.Adam(model.parameters(), lr=np.float32(own)).step,
+        scaled.step,
+        lambda: torch._foreach_addcmul_(weights, weights, weights, torch.full((2,), own)),
+    ):
+        work()
+        with refused():
+            full_state_dict(model)
+
+
+def test_ranks_that_write_different_things_save_nothing(with_comms, tmp_path):
+    rank = with_comms.rank
+    for write in (
+        lambda model: rank or model.weight.data.zero_(),
+        lambda model: rank or model.weight.grad.neg_(),
+        lambda model: [model.weight, model.bias][rank % 2].data.mul_(2),
+        lambda model: (torch.Tensor.sin_ if rank else torch.Tensor.neg_)(model.weight.data),
+    ):
+        write(model := trained(with_comms.device))
+        with refused():
+            save_checkpoint(tmp_path, model)
+
+
+def test_copies_that_the_ranks_took_at_different_steps(with_comms, tmp_path):
+    def pickled(value):
+        torch.save(value, file := tmp_path / str(with_comms.rank))
+        return torch.load(file)
+
+    model, kept = trained(with_comms.device), []
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+    for _ in range(2):
+        backward(model)
+        optimizer.step()
+        weight = model.weight.detach()
+        kept.append([pickled(optimizer.state_dict()), weight.clone(), copy.deepcopy(weight)])
+    state, *weights = kept[with_comms.rank % 2]
+    for weight in weights:
+        model.weight.data.copy_(weight.double())
+        with refused():
+            full_state_dict(model)
+    optimizer.load_state_dict(state)
+    optimizer.step()
+    with refused():
+        full_state_dict(model)
+
+
+def test_flat_optimizer_states_of_different_steps(with_comms):
+    model = trained(with_comms.device)
+    optimizer = torch.optim.RMSprop(model.parameters())
+    step, flat = torch.tensor(1.0 + with_comms.rank), local_shard(model.weight).abs()
+    optimizer.state[model.weight].update(step=step, square_avg=flat)
+    optimizer.step()
+    with refused():
+        full_state_dict(model)
+
+
+def test_a_step_hook_on_one_rank(with_comms):
+    model, seen = trained(with_comms.device), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.9)
+    expected = full_state_dict(model)["weight"] - 0.5
+    if with_comms.rank == 0:
+        optimizer.register_step_pre_hook(lambda stepped, *_: seen.append(len(stepped.state)))
+        optimizer.register_step_post_hook(lambda stepped, *_: seen.append(len(stepped.state)))
+    optimizer.step()
+    torch.testing.assert_close(full_state_dict(model)["weight"], expected)
+    assert seen == ([] if with_comms.rank else [0, 2])
+
+
+def test_gradients_that_only_some_ranks_zeroed_after_no_sync(with_comms):
+    class Either(nn.Linear):
+        def forward(self, x):
+            return self.weight * x if with_comms.rank else self.bias * x
+
+    model = FSDP(Either(4, 4), device_id=with_comms.device)
+    with model.no_sync():
+        backward(model)
+    model.zero_grad(set_to_none=False)
+    backward(model)
+    model.weight.grad.mul_(with_comms.world_size)
+    full_state_dict(model)
+    assert model.weight.grad.mean().item() == pytest.approx(with_comms.world_size - 1)
