@@ -266,8 +266,7 @@ def _note(func: OpOverload, cut: Cut, operands: Args, targets: Sequence[FSDPTens
     origin = cut.ledger.origin(func._opname, sources)
     cut.ledger.note(others, origin)
     for target in targets:
-        # After no_sync(), ranks may differ in which gradients they have to zero.
-        if target._run.is_parameter or func not in _ZEROING:
+        if not (target._run.is_blank and func in _ZEROING):
             target._run.note_write(origin)
     return origin
 

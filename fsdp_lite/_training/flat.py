@@ -156,9 +156,9 @@ class Flat:
         if run := whole_run(self.parameters[index].grad):
             run.watch(copy)
 
-    def set_grad(self, index: int, shard: torch.Tensor) -> None:
+    def set_grad(self, index: int, shard: torch.Tensor, *, is_blank: bool = False) -> None:
         if self.sharded:
-            run = Run(shard, self.cuts[index], self.gradient_writes)
+            run = Run(shard, self.cuts[index], self.gradient_writes, is_blank=is_blank)
             shard = FSDPTensor.of(run, self.places[index].shape)
         self.parameters[index].grad = shard
 

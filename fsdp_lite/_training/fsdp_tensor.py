@@ -54,6 +54,7 @@ class Run:
     writes: Writes | None = None  # None for a result that is not in a model
     copies: Copies | None = None  # unless it is a parameter; they matter only while it is used
     origin: int = 0  # see `scalars`
+    is_blank: bool = False  # a gradient that other ranks may lack: see PendingGrad._discard
 
     @property
     def is_parameter(self) -> bool:

@@ -16,6 +16,7 @@ from .. import _collectives
 from .._checksum import quick_checksum
 from . import order, scalars
 from .flat import Flat
+from .fsdp_tensor import whole_run
 from .groups import Groups, assert_on_device, is_free_to_read
 from .guards import PendingGrad, refuse_second_derivative
 from .order import SAME_UNITS, Step
@@ -71,6 +72,8 @@ class Reducer:
         if flat in _deferred:
             del _deferred[flat]
             grads = [_sum(_resume(p), g) for p, g in zip(flat.parameters, grads, strict=True)]
+        if flat not in self._used:
+            _note_earlier_gradients(flat)
         # Zeroing what no_sync() left gives a `.grad` only to the ranks that used the parameter.
         pairs = zip(grads, flat.parameters, strict=True)
         used = [grad is not None or parameter.grad is not None for grad, parameter in pairs]
@@ -182,6 +185,16 @@ class Reducer:
         for key, used in zip(keys, anywhere, strict=True):
             if used and key in self._unclaimed:
                 key[0].set_grad(key[1], self._unclaimed[key])
+
+
+def _note_earlier_gradients(flat: Flat) -> None:
+    """Lets the ranks find out if only some have dropped what this backward adds to."""
+    for index, parameter in enumerate(flat.parameters):
+        if (grad := parameter.grad) is not None:
+            if (run := whole_run(grad)) and run.is_blank:
+                run.is_blank = False
+            else:
+                flat.ledger.add(flat.ledger.origin(flat.serial, index))
 
 
 def _sum(one: torch.Tensor | None, other: torch.Tensor | None) -> torch.Tensor | None:

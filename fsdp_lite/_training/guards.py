@@ -69,8 +69,8 @@ class PendingGrad(torch.Tensor):
         flat, index = self._flat(), self._index
         if flat is not None and (parameter := flat.parameters[index]).grad is self:
             parameter.grad = self.earlier
-            if self.earlier is None:  # as backward makes it on the ranks that have none yet
-                flat.set_grad(index, torch.zeros_like(flat.shard(index)))
+            if self.earlier is None:  # ranks that left it unused get theirs in the next backward
+                flat.set_grad(index, torch.zeros_like(flat.shard(index)), is_blank=True)
             self.earlier = parameter.grad
         if self.earlier is None:
             self.earlier = torch.zeros_like(self)

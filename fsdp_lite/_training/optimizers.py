@@ -116,8 +116,9 @@ def _stand_in(optimizer: Optimizer, args: Any, kwargs: Any) -> Optimizer | None:
     for group in optimizer.param_groups:
         options = tree_leaves([scale, *(group.get(name) for name in optimizer.defaults)])
         sharded = [p for p in group["params"] if isinstance(p, FSDPTensor) and p.grad is not None]
+        names = [p._run.cut.name for p in sharded]
         for ledger in {p._run.cut.ledger for p in sharded}:
-            ledger.note(options)
+            ledger.note(options, ledger.origin(names))
     has_closure = any(argument is not None for argument in (*args[1:], *kwargs.values()))
     stand_in = None if has_closure else _on_shards(optimizer)
     order.set_stepping(True, is_checked=stand_in is not None)

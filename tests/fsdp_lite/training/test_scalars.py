@@ -248,3 +248,18 @@ def test_gradients_that_only_some_ranks_zeroed_after_no_sync(with_comms):
     model.weight.grad.mul_(with_comms.world_size)
     full_state_dict(model)
     assert model.weight.grad.mean().item() == pytest.approx(with_comms.world_size - 1)
+
+
+@pytest.mark.world_size(2, device="cpu")
+def test_a_gradient_that_one_rank_discards(with_comms):
+    for discard in (lambda p: p.grad.zero_(), lambda p: setattr(p, "grad", None)):
+        for accumulates in (False, True):
+            model = trained("cpu")
+            if with_comms.rank:
+                discard(model.weight)
+            with pytest.raises(RuntimeError, match=r"same (writes|values).*local_shard"):
+                if accumulates:
+                    backward(model)
+                torch.optim.SGD(model.parameters()).step()
+                full_state_dict(model)
+            model._unit.flats[0].ledger.take()  # the next model shares it
