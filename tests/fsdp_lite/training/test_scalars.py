@@ -117,6 +117,9 @@ def test_compiled_code_is_checked_at_each_call(with_comms):
     own, model = 1.0 + with_comms.rank, trained("cpu")
     with pytest.raises(RuntimeError, match=r"Leave out fullgraph=True.*local_shard"):
         torch.compile(lambda p: p * 2, backend="aot_eager", fullgraph=True)(model.weight)
+    cache = torch._functorch._aot_autograd.autograd_cache  # Inductor's; other errors are logged
+    with pytest.raises(cache.BypassAOTAutogradCache, match="FSDPTensor"):
+        cache.AOTAutogradCachePickler(torch.fx.symbolic_trace(nn.Identity())).dumps(model.weight)
     compiled = torch.compile(decay, backend="aot_eager")
     with torch.no_grad():
         for convert in (float, torch.tensor):
