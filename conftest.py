@@ -24,19 +24,23 @@ collect_ignore_glob = ["tests/*/suites"]
 # By its path: with --import-mode=importlib, no directory of the checkout is on sys.path.
 ForkServer = runpy.run_path(str(Path(__file__).parent / "tests" / "fork_server.py"))["ForkServer"]
 
-# A shell starts background jobs with SIGINT and SIGQUIT ignored, and every child inherits that.
-if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGQUIT, signal.SIG_DFL)
+# A shell's background job ignores SIGINT and SIGQUIT, and nohup SIGHUP. Children would inherit
+# that, but they do not inherit a handler.
+for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+    if signal.getsignal(number) is signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 # Without cached bytecode, each inner run and each rank compiles what it imports of this project.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 
 TIMEOUT = 400  # seconds for an inner run
+# Libraries come before pytest, or the plugin would take them for earlier plugins, and watch them.
+LIBRARIES = ("torch", "cloudpickle", "filelock")
+HARNESS = ("pytest", "pytest_distgpu._plugin.entry", "pytest_distgpu._plugin.runner")
 
 RECORDER = """
-import atexit, gc, os
+import atexit, gc, os, sys, pytest
 from builtins import open, print  # bound now: inner tests mock these
 from json import dumps
 
@@ -45,6 +49,16 @@ atexit.register(gc.freeze)  # with torch loaded, the last collection takes half 
 def pytest_configure(config):
     global path
     path = None if hasattr(config, "workerinput") else os.environ["SUITE_REPORTS"]
+    if "SUITE_PYTHON" in os.environ:
+        from pytest_distgpu._launch.template import server
+        def command(function, *arguments, real=server.command):
+            python, *rest = real(function, *arguments)
+            return [os.environ["SUITE_PYTHON"] if function is server.start else python, *rest]
+        server.command = command
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    sys.executable = os.environ.get("SUITE_PYTHON", sys.executable)  # execnet starts workers so
 
 def pytest_runtest_logreport(report):
     if path:
@@ -169,7 +183,6 @@ class Suite:
             "PYTHONPATH": str(root),
             "SUITE_REPORTS": str(self._reports),
         }
-        self._default_env = dict(self.env)
 
     def write(self, files):
         """Adds a folder's files, a dict of texts or files by path, or one as test_it.py."""
@@ -183,13 +196,31 @@ class Suite:
             (self.path / name).write_text(source, "utf-8")
         return self
 
-    def start(self, *args, command=(sys.executable, "-m", "pytest"), env=(), **options):
-        """Starts a new interpreter, and returns its `Popen` for `finish`."""
+    def python(self, dynamo=False):
+        """A program that stands in for Python, in which torch is already imported.
+
+        Ask for `dynamo` if the run would import `torch._dynamo`, as an optimizer does.
+        """
+        libraries = (*LIBRARIES, "torch._dynamo") if dynamo else LIBRARIES
+        return self._fork_server(*libraries, *HARNESS).python
+
+    def start(self, *args, command=(), cold=False, dynamo=False, env=(), **options):
+        """Starts pytest or another `command`, and returns its `Popen` for `finish`.
+
+        pytest, its xdist workers and its fresh templates run in `self.python(dynamo)`. With
+        `cold` they are new interpreters, as a test about importing or about hash seeds needs.
+        """
         self._reports.write_text("")
+        given = dict(self.env)
+        if any(str(arg).startswith("--distgpu-simulate-gpus") for arg in args):
+            given.pop("CUDA_VISIBLE_DEVICES", None)  # it would hide simulated GPUs too
+        if not cold and not command:
+            given["SUITE_PYTHON"] = self.python(dynamo)
+        command = command or [given.get("SUITE_PYTHON", sys.executable), "-m", "pytest"]
         return subprocess.Popen(
             [*command, *map(str, args)],
             cwd=self.path,
-            env={**self._env_for(args), **dict(env)},
+            env={**given, **dict(env)},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -201,29 +232,12 @@ class Suite:
             output = process.communicate(timeout=timeout)[0].decode(errors="replace")
         finally:
             process.kill()
-        return self._result(process.returncode, output)
-
-    def run(self, *args, cold=False, **options):
-        """Runs pytest to its end, in a fork of a process that has torch imported.
-
-        It is a new interpreter with `cold`, for a test about importing or one that needs no torch,
-        and with any of `start`'s options or a changed `env`, which torch may read on import.
-        """
-        if cold or options or self.env != self._default_env:
-            return self.finish(self.start(*args, **options))
-        self._reports.write_text("")
-        server, env = self._fork_server(), self._env_for(args)
-        return self._result(*server.run(list(map(str, args)), self.path, env, TIMEOUT))
-
-    def _env_for(self, args):
-        """The variable that hides the machine's real GPUs would hide simulated ones too."""
-        if any(str(arg).startswith("--distgpu-simulate-gpus") for arg in args):
-            return dict(self.env.items() - {("CUDA_VISIBLE_DEVICES", "")})
-        return self.env
-
-    def _result(self, code, output):
         reports = list(map(json.loads, self._reports.read_text().splitlines()))
-        return Run(code, output, reports, self.path)
+        return Run(process.returncode, output, reports, self.path)
+
+    def run(self, *args, **options):
+        """Runs pytest to its end. The options are those of `start`."""
+        return self.finish(self.start(*args, **options))
 
 
 @pytest.fixture(scope="session")
@@ -232,8 +246,8 @@ def make_suite(request, tmp_path_factory):
     env = inner_environment()
 
     @functools.cache
-    def fork_server():
-        server = ForkServer(env)
+    def fork_server(*modules):
+        server = ForkServer(modules, env)
         request.addfinalizer(server.close)
         return server
 

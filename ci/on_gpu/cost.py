@@ -4,8 +4,6 @@ import pytest
 import torch
 import torch.distributed as dist
 
-TESTS = 4
-
 
 def all_reduce(device):
     total = torch.ones(1, device=device)
@@ -15,6 +13,6 @@ def all_reduce(device):
 
 @pytest.mark.gpu(1)
 @pytest.mark.world_size(2)
-@pytest.mark.parametrize("index", range(TESTS))
+@pytest.mark.parametrize("index", range(4))
 def test_ours(with_comms, index):
     all_reduce(with_comms.device)

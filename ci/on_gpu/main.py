@@ -73,7 +73,8 @@ def time_tests(runs, budget, keyword):
         if results.code:
             print(results.ending)
             return False
-        costs[name] = statistics.median(results.seconds[1:])  # the first one loads torch
+        # Only the first of our four tests loads torch. The peer has one, since each of its does.
+        costs[name] = statistics.median(results.seconds[-3:])
         ratio = costs["MultiProcessTestCase"] / costs[name]
         print(f"{name:<22}{costs[name] * 1000:>9,.0f} ms {ratio:>8.1f} times as fast")
     return True

@@ -11,7 +11,7 @@ import unittest
 import torch
 import torch.distributed as dist
 
-from ci.on_gpu.cost import TESTS, all_reduce
+from ci.on_gpu.cost import all_reduce
 from pytest_distgpu._launch.devices import nccl
 from pytest_distgpu._launch.devices.choice import Placement
 
@@ -29,7 +29,7 @@ class TestPeer(MultiProcessTestCase):
         super().setUp()
         self._spawn_processes()
 
-    def check(self):
+    def test_peer(self):
         shared = Placement("cuda", "nccl", 1, shared=True)
         os.environ.update(nccl.variables(shared, self.rank, True, os.environ))
         # Simulated GPUs do not reach the processes of torch's own launcher.
@@ -38,7 +38,3 @@ class TestPeer(MultiProcessTestCase):
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.world_size)
         all_reduce(device)
         dist.destroy_process_group()
-
-
-for index in range(TESTS - 2):
-    setattr(TestPeer, f"test_{index}", TestPeer.check)

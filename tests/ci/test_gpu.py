@@ -11,32 +11,30 @@ import pytest
 ROOT = Path(__file__).parents[2]
 sys.path.append(str(ROOT))
 
-from ci.on_gpu import predictions, runs  # noqa: E402
+from ci.on_gpu import main, predictions, runs  # noqa: E402
 
 
-def gpu(*arguments, **env):
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST")}
-    return subprocess.run(
-        [ROOT / "ci" / "gpu", *arguments],
-        env={**inherited, "PYTHON": sys.executable, **env},
-        capture_output=True,
-        text=True,
-    )
-
-
-def test_without_a_gpu_it_says_so():
-    done = gpu(CUDA_VISIBLE_DEVICES="")
+def test_without_a_gpu_it_says_so(make_suite):
+    env = {**os.environ, "PYTHON": make_suite({}).python(), "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run([ROOT / "ci" / "gpu"], env=env, capture_output=True, text=True)
     assert done.returncode == 1
     assert "ci/gpu needs a GPU and NCCL, and found: no GPU" in done.stderr
 
 
-def test_every_part_runs_on_simulated_gpus():
-    done = gpu("--simulate", "-k", "first")
-    assert done.returncode == 0, done.stdout + done.stderr
-    rows = [line.split() for line in done.stdout.splitlines()]
+def test_every_part_runs_on_simulated_gpus(make_suite, monkeypatch, capsys):
+    for name in [name for name in os.environ if name.startswith("PYTEST")]:
+        monkeypatch.delenv(name)
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr(sys, "executable", make_suite({}).python(dynamo=True))
+    monkeypatch.setattr(sys, "argv", ["ci/gpu", "--simulate", "-k", "first"])
+    with pytest.raises(SystemExit) as ended:
+        main.main()
+    said = capsys.readouterr().out
+    assert not ended.value.code, said
+    rows = [line.split() for line in said.splitlines()]
     assert ["a_first_reply_stays_open[wrong]", "hangs", "hangs", "agrees"] in [r[:4] for r in rows]
-    assert "We agree with the simulator on " in done.stdout and "programs (100%)" in done.stdout
-    assert "on simulated cuda" in done.stdout
+    assert "We agree with the simulator on " in said and "programs (100%)" in said
+    assert "on simulated cuda" in said
     assert ["reused", "ranks"] in [row[:2] for row in rows]
 
 

@@ -27,9 +27,8 @@ STATUSES = {
 @pytest.fixture(scope="module")
 def under_run_tests(make_suite):
     suite = make_suite(SUITES / "unittest_style.py")
-    return suite.run(
-        "test_it.py", command=[sys.executable], env={"PYTEST_PLUGINS": "suite_recorder"}
-    )
+    python = suite.python(dynamo=True)
+    return suite.run("test_it.py", command=[python], env={"PYTEST_PLUGINS": "suite_recorder"})
 
 
 @pytest.fixture(scope="module")

@@ -14,12 +14,16 @@ import pytest
 
 PROGRAMS = Path(__file__).parent / "suites/children/programs.py"
 DISTGPU = str(Path(sys.executable).with_name("distgpu"))
-ENV = {name: os.environ[name] for name in os.environ.keys() - {"CUDA_VISIBLE_DEVICES"}}
+
+
+@pytest.fixture(autouse=True)
+def _every_gpu_is_visible(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
 
 def distgpu(*arguments, **options):
     command = [DISTGPU, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, env=ENV, timeout=300, **options)
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
 
 
 def line_of(name):
@@ -30,7 +34,7 @@ def line_of(name):
 def start_lingering(directory):
     """Returns `distgpu run` and its two ranks, once those have come to their last line."""
     command = [DISTGPU, "run", "--", sys.executable, PROGRAMS, "lingers"]
-    env = {**ENV, "TMPDIR": str(directory)}
+    env = {**os.environ, "TMPDIR": str(directory)}
     process = subprocess.Popen(command, cwd=directory, env=env, stderr=subprocess.PIPE, text=True)
     while len(pids := list(directory.glob("pid-*"))) < 2:
         assert process.poll() is None, process.stderr.read()
@@ -166,6 +170,6 @@ def test_import_torch_is_left_alone_with_no_simulation():
     code = """
 import sys, torch
 print([name for name in sys.modules if "distgpu" in name], torch.cuda.device_count())"""
-    env = {**ENV, "CUDA_VISIBLE_DEVICES": ""}
+    env = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
     said = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
     assert said == "['_distgpu_autoload'] 0\n"

@@ -1,6 +1,5 @@
 """pdb in ranks, through a real pseudo-terminal."""
 
-import sys
 from pathlib import Path
 
 import pexpect
@@ -16,7 +15,7 @@ def spawn(make_suite):
 
     def start(*args):
         args = ["-m", "pytest", "--color=no", *args]
-        children.append(pexpect.spawn(sys.executable, args, 120, cwd=suite.path, env=suite.env))
+        children.append(pexpect.spawn(suite.python(), args, 120, cwd=suite.path, env=suite.env))
         return children[-1]
 
     yield start

@@ -6,8 +6,6 @@ from pathlib import Path
 import pytest
 
 GUIDE = Path(__file__).parents[3] / "docs" / "plugin" / "migration.md"
-NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
-
 
 OUTCOMES = {
     "torch_case/test_before.py::SumTest::test_sum": "passed",
@@ -40,7 +38,7 @@ def suite(make_suite):
 def runs(suite):
     """A folder with an ini file is a project of its own."""
     parts = [["torch_case", "torchrun_after"], ["deepspeed_style"], ["composer_style"]]
-    return [suite.run("--distgpu-torch-suites", *folders, env=NO_GPUS) for folders in parts]
+    return [suite.run("--distgpu-torch-suites", *folders, dynamo=True) for folders in parts]
 
 
 @pytest.fixture(scope="module")

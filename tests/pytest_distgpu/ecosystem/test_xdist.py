@@ -9,7 +9,7 @@ import pytest
 
 SUITES = Path(__file__).parent / "suites"
 
-XDIST = ("-p", "xdist.plugin")
+XDIST = ("-p", "pytest_distgpu._plugin.entry", "-p", "xdist.plugin")
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ def suite(make_suite):
 
 @pytest.fixture(scope="module")
 def run(suite):
-    return suite.run()
+    return suite.run(dynamo=True)
 
 
 def assert_names_the_ways_out(test):
@@ -58,7 +58,7 @@ def test_values_and_effects_arrive(run):
 
 
 def test_effects_are_taken_back_in_reused_ranks(suite):
-    suite.run("--distgpu-reuse", "-k", "carried").assert_all_passed(8)
+    suite.run("--distgpu-reuse", "-k", "carried", dynamo=True).assert_all_passed(8)
 
 
 @pytest.mark.parametrize("name", REFUSED)

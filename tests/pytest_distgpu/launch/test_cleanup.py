@@ -43,12 +43,7 @@ def survivors(pids):
 def test_a_signal_to_pytest(make_suite, tmp_path, number, args):
     suite = make_suite(SUITES / "family.py")
     os.mkfifo(suite.path / "pids")
-    process = suite.start(
-        *args,
-        f"--basetemp={suite.path / 'base'}",
-        env={"TMPDIR": str(tmp_path)},
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
+    process = suite.start(*args, f"--basetemp={suite.path / 'base'}", env={"TMPDIR": str(tmp_path)})
     pids = (suite.path / "pids").read_text().split()
     assert survivors((suite.path / "ended").read_text().split()) == []
     (directory,) = tmp_path.glob("dgpu-*")
@@ -63,7 +58,7 @@ def test_a_signal_to_pytest(make_suite, tmp_path, number, args):
 def test_a_killed_worker_takes_its_ranks_with_it(make_suite):
     suite = make_suite(SUITES / "family.py")
     os.mkfifo(suite.path / "pids")
-    process = suite.start("-p", "xdist.plugin", "-n1", "-k", "not ends")
+    process = suite.start("-p", "xdist.plugin", "-n1", "-k", "not ends", cold=True)
     pids = (suite.path / "pids").read_text().split()
     (worker,) = psutil.Process(process.pid).children()
     worker.kill()

@@ -67,7 +67,7 @@ def test_unmarked_tests(make_suite):
 
 @pytest.fixture(scope="module")
 def functions(make_suite):
-    return make_suite(READERS).write(LIBRARIES).run("test_it.py")
+    return make_suite(READERS).write(LIBRARIES).run("test_it.py", cold=True)
 
 
 @pytest.mark.parametrize("name", declared(LIBRARIES))
@@ -93,7 +93,7 @@ def test_ranks_that_connect_early(make_suite):
 @pytest.fixture(scope="module")
 def hashes(make_suite):
     """By test, what each rank made of one string under jitter."""
-    run = make_suite(SUITES / "hash_seeds").run("--distgpu-jitter=3")
+    run = make_suite(SUITES / "hash_seeds").run("--distgpu-jitter=3", cold=True)
     run.assert_all_passed(3)
     found = {"run": ast.literal_eval(run["test_run"].sections["Captured stdout call"])}
     for turn in range(2):

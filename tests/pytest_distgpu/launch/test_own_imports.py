@@ -14,7 +14,7 @@ SUITE = """
 
 
 def test_a_marked_test_on_the_fresh_route(make_suite):
-    make_suite(SUITE).run("--distgpu-start=fresh").assert_all_passed(1)
+    make_suite(SUITE).run("--distgpu-start=fresh", cold=True).assert_all_passed(1)
 
 
 def test_run():

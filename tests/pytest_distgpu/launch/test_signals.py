@@ -20,11 +20,7 @@ def interrupted(make_suite):
         if name not in runs:
             suite = make_suite(SUITES / "interrupted.py")
             os.mkfifo(suite.path / "ready")
-            process = suite.start(
-                "test_it.py::test_earlier",
-                f"test_it.py::{name}",
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-            )
+            process = suite.start("test_it.py::test_earlier", f"test_it.py::{name}")
             (suite.path / "ready").read_text()
             process.send_signal(signal.SIGINT)
             runs[name] = suite.finish(process)
@@ -56,7 +52,7 @@ def test_a_stop_that_outlasts_the_timeout_does_not_fail_the_test(make_suite):
     suite = make_suite(SUITES / "stopped.py")
     for name in ("ready", "go"):
         os.mkfifo(suite.path / name)
-    process = suite.start()
+    process = suite.start(cold=True)  # SIGSTOP cannot be passed on to a fork
     (suite.path / "ready").read_text()
     process.send_signal(signal.SIGSTOP)
     time.sleep(3.2)

@@ -38,6 +38,7 @@ def sound(make_suite):
         *own,
         *(f"test_shipped.py::TestNccl::{name}" for name in SAMPLE),
         env={"BACKEND": "nccl", "WORLD_SIZE": "2", "TEMP_DIR": str(suite.path)},
+        dynamo=True,
     )
 
 

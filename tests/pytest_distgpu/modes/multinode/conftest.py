@@ -3,7 +3,6 @@
 import contextlib
 import socket
 import subprocess
-import sys
 from dataclasses import dataclass
 
 import pytest
@@ -68,7 +67,7 @@ def run_nodes(machines):
             processes = []
             for node in range(nodes):
                 own = {"NODE": node, **dict(env)}
-                command = [*machines[min(node, 1)].enter, sys.executable]
+                command = [*machines[min(node, 1)].enter, suite.python()]
                 if torchrun:
                     command += ["-m", "torch.distributed.run", f"--nnodes={nodes}"]
                     command += [f"--node-rank={node}", "--nproc-per-node=1"]

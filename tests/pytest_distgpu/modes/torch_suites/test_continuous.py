@@ -40,7 +40,7 @@ def run(make_suite):
     suite = make_suite(CASES)
     (suite.path / "site-packages").mkdir()
     (suite.path / "site-packages" / "ranked.py").write_text(RANKED)
-    return suite.run(*options, "-o", "pythonpath=site-packages", env={"CUDA_VISIBLE_DEVICES": ""})
+    return suite.run(*options, "-o", "pythonpath=site-packages", dynamo=True)
 
 
 @pytest.mark.parametrize("name", STATUSES)
@@ -86,7 +86,7 @@ def test_a_deadlock_does_not_wait_for_the_timeout_of_torchs_group(run):
 @pytest.fixture(scope="module")
 def simulated(make_suite):
     options = "--distgpu-torch-suites", "--distgpu-simulate-gpus=2"
-    return make_suite(CASES).run(*options, "-k", "OnGpus or DTensors")
+    return make_suite(CASES).run(*options, "-k", "OnGpus or DTensors", dynamo=True)
 
 
 @pytest.mark.parametrize(

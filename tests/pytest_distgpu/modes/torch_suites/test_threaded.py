@@ -23,6 +23,6 @@ SUITE = """
 
 
 def test_the_timeout_covers_it(make_suite):
-    run = make_suite(SUITE).run("--distgpu-torch-suites", "--distgpu-timeout=3")
+    run = make_suite(SUITE).run("--distgpu-torch-suites", "--distgpu-timeout=3", dynamo=True)
     assert run.statuses == {"Case::test_1_hangs": "failed", "Case::test_2_passes": "passed"}
     assert f"rank 1 still running at test_it.py:{run.line('sleeps')}" in run.output

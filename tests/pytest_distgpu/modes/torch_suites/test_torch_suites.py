@@ -70,9 +70,6 @@ SAMPLE = {
 }
 
 
-NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
-
-
 @pytest.fixture(scope="module")
 def suite(make_suite):
     return make_suite(SUITES / "harness_cases.py")
@@ -80,7 +77,7 @@ def suite(make_suite):
 
 @pytest.fixture(scope="module")
 def run(suite):
-    return suite.run(*OPTIONS, "-W", "error:only a warning", env=NO_GPUS)
+    return suite.run(*OPTIONS, "-W", "error:only a warning", dynamo=True)
 
 
 @pytest.mark.parametrize("name", STATUSES)
@@ -171,8 +168,8 @@ def test_set_up_and_tear_down_run_once_in_the_pytest_process(suite, run):
 def sample(make_suite, tmp_path_factory):
     names = [f"test_it.py::Gloo::{name}" for name in SAMPLE]
     temporary = str(tmp_path_factory.mktemp("torch"))
-    env = {"BACKEND": "gloo", "WORLD_SIZE": "3", "TEMP_DIR": temporary, **NO_GPUS}
-    return make_suite(SUITES / "wheel_suite.py").run(*OPTIONS, *names, env=env)
+    env = {"BACKEND": "gloo", "WORLD_SIZE": "3", "TEMP_DIR": temporary}
+    return make_suite(SUITES / "wheel_suite.py").run(*OPTIONS, *names, env=env, dynamo=True)
 
 
 @pytest.mark.parametrize("name", SAMPLE)
@@ -189,7 +186,7 @@ def test_the_sample_alone_runs_and_in_forks(sample):
 def with_gpus(make_suite):
     """Ranks come from a fresh template on a machine with GPUs. Other options still hold."""
     options = ("--distgpu-start=fresh", "--distgpu-missing-gpu=fail", "--distgpu-unmarked=3")
-    run = make_suite(SUITES / "four_gpus").run(*OPTIONS, *options)
+    run = make_suite(SUITES / "four_gpus").run(*OPTIONS, *options, dynamo=True)
     assert len(run.tests) == 3, run.output
     return run
 

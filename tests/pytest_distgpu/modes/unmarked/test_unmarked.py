@@ -82,8 +82,6 @@ def test_a_group_that_is_closed_again_on_import_still_rules_out_a_fork(make_suit
 
 
 def test_forked_ranks_open_real_groups(make_suite):
-    run = make_suite(SUITES / "opens_in_test.py").run(
-        "--distgpu-unmarked=2", env={"CUDA_VISIBLE_DEVICES": ""}
-    )
+    run = make_suite(SUITES / "opens_in_test.py").run("--distgpu-unmarked=2")
     run.assert_all_passed(1)
     assert "start: fork\n" in run.output

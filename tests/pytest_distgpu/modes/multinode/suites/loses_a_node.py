@@ -17,12 +17,18 @@ def pytest_pid():
     open(f"torn-down-{NODE}", "w").close()
 
 
+@pytest.fixture(scope="session")
+def answer():
+    return 42
+
+
 def test_before(with_comms, pytest_pid):
     pass
 
 
 @pytest.mark.xfail(reason="covers a failure, but not a lost node")
-def test_loses(with_comms, pytest_pid):
+def test_loses(with_comms, pytest_pid, request):
+    request.getfixturevalue("answer")  # so our pytest has passed on that the setup is over
     with open("ranks", "a") as file:
         print(os.getpid(), file=file)
     dist.barrier()
