@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from .._core import notices
-from . import unsupported
+from . import gpus, unsupported
 
 
 def without_code_generation(plain: Callable[..., Any]) -> Callable[..., Any]:
@@ -42,6 +42,12 @@ def only_for_the_cpu(plain: Callable[..., Any]) -> Callable[..., Any]:
         return plain(graph, inputs, *args, **kwargs)
 
     return compile_fx_aot
+
+
+def with_gpu_properties(constant_types: set[type]) -> set[type]:
+    """The types that Dynamo takes as constants. If it was imported first, it has torch's class."""
+    constant_types.add(gpus.Properties)
+    return constant_types
 
 
 def _uses_a_gpu(graph: Any, inputs: Sequence[Any]) -> bool:

@@ -159,7 +159,7 @@ def _table() -> _Table:
             "_exchange_device": gpus.exchange,
             "_maybe_exchange_device": lambda index: gpus.exchange(index),
             "+_get_device_properties": gpus.properties,
-            "_CudaDeviceProperties": gpus.Properties,  # Dynamo takes this class as a constant
+            "_CudaDeviceProperties": gpus.Properties,
             "_cudart": unsupported.Runtime(
                 cudaError=SimpleNamespace(success=memory.SUCCESS),
                 cudaGetErrorString=memory.error_text,
@@ -210,6 +210,7 @@ def _table() -> _Table:
             "compile_fx": _Around(compiler.without_code_generation),
             "compile_fx_aot": _Around(compiler.only_for_the_cpu),
         },
+        "torch._dynamo.utils": {"common_constant_types": _Around(compiler.with_gpu_properties)},
         "torch._dynamo.backends.cudagraphs": {
             "cudagraphs": _Around(compiler.without_code_generation)
         },
