@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -108,20 +109,34 @@ def _replaced(owner: Any, name: str, value: object) -> Iterator[None]:
 
 @contextlib.contextmanager
 def instead_of_opening_groups(refuse: Callable[[], object]) -> Iterator[None]:
-    """Calls `refuse`, which must raise, where code would begin to wait for peers."""
+    """Calls `refuse`, which must raise, where code would begin to wait for peers.
 
-    def stand_in(*args: object, **kwargs: object) -> None:
-        refuse()
+    A module that imports or wraps one of these functions in the block keeps our stand-in. So after
+    the block, that calls torch's own.
+    """
+    refusals = [refuse]
+
+    def guarded(owner: Any, name: str) -> contextlib.AbstractContextManager[None]:
+        plain = vars(owner)[name]
+
+        @functools.wraps(plain)
+        def stand_in(*args: object, **kwargs: object) -> object:
+            return refusals[0]() if refusals else plain(*args, **kwargs)
+
+        return _replaced(owner, name, stand_in)
 
     import torch.distributed
 
     dist: Any = torch.distributed
     with (
-        _replaced(_c10d(), "rendezvous", stand_in),
-        _replaced(_c10d(), "_new_process_group_helper", stand_in),
-        _replaced(dist.TCPStore, "__init__", stand_in),
+        guarded(_c10d(), "rendezvous"),
+        guarded(_c10d(), "_new_process_group_helper"),
+        guarded(dist.TCPStore, "__init__"),
     ):
-        yield
+        try:
+            yield
+        finally:
+            refusals.clear()
 
 
 def using_gloo_backend(backend: object) -> contextlib.AbstractContextManager[None]:

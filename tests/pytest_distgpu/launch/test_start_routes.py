@@ -130,3 +130,16 @@ def test_the_summary_says_that_the_template_was_lost(forked):
 def test_a_preload_that_does_not_exist(make_suite):
     run = make_suite("def test(with_comms): pass").run("-o", "distgpu_preload=no_such_module")
     assert "distgpu_preload names 'no_such_module'" in run["test"].message
+
+
+def test_a_module_may_keep_torchs_functions_that_open_a_group(make_suite):
+    source = """
+        import pytest
+        from torch.distributed.distributed_c10d import rendezvous
+
+        @pytest.mark.world_size(1)
+        def test_it(tmp_path):
+            _, rank, size = next(rendezvous(f"file://{tmp_path}/store", 0, 1))
+            assert (rank, size) == (0, 1)
+    """
+    make_suite(source).run("--distgpu-start=fresh").assert_all_passed(1)
