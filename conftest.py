@@ -37,7 +37,7 @@ sys.dont_write_bytecode = False
 TIMEOUT = 400  # seconds for an inner run
 # Libraries come before pytest, or the plugin would take them for earlier plugins, and watch them.
 LIBRARIES = ("torch", "cloudpickle", "filelock")
-HARNESS = ("pytest", "pytest_distgpu._plugin.entry", "pytest_distgpu._plugin.runner")
+HARNESS = ("pytest", "pytest_distgpu._plugin.runner")
 
 RECORDER = """
 import atexit, gc, os, sys, pytest
