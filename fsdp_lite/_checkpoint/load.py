@@ -57,6 +57,8 @@ def load(
         ranks.together(lambda: optimizer.load_state_dict(packed) if optimizer else None)
     # Also over what hooks have loaded, which they may have rounded.
     ranks.together(lambda: state.apply_tensors(staged, state.all_names))
+    for flat in flats_of(model.modules()):
+        flat.note_load()
     return True
 
 

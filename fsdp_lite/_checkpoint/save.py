@@ -83,7 +83,7 @@ def save(
 def _compare_scalars(model: nn.Module) -> None:
     step = Step("save", "calls save_checkpoint()", "save_checkpoint()", routine=False)
     for flat in {flat.groups: flat for flat in flats_of(model.modules()) if flat.sharded}.values():
-        flat.compare_scalars(step)
+        flat.require_matching_shards(step)
 
 
 def _take_inventory(

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 
 from .. import _collectives
-from .._checksum import quick_checksum
+from .._checksum import checksum
 from . import order, scalars
-from .groups import Groups, require
+from .groups import Groups
 from .order import Step
 
 
@@ -82,7 +82,7 @@ class Cut:
     def take_loaded(self, whole: torch.Tensor) -> torch.Tensor:
         """As `take`, for a value that each rank has loaded. If they differ, the ledger shows it."""
         if not whole.is_meta:
-            self.ledger.add(int(quick_checksum(whole)))
+            self.ledger.add(int(checksum(whole)))
         return self.take(whole)
 
     def gather(self, shard: torch.Tensor, step: Step) -> torch.Tensor:
@@ -97,24 +97,27 @@ class Cut:
         rows = self.stack(row, step).view(-1)
         return rows.narrow(0, edges.first * width + gap, edges.numel).clone()
 
-    def stack(self, part: torch.Tensor, step: Step, *, waits: bool = False) -> torch.Tensor:
-        """The vector that each rank of the shard group gives, as the rows of a matrix.
+    def stack(self, part: torch.Tensor, step: Step) -> torch.Tensor:
+        """The vector that each rank of the shard group gives, as the rows of a matrix."""
+        # As bytes, since no backend takes every dtype.
+        rows = self.compare_and_stack(part.to(self.device).view(torch.uint8), step, waits=False)
+        return rows.view(-1).view(part.dtype).view(len(rows), len(part)).to(part.device)
 
-        The ranks compare their ledgers on the way. With `waits`, the host waits for a GPU, so
-        that a difference is an exception and not a device-side assertion.
+    def compare_and_stack(self, part: torch.Tensor, step: Step, *, waits: bool) -> torch.Tensor:
+        """An all-gather in which the ranks also compare their ledgers.
+
+        With `waits`, the host waits for a GPU, so that a difference is an exception and not a
+        device-side assertion.
         """
         group = self.live_groups().shard
         assert group is not None
-        label = torch.empty(1, dtype=torch.int64, device=self.device).fill_(self.ledger.take())
-        # As bytes, since no backend takes every dtype.
-        sent = torch.cat([part.to(self.device).view(torch.uint8), label.view(torch.uint8)])
-        gather = functools.partial(_collectives.all_gather, sent, group)
-        rows, labels = order.start(group, step, gather).wait().split([part.nbytes, label.nbytes], 1)
-        require((labels == labels[0]).all(), scalars.DIFFER, waits=waits)
-        whole = torch.empty(self.edges.ranks, len(part), dtype=part.dtype, device=self.device)
-        if len(part):
-            whole.view(torch.uint8).copy_(rows)
-        return whole.to(part.device)
+        # 16 bytes, which are whole elements of any dtype.
+        label = part.new_empty(2, dtype=torch.int64).fill_(self.ledger.take()).view(part.dtype)
+        gather = functools.partial(_collectives.all_gather, torch.cat([part, label]), group)
+        rows, labels = order.start(group, step, gather).wait().split([len(part), len(label)], 1)
+        labels = labels.view(torch.uint8)
+        self.ledger.require_equal((labels == labels[0]).all(), waits=waits)
+        return rows.clone(memory_format=torch.contiguous_format)
 
     def live_groups(self) -> Groups:
         if self.groups is None:

@@ -90,6 +90,7 @@ class Flat:
         edges = [0, *(edge for place in self.places for edge in place.local), self.chunk_size]
         self._local_sizes = [end - start for start, end in itertools.pairwise(edges)]
         self.ledger = scalars.ledger_of(groups.shard, device)
+        self.note_load()
         spans = (
             Edges.within(self.chunk_size, p.offset, p.shape.numel(), groups) for p in self.places
         )
@@ -182,13 +183,20 @@ class Flat:
     def index_at(self, offset: int) -> int:
         return max(bisect.bisect_right(self._offsets, offset) - 1, 0)
 
-    def start_gather(self, dtype: torch.dtype, call: str = "") -> _collectives.Pending:
-        """`call` names the method that asks for it, if that is not forward or backward."""
+    def start_gather(
+        self, dtype: torch.dtype, call: str = "", *, compares: bool = False
+    ) -> _collectives.Pending:
+        """`call` names the method that asks for it, if that is not forward or backward.
+
+        With that or `compares`, the ranks compare their ledgers too, which costs a copy.
+        """
         self.writes.copies.require_unwritten(thoroughly=bool(call))
         self._follow_data()
-        return self.start_gather_of(self.chunk.to(dtype), call)
+        return self.start_gather_of(self.chunk.to(dtype), call, compares)
 
-    def start_gather_of(self, chunk: torch.Tensor, call: str) -> _collectives.Pending:
+    def start_gather_of(
+        self, chunk: torch.Tensor, call: str, compares: bool = False
+    ) -> _collectives.Pending:
         group = self.groups.shard
         if group is None:
             return _collectives.Pending((), lambda: chunk)
@@ -199,15 +207,27 @@ class Flat:
             step = Step(f"gather {self.serial}", f"needs {self.unit_name}")
         # An elementwise write sends nothing, so this is where one that a rank made alone shows.
         step = step.after(self.writes.count + self.gradient_writes.count)
-        compares = call or self.writes.are_replayed or (self.writes.count and self.ledger.is_due)
         self.writes.count = self.gradient_writes.count = 0
-        if compares:
-            self.compare_scalars(step._replace(key=f"{step.key}\t\tscalars"))
-        return order.start(group, step, lambda: _collectives.all_gather(chunk, group))
+        if not (call or compares):
+            return order.start(group, step, lambda: _collectives.all_gather(chunk, group))
+        step = step._replace(key=f"{step.key}\t\tscalars")
+        rows = self.cuts[0].compare_and_stack(chunk, step, waits=bool(call))
+        return _collectives.Pending((), lambda: rows)
 
-    def compare_scalars(self, step: Step) -> None:
-        """Raises if the ranks' ledgers differ. Every rank of the shard group calls it."""
-        self.cuts[0].stack(self.chunk.new_empty(0, dtype=torch.uint8), step, waits=not step.routine)
+    def note_load(self) -> None:
+        """Its values are new, so no earlier mismatch of the ranks' ledgers concerns them."""
+        self._mismatches = self.ledger.mismatches
+
+    def require_matching_shards(self, step: Step) -> None:
+        """Raises if the ledgers differ, or ever have. Every rank of the shard group calls it."""
+        self.cuts[0].compare_and_stack(self.chunk.new_empty(0, dtype=torch.uint8), step, waits=True)
+        if self._mismatches != self.ledger.mismatches:
+            raise RuntimeError(
+                "nothing was saved, since an earlier error found that the ranks had used different "
+                "numbers on a sharded tensor, and so the shards may not belong together. Go on "
+                "from load_checkpoint() or load_state_dict(). To keep these weights all the same, "
+                "save full_state_dict(model) elsewhere."
+            )
 
     def finish_gather(self, pending: _collectives.Pending) -> torch.Tensor:
         buffer = pending.wait().view(-1)

@@ -45,6 +45,7 @@ class _Forward:
         self._prefetched: dict[Flat, Visit] = {}
         self._regions: dict[object, Region] = defaultdict(Region)
         self._recomputes = engine.in_backward()
+        self._compared: set[object] = set()  # shard groups
 
     def call(self, unit: Unit, function: Callable[[], Any]) -> Any:
         checkpoint = engine.outermost_checkpoint()
@@ -96,8 +97,14 @@ class _Forward:
         visit = self._prefetched.pop(flat, None) or Visit(flat)
         if self._recomputes:
             visit.buffer = backward.current().fetched(flat)
-        visit.prefetch()
+        self._start_gather(visit)
         return visit
+
+    def _start_gather(self, visit: Visit) -> None:
+        """The first gather in a shard group checks the writes before it: see `scalars`."""
+        group = visit.flat.groups.shard
+        visit.prefetch(compares=not self._recomputes and group not in self._compared)
+        self._compared.add(group)
 
     def _attach(self, visit: Visit, closes: bool) -> None:
         frame = self._frames[-1]
@@ -117,7 +124,7 @@ class _Forward:
             for flat in expected[1]:
                 if self._is_sharded_now(flat) and flat not in unit.flats:
                     self._prefetched[flat] = Visit(flat)
-                    self._prefetched[flat].prefetch()
+                    self._start_gather(self._prefetched[flat])
 
 
 class _Thread(threading.local):

@@ -40,7 +40,6 @@ class Writes:
 
     is_of_gradients: bool = False
     count: int = 0  # since the flat's last gather; the ranks compare it at the next
-    are_replayed: bool = False  # a CUDA graph writes to them outside a step, at times unknown
     are_summoned: bool = False  # their values are in plain copies for now
     copies: Copies = field(default_factory=Copies)
 
@@ -66,13 +65,9 @@ class Run:
 
     def note_write(self, origin: int) -> None:
         """Lets the ranks find out if some leave it out, or write something else."""
-        writes, ledger = self.writes, self.cut.ledger
-        ledger.add(origin)
-        if writes is not None:
-            writes.count += 1
-            if not (writes.is_of_gradients or order.is_stepping()):
-                ledger.is_due = True
-                writes.are_replayed |= ledger.is_capturing()
+        self.cut.ledger.add(origin)
+        if self.writes is not None:
+            self.writes.count += 1
 
     def clone(self) -> Run:
         return Run(self.shard.clone(), self.cut, origin=self.cut.ledger.origin(self.origin))

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from .. import _collectives
 from .._checksum import quick_checksum
-from . import order, scalars
+from . import order
 from .flat import Flat
 from .fsdp_tensor import whole_run
 from .groups import Groups, assert_on_device, is_free_to_read
@@ -169,7 +169,7 @@ class Reducer:
     def _settle_unclaimed(self, flats: list[Flat], votes: torch.Tensor) -> None:
         if not (self._unclaimed or is_free_to_read(votes)):
             assert_on_device(votes[-1] == -votes[-2], SAME_UNITS)
-            assert_on_device(votes[-5] == -votes[-6], scalars.DIFFER)
+            flats[0].ledger.require_equal(votes[-5] == -votes[-6], waits=False)
             if flats[0].groups.replicate is not None:
                 assert_on_device(votes[-4] == 0, _PARTED)
             return
@@ -178,7 +178,7 @@ class Reducer:
             names = ", ".join(flat.unit_name for flat in flats)
             raise RuntimeError(f"this rank's backward ran {names}; another's did not. {SAME_UNITS}")
         if highest_ledger != -lowest_ledger:
-            raise RuntimeError(scalars.DIFFER)
+            flats[0].ledger.require_equal(votes[-5] == -votes[-6], waits=True)
         if have_parted:
             raise RuntimeError(_PARTED)
         keys = [(flat, index) for flat in flats for index in range(len(flat.parameters))]

@@ -79,10 +79,6 @@ def is_step_checked() -> bool:
     return _is_step_checked
 
 
-def is_stepping() -> bool:
-    return _is_stepping
-
-
 def join(groups: Groups, device: torch.device, number: int = 0) -> int:
     """Starts to follow the groups' steps. Returns the highest of the ranks' numbers."""
     highest = torch.tensor([number, secrets.randbits(62)], device=device)

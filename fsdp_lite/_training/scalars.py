@@ -2,7 +2,8 @@
 
 An elementwise operation sends nothing, so such ranks would each make a part of another tensor.
 Each operation therefore adds a digest of its scalars to the shard group's ledger, wherever its
-result goes. The ranks compare their ledgers in exchanges that they make anyway.
+result goes. The ranks compare their ledgers in exchanges that they make anyway: the first gather
+of a forward, the vote that ends a backward, and each gather of a whole tensor.
 
 Shards also fail to belong together if the ranks took them at different times, as when each keeps
 the weights of its own best loss. So a result has an *origin*, a digest of when and how it was made,
@@ -20,6 +21,7 @@ import torch
 import torch.distributed as dist
 
 from .._checksum import quick_checksum
+from .groups import require
 
 Digest = int | torch.Tensor  # a tensor once a scalar on a GPU is in it, which the host cannot read
 
@@ -42,19 +44,19 @@ class Ledger:
     """
 
     def __init__(self) -> None:
-        self.is_due = False  # a parameter was written outside a step, so no backward need follow
-        self._clock = 0  # the comparisons so far, of which each backward makes one
+        self.mismatches = 0  # the comparisons that failed
+        self._clock = 0  # the comparisons so far
         self._digest: Digest = 0
         self._replayed: torch.Tensor | None = None
         self._has_graph = False
 
-    def is_capturing(self) -> bool:
+    def _is_capturing(self) -> bool:
         return self._replayed is not None and torch.cuda.is_current_stream_capturing()
 
     def add(self, digest: Digest) -> None:
         if isinstance(digest, int) and not digest:
             return
-        if self._replayed is not None and self.is_capturing():
+        if self._replayed is not None and self._is_capturing():
             self._replayed.add_(digest)
             self._has_graph = True
         else:
@@ -81,13 +83,21 @@ class Ledger:
         """The sum, which starts again. A graph takes only what graphs have added."""
         self._clock += 1
         digest: Digest = 0
-        is_capturing = self.is_capturing()
+        is_capturing = self._is_capturing()
         if not is_capturing:
-            digest, self._digest, self.is_due = self._digest, 0, False
+            digest, self._digest = self._digest, 0
         if self._replayed is not None and (is_capturing or self._has_graph):
             digest = _sum(self._replayed, digest)
             self._replayed.zero_()
         return digest
+
+    def require_equal(self, are_equal: torch.Tensor, *, waits: bool) -> None:
+        """Takes the result of a comparison. Without `waits`, a GPU asserts it."""
+        try:
+            require(are_equal, DIFFER, waits=waits)
+        except RuntimeError:
+            self.mismatches += 1
+            raise
 
 
 _ledgers: weakref.WeakKeyDictionary[dist.ProcessGroup, Ledger] = weakref.WeakKeyDictionary()

@@ -142,6 +142,7 @@ def _cut_to_shards(module: nn.Module, state: dict[str, Any], prefix: str, *rest:
         if not isinstance(value, torch.Tensor) or weights_of(flat) is not None:
             continue
         flat.writes.copies.forgive(flat.names[index])
+        flat.note_load()
         shape = flat.places[index].shape
         if value.shape != shape:
             state[prefix + name] = flat.parameters[index]

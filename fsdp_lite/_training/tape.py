@@ -37,9 +37,9 @@ class Visit:
     def fetched(self) -> bool:
         return self.buffer is not None or self._pending is not None
 
-    def prefetch(self) -> None:
+    def prefetch(self, *, compares: bool = False) -> None:
         if not self.fetched:
-            self._pending = self.flat.start_gather(self.flat.compute_dtype)
+            self._pending = self.flat.start_gather(self.flat.compute_dtype, compares=compares)
 
     def fetch(self) -> torch.Tensor:
         self.prefetch()

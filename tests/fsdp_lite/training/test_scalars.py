@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from fsdp_lite import FSDP, full_state_dict, local_shard, save_checkpoint
+from fsdp_lite import FSDP, full_state_dict, load_checkpoint, local_shard, save_checkpoint
 from pytest_distgpu import record_collectives
 
 refused = functools.partial(pytest.raises, RuntimeError, match=r"different numbers.*local_shard")
@@ -62,8 +62,8 @@ def test_the_first_use_of_the_result_is_refused(with_comms):
     for kind in (torch.optim.AdamW, Subclass):
         model = trained("cpu")
         kind(model.parameters(), lr=own).step()
-        with refused():
-            backward(model)
+        with refused(), torch.no_grad():
+            model(torch.ones(4))
     model.weight.grad = model.weight.grad / own
     torch.optim.SGD(model.parameters()).step()
     with refused():
@@ -147,9 +147,31 @@ def test_a_cuda_graph_is_checked_at_each_replay(with_comms):
         graph.replay()
         with refused():
             full_state_dict(model)
-    with record_collectives() as calls, torch.no_grad():
-        model(torch.ones(4, device=with_comms.device))
-    assert len(calls) == 2  # a replay may have come before, so the gather compares the numbers
+
+
+@pytest.mark.world_size(2, device="cpu")
+def test_no_save_follows_the_error_until_a_load(with_comms, tmp_path):
+    model = trained("cpu")
+    good = full_state_dict(model)
+    save_checkpoint(tmp_path, model)
+    for load in (lambda: load_checkpoint(tmp_path, model), lambda: model.load_state_dict(good)):
+        loss = model(torch.ones(4)).sum()
+        model.clip_grad_norm_(1.0 + with_comms.rank)
+        with refused():
+            loss.backward()
+        with pytest.raises(RuntimeError, match=r"nothing was saved.*load_checkpoint"):
+            save_checkpoint(tmp_path, model)
+        load()
+        torch.testing.assert_close(full_state_dict(model), good)
+        save_checkpoint(tmp_path, model)
+
+
+def test_ranks_that_load_states_with_their_rows_in_other_orders(with_comms):
+    model = trained(with_comms.device)
+    state = full_state_dict(model)
+    model.load_state_dict({**state, "weight": state["weight"].roll(with_comms.rank, 0)})
+    with refused():
+        full_state_dict(model)
 
 
 def test_ranks_that_load_different_states(with_comms):
