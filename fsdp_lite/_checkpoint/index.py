@@ -8,6 +8,7 @@ Version 1 has only the hidden one.
 from __future__ import annotations
 
 import contextlib
+import enum
 import io
 import json
 import pickle
@@ -78,7 +79,16 @@ class _MetadataUnpickler(pickle.Unpickler):
             return super().find_class(module, name)
         if module.startswith("pathlib"):  # torch's own writer records where it saved
             return lambda *parts: None
+        if (module, name) == ("builtins", "getattr"):
+            return _enum_member
         raise pickle.UnpicklingError(f"it refers to {module}.{name}")
+
+
+def _enum_member(kind: object, name: str) -> enum.Enum:
+    """Python 3.11.2 pickles a member as a call of getattr (`Enum.__reduce_ex__` in enum.py)."""
+    if isinstance(kind, enum.EnumMeta) and name in kind.__members__:
+        return kind[name]
+    raise pickle.UnpicklingError(f"it refers to the attribute {name}")
 
 
 def parse(raw: bytes) -> tuple[Metadata, str | None]:

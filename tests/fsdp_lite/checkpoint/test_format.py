@@ -1,6 +1,7 @@
 """The format: torch's own tools read it, and so does every later release."""
 
 import math
+import pickle
 import random
 from pathlib import Path
 
@@ -12,12 +13,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.metadata import _MEM_FORMAT_ENCODING, Metadata
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from fsdp_lite import FSDP, full_state_dict, load_checkpoint, save_checkpoint
 from fsdp_lite._boxes import chunks
+from fsdp_lite._checkpoint import index
 
 # Never write these again: when the format changes, add a directory beside them.
 # Saved by `known_job` on 2 ranks under FSDP, after `known_step`.
@@ -169,3 +172,21 @@ def test_the_chunks_of_a_run_are_few_and_are_exactly_that_run(shape, data):
     ]
     assert [n for box in boxes for n in box.flatten().tolist()] == list(range(start, stop))
     assert len(boxes) <= max(1, 2 * len(shape) - 1)
+
+
+def test_an_index_may_name_an_enums_member_by_getattr_and_nothing_else():
+    class Attribute:
+        def __init__(self, *arguments):
+            self.arguments = arguments
+
+        def __reduce__(self):
+            return getattr, self.arguments
+
+    def parsed(*arguments):
+        return index.parse(pickle.dumps(Metadata({"key": Attribute(*arguments)})))[0]
+
+    member = _MEM_FORMAT_ENCODING.TORCH_CHANNELS_LAST
+    assert parsed(type(member), member.name).state_dict_metadata == {"key": member}
+    for kind in (type(member), Metadata):
+        with pytest.raises(pickle.UnpicklingError, match="the attribute __init__"):
+            parsed(kind, "__init__")
