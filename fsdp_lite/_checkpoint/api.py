@@ -35,7 +35,9 @@ def save_checkpoint(
 
     ranks = Ranks(model)
     checked, objects = ranks.together(lambda: (_checked(path, model, optimizer), Extra(extra)))
-    ranks.together(lambda: adopt_state(optimizer) if optimizer else None)
+    # On some ranks alone, it would part their ledgers for a save that is about to be refused.
+    if all(ranks.gather(lambda: optimizer is not None)) and optimizer is not None:
+        ranks.together(lambda: adopt_state(optimizer))
     save(ranks, checked, model, optimizer, objects)
 
 

@@ -111,13 +111,13 @@ class Cut:
         """
         group = self.live_groups().shard
         assert group is not None
-        # 16 bytes, which are whole elements of any dtype.
-        label = part.new_empty(2, dtype=torch.int64).fill_(self.ledger.take()).view(part.dtype)
+        words = max(part.element_size() // 8, 1)  # complex128 is wider than int64
+        label = part.new_empty(words, dtype=torch.int64).fill_(self.ledger.take()).view(part.dtype)
         gather = functools.partial(_collectives.all_gather, torch.cat([part, label]), group)
         rows, labels = order.start(group, step, gather).wait().split([len(part), len(label)], 1)
         labels = labels.view(torch.uint8)
         self.ledger.require_equal((labels == labels[0]).all(), waits=waits)
-        return rows.clone(memory_format=torch.contiguous_format)
+        return torch.clone(rows, memory_format=torch.contiguous_format)
 
     def live_groups(self) -> Groups:
         if self.groups is None:

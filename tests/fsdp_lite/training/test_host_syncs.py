@@ -24,7 +24,7 @@ def mlp():
 @pytest.fixture
 def gpu_path(monkeypatch):
     """The wrappers treat CPU tensors as they would a GPU's."""
-    for module in ("buckets", "flat", "gradients"):
+    for module in ("buckets", "flat", "gradients", "groups"):
         monkeypatch.setattr(f"fsdp_lite._training.{module}.is_free_to_read", lambda tensor: False)
     assert_async = torch._assert_async
 

@@ -79,7 +79,9 @@ def test_full_shard_only_gathers(with_comms):
         model(x)
     with record_collectives() as calls, model.no_sync():
         model(x).sum().backward()
-    assert sorted(map(repr, calls)) == sorted(map(repr, 2 * gathers))
+    assert [call.op for call in calls] == [call.op for call in 2 * gathers]
+    digest = 8  # the bytes that ride in the first gather of a forward, and in none of backward
+    assert sum(call.nbytes for call in calls) == 2 * sum(call.nbytes for call in gathers) - digest
 
 
 @each_wrapper
