@@ -17,7 +17,7 @@ def run(make_suite):
     without_flags = Path(__file__).parent / "suites" / "without_flags.py"
     suite = make_suite({**files, "test_without_flags.py": without_flags})
     # Lightning is imported once for each rank. What is preloaded is not imported again with it.
-    return suite.run("-o", "distgpu_preload=transformers.trainer")
+    return suite.run("-o", "distgpu_preload=transformers.trainer", dynamo=True)
 
 
 @pytest.mark.parametrize("library", LIBRARIES)

@@ -65,9 +65,9 @@ def runs(make_suite):
             suite.write({f"{step.package}/{name}": text.replace("from train ", "from .train ")})
         named = [f"{step.package}/{word}" for word in step.arguments if word in sources]
         selected[SIMULATE in step.arguments].update(named or [step.package])
-    # Preloading spares the first ranks the import that an optimizer makes.
-    options = ["--tb=short", "-o", "distgpu_preload=torch._dynamo"]
-    runs = {key: suite.run(*options, *sorted(words)) for key, words in selected.items()}
+    runs = {
+        key: suite.run("--tb=short", *sorted(words), dynamo=True) for key, words in selected.items()
+    }
     for kept in set(re.findall(r"add replay='(.*)' to this call", runs[False].output)):
         shutil.rmtree(kept)
     return runs

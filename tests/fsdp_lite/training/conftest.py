@@ -20,7 +20,7 @@ class Twins:
     def __init__(self, comms, build, wrap):
         self._comms = comms
         self._generator = torch.Generator().manual_seed(1)
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)  # torch.manual_seed() formats three tracebacks
         self.plain = build().to(comms.device, torch.float64)
         self.wrapped = wrap(copy.deepcopy(self.plain))
         self.models = self.plain, self.wrapped

@@ -28,7 +28,8 @@ STATUSES = {
 def under_run_tests(make_suite):
     suite = make_suite(SUITES / "unittest_style.py")
     python = suite.python(dynamo=True)
-    return suite.run("test_it.py", command=[python], env={"PYTEST_PLUGINS": "suite_recorder"})
+    env = {"PYTEST_PLUGINS": "suite_recorder", "SUITE_PYTHON": python}
+    return suite.run("test_it.py", command=[python], env=env)
 
 
 @pytest.fixture(scope="module")

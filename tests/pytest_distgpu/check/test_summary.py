@@ -10,7 +10,7 @@ from pytest_distgpu._core import torch_private
 
 @pytest.fixture(scope="module")
 def lines(make_suite):
-    result = make_suite({"test_it.py": Path(__file__).parent / "suites/summary_lines.py"}).run()
+    result = make_suite(Path(__file__).parent / "suites/summary_lines.py").run(dynamo=True)
     result.assert_all_passed(5)
     return [line for line in result.output.splitlines() if line.startswith("distgpu: ")]
 

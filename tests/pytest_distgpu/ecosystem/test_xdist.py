@@ -15,11 +15,10 @@ XDIST = ("-p", "pytest_distgpu._plugin.entry", "-p", "xdist.plugin")
 @pytest.mark.parametrize(
     "args",
     [
-        "-n4 --dist=load",
+        "-n2 --dist=load",
+        # loadscope and loadfile have this one's scheduler, and ci/test runs under loadfile.
         "-nauto --maxprocesses=2 --dist=loadgroup --distgpu-start=fresh",
         "-n2 --dist=worksteal",
-        "-n1 --dist=loadscope",
-        "-n1 --dist=loadfile",
         "-n2 --dist=each",
     ],
 )

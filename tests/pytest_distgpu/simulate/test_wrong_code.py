@@ -60,7 +60,7 @@ def wrong(make_suite):
     suite = make_suite(Path(__file__).parent / "suites" / "wrong")
     suite.write({f"site-packages/{name}.py": LIBRARY for name in ("careless", "forgiven")})
     options = ["-o", "pythonpath=site-packages", "-o", "distgpu_allow_races_in=forgiven"]
-    return suite.run("--distgpu-simulate-gpus=2", *options)
+    return suite.run("--distgpu-simulate-gpus=2", *options, dynamo=True)
 
 
 @pytest.mark.parametrize("name", ERRORS)

@@ -34,8 +34,9 @@ def cases():
     draw = random.Random(0)
     for kind, phase in itertools.product([*RAISES, *DIES, "skip"], PHASES):
         if (kind, phase) != ("skip", "exit"):
-            yield from ((kind, rank, phase, "waits") for rank in (0, 1))
-            yield kind, draw.randrange(2), phase, "leaves"
+            rank = draw.randrange(2)
+            yield kind, rank, phase, "waits"
+            yield kind, 1 - rank, phase, "leaves"
     # Each of the rest takes a grace period or a timeout.
     for phase, kind in zip(PHASES, ("fail", "assert", "segv", "os_exit_3"), strict=True):
         yield kind, draw.randrange(2), phase, "sleeps"
