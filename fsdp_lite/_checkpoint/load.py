@@ -58,7 +58,8 @@ def load(
     # Also over what hooks have loaded, which they may have rounded.
     ranks.together(lambda: state.apply_tensors(staged, state.all_names))
     for flat in flats_of(model.modules()):
-        flat.note_load()
+        for index in range(len(flat.parameters)):
+            flat.note_load(index)
     return True
 
 

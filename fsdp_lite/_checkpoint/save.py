@@ -82,8 +82,16 @@ def save(
 
 def _compare_scalars(model: nn.Module) -> None:
     step = Step("save", "calls save_checkpoint()", "save_checkpoint()", routine=False)
-    for flat in {flat.groups: flat for flat in flats_of(model.modules()) if flat.sharded}.values():
-        flat.require_matching_shards(step)
+    flats = [flat for flat in flats_of(model.modules()) if flat.sharded]
+    for flat in {flat.groups: flat for flat in flats}.values():
+        flat.compare_scalars(step)
+    if any(flat.may_be_mixed for flat in flats):
+        raise RuntimeError(
+            "Cannot save: an earlier error found that the ranks had used different numbers on a "
+            "sharded tensor, so the shards may not belong together. Load the model and its "
+            "optimizer again, as with load_checkpoint(). To keep these weights all the same, save "
+            "full_state_dict(model) elsewhere."
+        )
 
 
 def _take_inventory(

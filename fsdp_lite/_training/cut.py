@@ -97,27 +97,34 @@ class Cut:
         rows = self.stack(row, step).view(-1)
         return rows.narrow(0, edges.first * width + gap, edges.numel).clone()
 
-    def stack(self, part: torch.Tensor, step: Step) -> torch.Tensor:
-        """The vector that each rank of the shard group gives, as the rows of a matrix."""
-        # As bytes, since no backend takes every dtype.
-        rows = self.compare_and_stack(part.to(self.device).view(torch.uint8), step, waits=False)
-        return rows.view(-1).view(part.dtype).view(len(rows), len(part)).to(part.device)
+    def stack(self, part: torch.Tensor, step: Step, *, waits: bool = False) -> torch.Tensor:
+        """The vector that each rank of the shard group gives, as the rows of a matrix.
 
-    def compare_and_stack(self, part: torch.Tensor, step: Step, *, waits: bool) -> torch.Tensor:
-        """An all-gather in which the ranks also compare their ledgers.
-
-        With `waits`, the host waits for a GPU, so that a difference is an exception and not a
-        device-side assertion.
+        The ranks compare their ledgers on the way. With `waits`, the host waits for a GPU, so
+        that a difference is an exception and not a device-side assertion.
         """
+        return self.start_stack(part, step, waits=waits).wait()
+
+    def start_stack(
+        self, part: torch.Tensor, step: Step, *, waits: bool = False
+    ) -> _collectives.Pending:
         group = self.live_groups().shard
         assert group is not None
-        words = max(part.element_size() // 8, 1)  # complex128 is wider than int64
-        label = part.new_empty(words, dtype=torch.int64).fill_(self.ledger.take()).view(part.dtype)
-        gather = functools.partial(_collectives.all_gather, torch.cat([part, label]), group)
-        rows, labels = order.start(group, step, gather).wait().split([len(part), len(label)], 1)
-        labels = labels.view(torch.uint8)
-        self.ledger.require_equal((labels == labels[0]).all(), waits=waits)
-        return torch.clone(rows, memory_format=torch.contiguous_format)
+        label = torch.empty(1, dtype=torch.int64, device=self.device).fill_(self.ledger.take())
+        # As bytes, since no backend takes every dtype.
+        sent = torch.cat([part.to(self.device).view(torch.uint8), label.view(torch.uint8)])
+        pending = order.start(group, step, functools.partial(_collectives.all_gather, sent, group))
+
+        @functools.cache
+        def finish() -> torch.Tensor:
+            rows, labels = pending.wait().split([part.nbytes, label.nbytes], 1)
+            self.ledger.require_equal((labels == labels[0]).all(), waits=waits)
+            whole = torch.empty(self.edges.ranks, len(part), dtype=part.dtype, device=self.device)
+            if len(part):
+                whole.view(torch.uint8).copy_(rows)
+            return whole.to(part.device)
+
+        return _collectives.Pending((), finish)
 
     def live_groups(self) -> Groups:
         if self.groups is None:

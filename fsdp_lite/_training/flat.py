@@ -90,7 +90,7 @@ class Flat:
         edges = [0, *(edge for place in self.places for edge in place.local), self.chunk_size]
         self._local_sizes = [end - start for start, end in itertools.pairwise(edges)]
         self.ledger = scalars.ledger_of(groups.shard, device)
-        self.note_load()
+        self._mismatches = [self.ledger.mismatches] * len(parameters)
         spans = (
             Edges.within(self.chunk_size, p.offset, p.shape.numel(), groups) for p in self.places
         )
@@ -188,7 +188,8 @@ class Flat:
     ) -> _collectives.Pending:
         """`call` names the method that asks for it, if that is not forward or backward.
 
-        With that or `compares`, the ranks compare their ledgers too, which costs a copy.
+        The ranks then compare their ledgers first. With `compares` they do so within the gather,
+        which costs a copy and no exchange.
         """
         self.writes.copies.require_unwritten(thoroughly=bool(call))
         self._follow_data()
@@ -208,26 +209,25 @@ class Flat:
         # An elementwise write sends nothing, so this is where one that a rank made alone shows.
         step = step.after(self.writes.count + self.gradient_writes.count)
         self.writes.count = self.gradient_writes.count = 0
-        if not (call or compares):
-            return order.start(group, step, lambda: _collectives.all_gather(chunk, group))
-        step = step._replace(key=f"{step.key}\t\tscalars")
-        rows = self.cuts[0].compare_and_stack(chunk, step, waits=bool(call))
-        return _collectives.Pending((), lambda: rows)
+        comparing = step._replace(key=f"{step.key}\t\tscalars")
+        if compares:
+            return self.cuts[0].start_stack(chunk, comparing)
+        if call:
+            self.compare_scalars(comparing)
+        return order.start(group, step, lambda: _collectives.all_gather(chunk, group))
 
-    def note_load(self) -> None:
-        """Its values are new, so no earlier mismatch of the ranks' ledgers concerns them."""
-        self._mismatches = self.ledger.mismatches
+    def compare_scalars(self, step: Step) -> None:
+        """Raises if the ranks' ledgers differ. Every rank of the shard group calls it."""
+        self.cuts[0].stack(self.chunk.new_empty(0, dtype=torch.uint8), step, waits=True)
 
-    def require_matching_shards(self, step: Step) -> None:
-        """Raises if the ledgers differ, or ever have. Every rank of the shard group calls it."""
-        self.cuts[0].compare_and_stack(self.chunk.new_empty(0, dtype=torch.uint8), step, waits=True)
-        if self._mismatches != self.ledger.mismatches:
-            raise RuntimeError(
-                "nothing was saved, since an earlier error found that the ranks had used different "
-                "numbers on a sharded tensor, and so the shards may not belong together. Go on "
-                "from load_checkpoint() or load_state_dict(). To keep these weights all the same, "
-                "save full_state_dict(model) elsewhere."
-            )
+    def note_load(self, index: int) -> None:
+        """A parameter's values are new, so no earlier mismatch of the ledgers concerns it."""
+        self._mismatches[index] = self.ledger.mismatches
+
+    @property
+    def may_be_mixed(self) -> bool:
+        """Whether the ranks' ledgers have differed since some parameter got its values."""
+        return min(self._mismatches) != self.ledger.mismatches
 
     def finish_gather(self, pending: _collectives.Pending) -> torch.Tensor:
         buffer = pending.wait().view(-1)

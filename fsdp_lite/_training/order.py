@@ -351,7 +351,8 @@ def _raise(step: Step, entry: str) -> NoReturn:
     if own_step == other_step:
         if own_writes == other_writes:
             raise RuntimeError(
-                f"this rank and rank {rank} have made different writes. {_SAME_WRITES}"
+                f"this rank and rank {rank} gather one unit, and only one of them does so to begin "
+                f"a forward. {SAME_UNITS}"
             )
         raise RuntimeError(
             f"this rank {step.doing}, to which it has made {own_writes or 0} write(s), while rank "

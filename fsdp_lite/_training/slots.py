@@ -142,7 +142,6 @@ def _cut_to_shards(module: nn.Module, state: dict[str, Any], prefix: str, *rest:
         if not isinstance(value, torch.Tensor) or weights_of(flat) is not None:
             continue
         flat.writes.copies.forgive(flat.names[index])
-        flat.note_load()
         shape = flat.places[index].shape
         if value.shape != shape:
             state[prefix + name] = flat.parameters[index]
@@ -150,7 +149,9 @@ def _cut_to_shards(module: nn.Module, state: dict[str, Any], prefix: str, *rest:
                 f"size mismatch for {flat.names[index]}: the state has {tuple(value.shape)} and "
                 f"the model {tuple(shape)}."
             )
-        elif flat.sharded and not isinstance(value, FSDPTensor):
+            continue
+        flat.note_load(index)
+        if flat.sharded and not isinstance(value, FSDPTensor):
             # Every rank has the state, so each can take its part with no communication.
             cut = flat.cuts[index]
             state[prefix + name] = FSDPTensor.of(Run(cut.take_loaded(value.detach()), cut), shape)

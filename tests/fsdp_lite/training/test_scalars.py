@@ -159,7 +159,8 @@ def test_no_save_follows_the_error_until_a_load(with_comms, tmp_path):
         model.clip_grad_norm_(1.0 + with_comms.rank)
         with refused():
             loss.backward()
-        with pytest.raises(RuntimeError, match=r"nothing was saved.*load_checkpoint"):
+        model.load_state_dict({"bias": good["bias"]}, strict=False)
+        with pytest.raises(RuntimeError, match=r"Cannot save.*load_checkpoint"):
             save_checkpoint(tmp_path, model)
         load()
         torch.testing.assert_close(full_state_dict(model), good)
@@ -172,6 +173,15 @@ def test_ranks_that_load_states_with_their_rows_in_other_orders(with_comms):
     model.load_state_dict({**state, "weight": state["weight"].roll(with_comms.rank, 0)})
     with refused():
         full_state_dict(model)
+
+
+def test_the_digest_rides_beside_weights_of_any_dtype(with_comms):
+    layer = nn.Linear(4, 4, dtype=torch.float16).requires_grad_(False)
+    model = FSDP(copy.deepcopy(layer), device_id=with_comms.device)
+    layer.load_state_dict(full_state_dict(model))
+    x = torch.ones(4, device=with_comms.device)
+    with torch.autocast("cpu", torch.bfloat16, enabled=x.is_cpu):
+        assert torch.equal(model(x.half()), layer.to(x.device)(x.half()))
 
 
 def test_ranks_that_load_different_states(with_comms):
