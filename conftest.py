@@ -52,8 +52,10 @@ def pytest_configure(config):
     if "SUITE_PYTHON" in os.environ:
         from pytest_distgpu._launch.template import server
         def command(function, *arguments, real=server.command):
-            python, *rest = real(function, *arguments)
-            return [os.environ["SUITE_PYTHON"] if function is server.start else python, *rest]
+            words = real(function, *arguments)
+            if function is server.start:  # the fork server has the interpreter's flags already
+                return [os.environ["SUITE_PYTHON"], *words[words.index("-c") :]]
+            return words
         server.command = command
 
 @pytest.hookimpl(optionalhook=True)

@@ -99,12 +99,12 @@ def serve(fd):
     if pid := os.fork():
         try:
             client.send(b"%d" % pid)
-            ended = select.poll()
-            ended.register(os.pidfd_open(pid))
-            ended.register(client, select.POLLRDHUP)
-            if dict(ended.poll()).get(client.fileno()):
-                os.kill(pid, signal.SIGKILL)
-            client.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+            gone = select.poll()
+            gone.register(client, select.POLLRDHUP)
+            while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+                if gone.poll(20):
+                    os.kill(pid, signal.SIGKILL)
+            client.send(b"%d" % os.waitstatus_to_exitcode(ended[1]))
         finally:
             os._exit(0)
     with client:

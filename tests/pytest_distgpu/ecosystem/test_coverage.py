@@ -31,8 +31,10 @@ ALL_BUT_STEP = ["before_failing", "before_hanging", "in_run", "never"]
 def test_coverage(make_suite, command, missing):
     suite = make_suite(SUITES / "covered")
     program, *args = command.split()
-    # `coverage run` fails in a process that has torch imported.
-    run = suite.run(*args, command=[sys.executable, "-m", program] if program == "coverage" else ())
+    if "xdist.plugin" in args:
+        run = suite.run(*args)
+    else:  # torch is imported under coverage, as in a real project
+        run = suite.run(*args, command=[sys.executable, "-m", program])
     assert run["test_passes"].status == "passed"
     assert "CoverageWarning" not in run.output
     suite.run("coverage", "json", command=[sys.executable, "-m"])

@@ -1,5 +1,6 @@
 """pdb in ranks, through a real pseudo-terminal."""
 
+import sys
 from pathlib import Path
 
 import pexpect
@@ -13,9 +14,10 @@ def spawn(make_suite):
     suite = make_suite(SUITES / "debugged.py")
     children = []
 
-    def start(*args):
+    def start(*args, cold=False):
         args = ["-m", "pytest", "--color=no", *args]
-        children.append(pexpect.spawn(suite.python(), args, 120, cwd=suite.path, env=suite.env))
+        python = sys.executable if cold else suite.python()  # a fork has no controlling terminal
+        children.append(pexpect.spawn(python, args, 120, cwd=suite.path, env=suite.env))
         return children[-1]
 
     yield start
@@ -24,7 +26,7 @@ def spawn(make_suite):
 
 
 def test_pdb_opens_in_the_rank_at_fault_and_clocks_stand_still(spawn):
-    child = spawn("--pdb", "-k", "fails or after")
+    child = spawn("--pdb", "-k", "fails or after", cold=True)
     child.expect_exact("(Pdb rank 1) ")
     assert b"assert 1 == 0" in child.before
     child.sendline("import time; time.sleep(3.5); print(secret * 2)")
