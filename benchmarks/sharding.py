@@ -11,6 +11,7 @@ import time
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from scheduling import as_in_a_job
 from torch.distributed import tensor as dt
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -204,7 +205,8 @@ def main():
     parser.add_argument("--only", default="", help="run the cases with this text in their name")
     options = parser.parse_args()
     arguments = (options.rounds, options.only)
-    results = run(on_rank, world_size=options.world_size, args=arguments, check=False)[0]
+    job = (on_rank, *arguments)
+    results = run(as_in_a_job, world_size=options.world_size, args=job, check=False)[0]
     if not results:
         parser.error(f"no case has {options.only!r} in its name: try Shard, MLP or Llama")
     print(f"{'case':40}{'ours ms':>10}{'DTensor ms':>12}{'ratio':>8}")

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from scheduling import as_in_a_job
 from torch import nn
 from torch.distributed import fsdp as torch_fsdp
 from torch.distributed.device_mesh import init_device_mesh
@@ -112,7 +113,8 @@ def peak_memory(comms, name, width):
 
 
 def launch(function, world_size, *args):
-    return run(function, world_size=world_size, args=args, device="cpu", check=False, timeout=900)
+    options = {"world_size": world_size, "device": "cpu", "check": False, "timeout": 900}
+    return run(as_in_a_job, args=(function, *args), **options)
 
 
 def report(title, figures, unit, targets):
