@@ -159,7 +159,8 @@ def test_tied_parameters_go_to_the_nearest_common_unit(with_comms):
         model.state_dict()
     with record_collectives() as calls:
         model(torch.randn(8))
-    assert calls == [call for call in once if call.dtype == torch.float32]  # less its digest
+    # The weight and the digest, in one call here and in two there.
+    assert [call.nbytes for call in calls] == [sum(call.nbytes for call in once)]
 
 
 def test_outermost_wrappers_side_by_side(twins):
