@@ -6,6 +6,7 @@ import signal
 import statistics
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -92,6 +93,7 @@ def main():
     parser.add_argument("--simulate", action="store_true", help="try this script on simulated GPUs")
     parser.add_argument("--only", choices=STAGES, action="append", help="run only this part")
     parser.add_argument("-k", default="", help="run only the tests and programs with this word")
+    parser.add_argument("--log", type=Path, help="add pytest's whole output to this file")
     options = parser.parse_args()
     began = end = time.monotonic()
     # A shell's background job ignores SIGINT, and would pass that on to the runs that we stop.
@@ -110,7 +112,7 @@ def main():
         title, stage = STAGES[name]
         print(f"\n== {title}", flush=True)
         end += BUDGETS[name]
-        if not stage(Runs(options.simulate), end - time.monotonic(), options.k):
+        if not stage(Runs(options.simulate, options.log), end - time.monotonic(), options.k):
             failed.append(name)
     verdict = f"failed: {', '.join(failed)}" if failed else "passed"
     print(f"\nci/gpu {verdict}, in {time.monotonic() - began:.0f} s")

@@ -31,6 +31,7 @@ class Results:
 @dataclass
 class Runs:
     simulated: bool
+    log: Path | None = None  # each run's whole output is added to it
 
     def programs(self, budget, ids):
         """Runs the programs of our models. On real GPUs the check is off, so that NCCL decides."""
@@ -59,6 +60,9 @@ class Runs:
             overran = _wait(process, None if self.simulated else budget)
             output = log.read_text(errors="replace") + f"\nstopped after {budget:.0f} s" * overran
             cases = list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
+        if self.log:
+            with self.log.open("a") as file:
+                file.write(output)
         cases = [case for case in cases if case.get("name")]
         messages = {case.get("name"): _message(case) for case in cases}
         seconds = [float(case.get("time")) for case in cases]

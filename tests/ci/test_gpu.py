@@ -21,12 +21,13 @@ def test_without_a_gpu_it_says_so(make_suite):
     assert "ci/gpu needs a GPU and NCCL, and found: no GPU" in done.stderr
 
 
-def test_every_part_runs_on_simulated_gpus(make_suite, monkeypatch, capsys):
+def test_every_part_runs_on_simulated_gpus(make_suite, monkeypatch, capsys, tmp_path):
     for name in [name for name in os.environ if name.startswith("PYTEST")]:
         monkeypatch.delenv(name)
     monkeypatch.chdir(ROOT)
     monkeypatch.setattr(sys, "executable", make_suite({}).python(dynamo=True))
-    monkeypatch.setattr(sys, "argv", ["ci/gpu", "--simulate", "-k", "first"])
+    log = tmp_path / "log"
+    monkeypatch.setattr(sys, "argv", ["ci/gpu", "--simulate", "-k", "first", f"--log={log}"])
     with pytest.raises(SystemExit) as ended:
         main.main()
     said = capsys.readouterr().out
@@ -36,6 +37,7 @@ def test_every_part_runs_on_simulated_gpus(make_suite, monkeypatch, capsys):
     assert "We agree with the simulator on " in said and "programs (100%)" in said
     assert "on simulated cuda" in said
     assert ["reused", "ranks"] in [row[:2] for row in rows]
+    assert "Calls of rank 0:" in log.read_text()
 
 
 @pytest.mark.parametrize(
