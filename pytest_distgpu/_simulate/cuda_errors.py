@@ -1,6 +1,6 @@
 """The errors that CUDA's kernels raise and the CPU's do not.
 
-Each row of `REFUSALS` names its source, under aten/src/ATen/native/ in torch. The programs in
+Each row of `REFUSALS` names its source, most under aten/src/ATen/native/ in torch. The programs in
 tests/pytest_distgpu/simulate/suites/sound/test_cuda_errors.py meet each row, on real GPUs too.
 """
 
@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from .calls import OperatorCall, is_written
+from .kernels.halves import HALVES
 
 _HEADERS = Path(torch.__file__).parent / "include/ATen/ops"
 _MAY_BE_ON_CPU = {
@@ -28,11 +29,28 @@ _TYPE_NAMES = {
     **{torch.int64: "Long", torch.bool: "Bool", torch.float16: "Half", torch.float32: "Float"},
     **{torch.bfloat16: "BFloat16", torch.float64: "Double"},
 }
-# The names that CUDA's kernels have in torch's errors.
-_PRODUCTS = {
-    **dict.fromkeys(("mm", "addmm"), "addmm_cuda"),
-    **dict.fromkeys(("bmm", "baddbmm"), "baddbmm_cuda"),
-    **{"addmv": "addmv_impl_cuda", "dot": "dot"},
+_INTEGERS = tuple(dtype for dtype in _TYPE_NAMES if not dtype.is_floating_point)
+# For each operator, the name of CUDA's kernel in torch's error, and dtypes that only the CPU takes.
+_LACKING: dict[str, tuple[str, Collection[torch.dtype]]] = {
+    **dict.fromkeys(("mm", "addmm", "addbmm"), ("addmm_cuda", _INTEGERS)),
+    **dict.fromkeys(("bmm", "baddbmm"), ("baddbmm_cuda", _INTEGERS)),
+    "addmv": ("addmv_impl_cuda", _INTEGERS),
+    "dot": ("dot", _INTEGERS),
+    "vdot": ("dot", _INTEGERS),
+    "convolution": ("slow_conv2d_cuda", _INTEGERS),
+    "avg_pool2d": ("avg_pool2d_out_cuda_frame", _INTEGERS),
+    "avg_pool3d": ("avg_pool3d_cuda", _INTEGERS),
+    "max_pool2d_with_indices": ("max_pool2d_with_indices_out_cuda_frame", _INTEGERS),
+    "max_pool3d_with_indices": ("max_pool3d_with_indices_out_frame", _INTEGERS),
+    "upsample_bilinear2d": ("upsample_bilinear2d_out_frame", _INTEGERS),
+    "upsample_bicubic2d": ("upsample_bicubic2d_out_frame", _INTEGERS),
+    "_upsample_bilinear2d_aa": ("upsample_bilinear2d_out_frame", _INTEGERS),
+    "_upsample_bicubic2d_aa": ("upsample_bilinear2d_out_frame", _INTEGERS),
+    "native_dropout_backward": ("masked_scale", _INTEGERS),
+    "angle": ("angle_cuda", HALVES),
+    "histc": ("histc", (*HALVES, torch.bool)),
+    "igamma": ("igamma_cuda", HALVES),
+    "igammac": ("igammac_cuda", HALVES),
 }
 _NONDETERMINISTIC = {
     "_adaptive_avg_pool2d_backward": "adaptive_avg_pool2d_backward_cuda",
@@ -82,14 +100,18 @@ def _not_implemented(kernel: str, dtype: torch.dtype) -> Exception:
     return NotImplementedError(f"\"{kernel}\" not implemented for '{_TYPE_NAMES[dtype]}'")
 
 
-def _product_of_integers(call: OperatorCall) -> Exception | None:
+def _lacking_dtype(call: OperatorCall) -> Exception | None:
+    kernel, dtypes = _LACKING[call.name.rstrip("_")]
     tensors = [tensor for argument, tensor in call.tensors() if not argument.is_out]
-    dtype = tensors[-1].dtype
-    if dtype.is_floating_point or dtype not in _TYPE_NAMES:
+    if all(t.dtype in dtypes and t.layout == torch.strided and t.numel() for t in tensors):
+        return _not_implemented(kernel, tensors[0].dtype)
+    return None
+
+
+def _reduction_of_booleans(call: OperatorCall) -> Exception | None:
+    if call.first.dtype != torch.bool or call["reduce"] == "sum" or not call["index"].numel():
         return None
-    if not all(tensor.layout == torch.strided and tensor.numel() for tensor in tensors):
-        return None
-    return _not_implemented(_PRODUCTS[call.name.rstrip("_")], dtype)
+    return _not_implemented("cuda_scatter_gather_base_kernel_func", torch.bool)
 
 
 def _norm_of_mixed_dtypes(call: OperatorCall) -> Exception | None:
@@ -149,8 +171,10 @@ def _is_only_for_the_cpu(name: str) -> bool:
     return on_cpu and not any(elsewhere)
 
 
+_DTYPES_IF_CUDA = "dtypesIfCUDA in torch/testing/_internal/common_methods_invocations.py"
 REFUSALS = (
-    Refusal(_PRODUCTS, _product_of_integers, "cuda/Blas.cpp"),
+    Refusal(_LACKING, _lacking_dtype, _DTYPES_IF_CUDA),
+    Refusal(("scatter_reduce",), _reduction_of_booleans, _DTYPES_IF_CUDA, on_every_call=True),
     Refusal(
         ("native_layer_norm", "native_group_norm"),
         _norm_of_mixed_dtypes,

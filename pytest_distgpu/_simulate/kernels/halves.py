@@ -18,7 +18,7 @@ PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
 # Only CUDA has these in 16 bits, by the dtypes in torch's common_methods_invocations.py.
 _NOT_ON_THE_CPU = (
     *("avg_pool3d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
-    *("multi_margin_loss", "multilabel_margin_loss"),
+    *("multi_margin_loss", "multilabel_margin_loss", "trace"),
 )
 # On CUDA, the statistics that these return after their output are float32.
 _NORMS = ("native_layer_norm", "native_batch_norm", "_native_batch_norm_legit")

@@ -49,6 +49,28 @@ REFUSED = {
     "rnn_in_eval": (through_lstm_in_eval, "RNN backward can only be called in training mode"),
 }
 
+BYTES, LONGS, HALVES = torch.uint8, torch.int64, torch.float16
+# Each gets ones of the dtype, in the shape (1, 1, 4, 4).
+LACKING = {
+    "addbmm": (LONGS, lambda x: torch.addbmm(x[0, 0], x[0], x[0])),
+    "vdot": (LONGS, lambda x: torch.vdot(x.flatten(), x.flatten())),
+    "convolution": (LONGS, lambda x: F.conv2d(x, x)),
+    "avg_pool2d": (LONGS, lambda x: F.avg_pool2d(x, 2)),
+    "avg_pool3d": (LONGS, lambda x: F.avg_pool3d(x, 1)),
+    "max_pool2d": (BYTES, lambda x: F.max_pool2d(x, 2)),
+    "max_pool3d": (BYTES, lambda x: F.max_pool3d(x, 1)),
+    "bilinear": (BYTES, lambda x: F.interpolate(x, 2, mode="bilinear")),
+    "bicubic": (BYTES, lambda x: F.interpolate(x, 2, mode="bicubic")),
+    "bilinear_aa": (BYTES, lambda x: F.interpolate(x, 2, mode="bilinear", antialias=True)),
+    "bicubic_aa": (BYTES, lambda x: F.interpolate(x, 2, mode="bicubic", antialias=True)),
+    "dropout_backward": (LONGS, lambda x: torch.ops.aten.native_dropout_backward(x, x > 0, 2)),
+    "angle": (HALVES, torch.angle),
+    "histc": (HALVES, torch.histc),
+    "igamma": (HALVES, lambda x: x.igamma(x)),
+    "igammac": (HALVES, lambda x: x.igammac(x)),
+    "scatter_reduce": (torch.bool, lambda x: x.scatter_reduce(3, x.long(), x, "amax")),
+}
+
 
 def ctc_loss(x):
     return F.ctc_loss(
@@ -82,6 +104,15 @@ def test_refused_only_on_a_gpu(name):
     program("cpu")
     with pytest.raises(RuntimeError, match=words):
         program("cuda")
+
+
+@pytest.mark.parametrize("name", LACKING)
+def test_a_dtype_that_cuda_lacks(name):
+    dtype, program = LACKING[name]
+    program(ones("cpu", 1, 1, 4, 4, dtype=dtype))
+    program(ones("cuda", 1, 1, 4, 4))
+    with pytest.raises(RuntimeError, match=r"not implemented for|not supported|unable to find"):
+        program(ones("cuda", 1, 1, 4, 4, dtype=dtype))
 
 
 @pytest.mark.parametrize("name", NONDETERMINISTIC)

@@ -228,6 +228,8 @@ def test_dtypes_that_only_cuda_takes():
     (weights := half.softmax(1, dtype=torch.float32))[:, 0].sum().backward()
     assert (weights.dtype, half.grad.dtype) == (torch.float32, torch.float16)
     assert torch.mm(half.data, half.data, torch.float32).tolist() == [[2, 3], [6, 11]]
+    assert half.trace().item() == 3
+    assert (x > 0).scatter_reduce(0, x * 0, x > 0, "sum").all()
 
 
 def test_a_gpu_number_fills_a_cpu_tensor():
