@@ -115,14 +115,6 @@ class Sender(cloudpickle.Pickler):  # type: ignore[misc]
                 f"{reprlib.repr(culprit)}{inside}: {error}. {way_out}"
             ) from None
 
-    def can_add(self, value: object, check: Check) -> bool:
-        """Tries `add`, for a sender that is then thrown away."""
-        try:
-            self._add(value, check)
-        except Exception:
-            return False
-        return True
-
     def has_sent_any(self, tensors: set[int]) -> bool:
         """Whether any of the leaf tensors with these ids is a part of a value that was added."""
         return not tensors.isdisjoint(self._tensors.leaves)

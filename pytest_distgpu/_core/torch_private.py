@@ -241,20 +241,6 @@ def hide_from_compiler(function: Callable[..., Any]) -> None:
         frames.skip_code(function.__code__)
 
 
-@contextlib.contextmanager
-def compiler_off() -> Iterator[None]:
-    """Keeps a running torch.compile from the block, as `torch.compiler.disable` would."""
-    if "torch" not in sys.modules:
-        yield
-        return
-    set_eval_frame = sys.modules["torch"]._C._dynamo.eval_frame.set_eval_frame
-    earlier = set_eval_frame(None)
-    try:
-        yield
-    finally:
-        set_eval_frame(earlier)
-
-
 def destroy_library(library: Any) -> None:
     if hasattr(library, "_destroy"):  # an old torch waits for the last reference to go
         library._destroy()
@@ -294,12 +280,6 @@ def calls_module(frame: FrameType) -> bool:
 def serves_rpc() -> bool:
     rpc = getattr(sys.modules.get("torch._C"), "_distributed_rpc", None)
     return bool(rpc and rpc._is_current_rpc_agent_set())
-
-
-def default_device_context() -> object:
-    """What `torch.set_default_device` made, which is a new object at each call."""
-    local = getattr(sys.modules.get("torch"), "_GLOBAL_DEVICE_CONTEXT", None)
-    return getattr(local, "device_context", None)
 
 
 def count_modes() -> tuple[int, int]:

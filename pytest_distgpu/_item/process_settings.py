@@ -11,37 +11,25 @@ import importlib
 import logging
 import operator
 import sys
-import types
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 # A module, one of its kinds of setting, and the name of one setting of that kind.
 Name = tuple[str, str, Any]
 _BLANK_LOGGER = {"level": logging.NOTSET, "propagate": True, "disabled": False, "filters": []}
-_CUDNN = ("enabled", "benchmark", "deterministic")
-_ATTENTION = ("math", "flash", "mem_efficient")
-_FILTERS = ("warnings", "filters", "all")
 _DECIMAL = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
 
 
 class _Kind(NamedTuple):
     read: Callable[[Any], Mapping[Any, object]]  # given the module
     write: Callable[[Any, Any, Any], object]  # given the module, a name and a value
-    through: tuple[str, ...] = ()  # globals of the module, one of which any change looks up
 
 
-def _single(getter: str, setter: str, *through: str) -> _Kind:
+def _single(getter: str, setter: str) -> _Kind:
     return _Kind(
         lambda module: {getter: getattr(module, getter)()},
         lambda module, _, value: getattr(module, setter)(value),
-        through,
     )
-
-
-def _tf32(getter: str, setter: str) -> _Kind:
-    """It is None while torch's newer `fp32_precision` contradicts it, and cannot be read then."""
-    read, write, _ = _single(getter, setter)
-    return _Kind(read, lambda module, name, value: value is None or write(module, name, value))
 
 
 def _keywords(getter: str, setter: str) -> _Kind:
@@ -109,38 +97,17 @@ _KINDS = {
         lambda module: {n: getattr(module.PRINT_OPTS, n) for n in module.PRINT_OPTS.__match_args__},
         lambda module, name, value: setattr(module.PRINT_OPTS, name, value),
     ),
-    ("torch._C", "dtype"): _single(
-        "get_default_dtype", "_set_default_dtype", "_set_default_dtype", "_set_default_tensor_type"
-    ),
-    ("torch._C", "grad"): _single("is_grad_enabled", "_set_grad_enabled", "_set_grad_enabled"),
-    ("torch._C", "anomaly"): _Kind(
-        lambda torch: {"mode": (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled())},
-        lambda torch, _, mode: torch.set_anomaly_enabled(*mode),
-    ),
-    ("torch._C", "matmul"): _tf32("_get_float32_matmul_precision", "_set_float32_matmul_precision"),
-    ("torch._C", "tf32"): _tf32("_get_cudnn_allow_tf32", "_set_cudnn_allow_tf32"),
-    **{("torch._C", n): _single(f"_get_cudnn_{n}", f"_set_cudnn_{n}") for n in _CUDNN},
-    **{("torch._C", n): _single(f"_get_{n}_sdp_enabled", f"_set_sdp_use_{n}") for n in _ATTENTION},
-    ("torch", "determinism"): _single(
-        "get_deterministic_debug_mode", "set_deterministic_debug_mode"
-    ),
-    ("torch._dynamo.config", "options"): _Kind(_read_options, setattr, ("_config",)),
-    ("torch._functorch.config", "options"): _Kind(_read_options, setattr, ("_config",)),
-    ("torch._inductor.config", "options"): _Kind(_read_options, setattr, ("_config",)),
+    ("torch._dynamo.config", "options"): _Kind(_read_options, setattr),
+    ("torch._functorch.config", "options"): _Kind(_read_options, setattr),
+    ("torch._inductor.config", "options"): _Kind(_read_options, setattr),
 }
 
 
-def current(without_options_of: Container[str] = ()) -> dict[Name, object]:
-    """The settings of the modules that are imported. One that is not listed has the value None.
-
-    The options of a config module take a millisecond to read, and can be left out.
-    """
+def current() -> dict[Name, object]:
+    """The settings of the modules that are imported. One that is not listed has the value None."""
     found: dict[Name, object] = {}
-    for (module, kind), (read, _, _) in _KINDS.items():
-        if read is _read_options and module in without_options_of:
-            continue
-        # Not imported, imported only in part, or see `_tf32`.
-        with contextlib.suppress(KeyError, AttributeError, RuntimeError):
+    for (module, kind), (read, _) in _KINDS.items():
+        with contextlib.suppress(KeyError, AttributeError):  # not imported, or only in part
             found |= {(module, kind, n): value for n, value in read(sys.modules[module]).items()}
     return found
 
@@ -149,24 +116,11 @@ def differences(before: Mapping[Name, object], after: Mapping[Name, object]) -> 
     return {name for name in {*before, *after} if before.get(name) != after.get(name)}
 
 
-def left(
-    in_ranks: Mapping[Name, object], now: Mapping[Name, object]
-) -> dict[Name, set[tuple[types.ModuleType, str]]]:
-    """Those that ranks do not start with, each with its `through`.
-
-    pytest resets the warning filters for each test, so none is left.
-    """
-    return {
-        name: {(sys.modules[name[0]], variable) for variable in _KINDS[name[:2]].through}
-        for name in differences(in_ranks, now) - {_FILTERS}
-    }
-
-
 def apply(settings: Mapping[Name, object]) -> dict[Name, object]:
     """Sets these, and returns the values that they had."""
     earlier = {}
     for (module, kind, name), value in settings.items():
-        read, write, _ = _KINDS[module, kind]
+        read, write = _KINDS[module, kind]
         imported = importlib.import_module(module)
         earlier[module, kind, name] = read(imported).get(name)
         write(imported, name, value)

@@ -148,12 +148,6 @@ def definitions(node: Node, name: str) -> Sequence[Definition]:
     return known or node.session._fixturemanager.getfixturedefs(name, node) or ()
 
 
-def fixture_names(session: pytest.Session) -> set[str]:
-    """Those of all fixtures. It is empty for a pytest that keeps them elsewhere."""
-    tables = ("_arg2fixturedefs", "_arg2node2fixturedefs", "_arg2nodeid2fixturedefs")  # 9.2: two
-    return {name for table in tables for name in getattr(session._fixturemanager, table, ())}
-
-
 def asked_fixtures(item: pytest.Function) -> tuple[str, ...]:
     return item._fixtureinfo.argnames
 

@@ -39,7 +39,6 @@ class Delivery:
     parcel: pickling.Parcel
     keys: list[Key]
     with_teardown: set[Key]  # the unmarked ones whose teardown may look at their value
-    left: set[process_settings.Name]  # leftovers, which the rank's own fixtures may override
 
 
 def ways_out(name: str) -> str:
@@ -75,7 +74,6 @@ class ReceivedFixtures:
                 else:
                     self._settings[target] = value
             self._undo.callback(process_settings.apply, process_settings.apply(self._settings))
-            self._settings = {n: v for n, v in self._settings.items() if n not in delivery.left}
         except Exception as error:
             names = " or ".join(repr(name) for name, _ in delivery.keys) or "a fixture"
             raise BadInput(

@@ -122,10 +122,8 @@ class FixtureValues:
             self._add_effects(key[0], unmarked[key], is_sent=key in values)
         number = len(self._deliveries)
         with_teardown = {key for key, effects in unmarked.items() if effects.has_teardown}
-        left = {name for effects in unmarked.values() for name in effects.left_settings}
-        left = left.difference(*(effects.settings for effects in unmarked.values()))
         parcel = self._sender.pack(self._file(number))
-        self._deliveries.append(Delivery(number, parcel, list(values), with_teardown, left))
+        self._deliveries.append(Delivery(number, parcel, list(values), with_teardown))
         self._sent |= values
         self._applied |= unmarked.keys()
         return self._deliveries[-1]
@@ -133,10 +131,8 @@ class FixtureValues:
     def _add_effects(self, name: str, effects: Effects, is_sent: bool) -> None:
         __tracebackhide__ = True
 
-        def add(target: object, value: object, what: str, is_left: bool) -> None:
+        def add(target: object, value: object, what: str) -> None:
             __tracebackhide__ = True
-            if is_left and not self._can_copy(target, value):
-                return  # a cached connection, say, which the fixture may only have read
             what = f"fixture {name!r} runs in the pytest process, and sets {what}, which"
             for part in (target, value):
                 self._sender.add(part, what, ways_out(name), refuse_fakes)
@@ -144,26 +140,17 @@ class FixtureValues:
         # A global that is the fixture's value becomes its copy, and so they stay one object.
         places = effects.own.changed + (effects.own.holders if is_sent else [])
         parameters = getattr(getattr(self._item, "callspec", None), "params", {})
-        firm = set(places)
-        left = dict.fromkeys(place for place in effects.own.left if place not in firm)
-        for where in itertools.chain(places, left, self._sharing(effects)):
-            module, (file, *path) = where
+        for module, (file, *path) in itertools.chain(places, self._sharing(effects)):
             place = module.__name__, *path
             holder = program_state.read(module, place[:-1])
             if holder is not Special.MISSING:  # else a later fixture has removed it
                 value = program_state.entry(holder, place[-1])
-                arguments = (n for n, parameter in parameters.items() if parameter is value)
-                for target in (InModule(str(file), place), *arguments):
-                    add(target, value, program_state.describe(place), where in left)
-        settings = effects.settings | effects.left_settings
-        now = process_settings.current() if settings else {}
-        for setting in settings:
-            is_left = setting not in effects.settings
-            add(setting, now.get(setting), program_state.describe(setting), is_left)
-
-    def _can_copy(self, *parts: object) -> bool:
-        sender = pickling.Sender(by_path=locator.own_modules(self._item))
-        return sender.can_add(parts, refuse_fakes)
+                add(InModule(str(file), place), value, program_state.describe(place))
+                for argument in (n for n, parameter in parameters.items() if parameter is value):
+                    add(argument, value, program_state.describe(place))
+        now = process_settings.current() if effects.settings else {}
+        for setting in effects.settings:
+            add(setting, now.get(setting), program_state.describe(setting))
 
     def _sharing(self, effects: Effects) -> Iterator[Global]:
         """Yields each place that holds a tensor which has been sent, also for an earlier place."""

@@ -12,6 +12,7 @@ import contextlib
 import io
 import itertools
 import logging
+import operator
 import os
 import pickle
 import sys
@@ -34,19 +35,23 @@ _SCALARS = (bool, int, float, str, type(None))
 _NO_SETTINGS = (bytes, dict, list, set, tuple)
 # A logger's settings are carried. The last two are the import system's, one for each module.
 _NO_HOLDERS = (types.FunctionType, types.ModuleType, logging.Logger, ModuleSpec, SourceFileLoader)
-_FOLLOWS_DTYPE = ("torch", "Storage")  # torch/csrc/tensor/python_tensor.cpp sets both
-# Each reads one of torch's global settings that lie in C++ and are not carried.
+# Each reads one of torch's global settings, which lie in C++.
 _TORCH_SETTINGS: dict[str, Callable[[Any], object]] = {
+    "default dtype": lambda torch: torch.get_default_dtype(),
     "default device": lambda torch: torch.get_default_device(),
-    "inference mode": lambda torch: torch.is_inference_mode_enabled(),
-    "autocast mode": lambda torch: [
-        torch.is_autocast_enabled(kind)
-        and (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting())
-        for kind in ("cpu", "cuda")
+    "grad mode": lambda torch: torch.is_grad_enabled(),
+    "anomaly mode": lambda torch: torch.is_anomaly_enabled(),
+    "autocast mode": lambda torch: [torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")],
+    "use of deterministic algorithms": lambda torch: torch.are_deterministic_algorithms_enabled(),
+    "matmul precision": lambda torch: torch.get_float32_matmul_precision(),
+    "cuDNN flags": operator.attrgetter(
+        *(f"backends.cudnn.{flag}" for flag in ("enabled", "benchmark", "deterministic"))
+    ),
+    "use of TF32 in cuDNN": operator.attrgetter("backends.cudnn.allow_tf32"),
+    "attention kernels": lambda torch: [
+        getattr(torch.backends.cuda, f"{kernel}_sdp_enabled")()
+        for kernel in ("math", "flash", "mem_efficient")
     ],
-    # Since 2.9, to read a TF32 flag raises once its newer twin has been set differently.
-    "fp32_precision of matmul": lambda torch: torch.get_float32_matmul_precision() is not None,
-    "fp32_precision of cuDNN": lambda torch: torch.backends.cudnn.allow_tf32 is not None,
     "dispatch or function modes": lambda torch: torch_private.count_modes(),
     "default process group": lambda torch: torch.distributed.is_initialized(),
 }
@@ -64,9 +69,7 @@ class LibraryState:
         self._holders: dict[int, object] = {}  # by their ids, as are their tables
         self._tables: dict[int, dict[Any, object]] = {}
         self._modules: dict[str, object] = {}
-        self._names: dict[int, str] = {}  # of the modules, by their ids
         self._settings: dict[str, object] = {}
-        self._device = torch_private.default_device_context()
         self._handlers: set[logging.Handler] = set()
         self.add(libraries, log_handlers())
 
@@ -76,44 +79,27 @@ class LibraryState:
         self._copy(libraries.values())
         held: list[object] = []
         for name, module in reversed(list(libraries.items())):
-            self._names[id(module)] = name
             values = self._tables[id(module)].values()
             self.homes.update(zip(map(id, values), itertools.repeat(name)))
             held += values
         kinds = set(filter(_has_entries, set(map(type, held))))
         self._copy(itertools.compress(held, map(kinds.__contains__, map(type, held))))
-        self._settings = self._settings or _torch_settings()
+        self._settings = _torch_settings() | self._settings
         self._handlers |= handlers
 
-    def patches(self, own: Collection[str], in_ranks: LibraryState) -> list[Assignment]:
-        """The patches on modules and classes that ranks do not start with."""
-        found: list[Assignment] = []
-        for key, holder in in_ranks._holders.items():
-            if key in self._tables and issubclass(type(holder), (type, types.ModuleType)):
-                found += in_ranks._assignments(holder, self._tables[key])
-        patchers = {*own, *_FAKING}
-        return [change for change in found if _is_patch(change, patchers)]
-
-    def changes(
-        self, own: Collection[str], in_ranks: LibraryState
-    ) -> tuple[list[str], list[Assignment]]:
+    def changes(self, own: Collection[str]) -> tuple[list[str], list[Assignment]]:
         """Words each patch or setting that has been made since, and lists the doubtful changes.
 
-        `own` are the names of the user's modules. Ranks start with `in_ranks`.
+        `own` are the names of the user's modules.
         """
         lost, doubtful, patchers = [], [], {*own, *_FAKING}
-        for holder in self._holders.values():
-            for change in self._assignments(holder, program_state.table_of(holder)):
-                if _is_patch(change, patchers):
-                    lost.append(f"patches {program_state.describe(change.place)}")
-                elif _may_be_a_setting(change.before) and change.place != _FOLLOWS_DTYPE:
-                    doubtful.append(change)
-        now, before = _torch_settings(), self._settings.copy()
-        if torch_private.default_device_context() is not self._device:  # set, if only to the same
-            before["default device"] = None
-        for name, old in before.items():
-            if old != now.get(name) != in_ranks._settings.get(name):
-                lost.append(f"changes torch's {name}")
+        for change in self._assignments():
+            if _is_patch(change, patchers):
+                lost.append(f"patches {program_state.describe(change.place)}")
+            elif _may_be_a_setting(change.before):
+                doubtful.append(change)
+        now = _torch_settings()
+        lost += [f"changes torch's {n}" for n, old in self._settings.items() if now.get(n) != old]
         for handler in log_handlers() - self._handlers:
             if _keeps_logs(handler, own):
                 lost.append(f"adds a {type(handler).__name__} to a logger")
@@ -125,18 +111,19 @@ class LibraryState:
                 self._holders[id(holder)] = holder
                 self._tables[id(holder)] = program_state.table_of(holder)
 
-    def _assignments(self, holder: object, new: dict[Any, object]) -> Iterable[Assignment]:
-        old = self._tables[id(holder)]
-        if program_state.are_same(old.values(), new.values()):
-            return ()
-        return program_state.differences(self._place_of(holder), holder, old, new)
+    def _assignments(self) -> Iterator[Assignment]:
+        for holder, old in zip(self._holders.values(), self._tables.values(), strict=True):
+            new = program_state.table_of(holder)
+            if not program_state.are_same(old.values(), new.values()):
+                yield from program_state.differences(self._place_of(holder), holder, old, new)
 
     def _place_of(self, holder: object) -> Place:
-        if id(holder) in self._names:
-            return (self._names[id(holder)],)
+        for name, module in self._modules.items():
+            if module is holder:
+                return (name,)
         home = self.homes[id(holder)]
-        table = self._tables[id(self._modules[home])]  # lacks it, if that was imported again
-        return home, next((name for name, value in table.items() if value is holder), "?")
+        table = self._tables[id(self._modules[home])]
+        return home, next(name for name, value in table.items() if value is holder)
 
 
 def is_undone(change: Assignment) -> bool:
@@ -233,6 +220,7 @@ def _torch_settings() -> dict[str, object]:
     found = {}
     if torch := sys.modules.get("torch"):
         for name, read in _TORCH_SETTINGS.items():
+            # Since 2.9, reading a TF32 flag raises once its newer twin has been set differently.
             # A build without torch.distributed lacks its functions.
             with contextlib.suppress(RuntimeError, AttributeError):
                 found[name] = read(torch)

@@ -8,7 +8,6 @@ parts belong together. It is compared by its pickle, and a rank gets it whole.
 from __future__ import annotations
 
 import contextlib
-import gc
 import pickle
 import sys
 import threading
@@ -23,10 +22,8 @@ from typing import Any
 
 from .._core import torch_private
 from .._core.tensor_pickling import memory_at
-from .._item import program_state
 from .._item.fixture_rules import PROCESS_BOUND
 from .._item.program_state import PLAIN_HOLDERS, Assignment, Place, StateCopy, is_large
-from .leftovers import Variable
 
 # A place in one of the user's modules, whose root is the module's file.
 Global = tuple[types.ModuleType, Place]
@@ -44,7 +41,6 @@ class Changes:
     """What a fixture did to the user's modules, and where those hold what it may have given."""
 
     changed: list[Global] = field(default_factory=list)
-    left: list[Global] = field(default_factory=list)  # the leftovers that it may have assigned
     holders: list[Global] = field(default_factory=list)  # those that are its value
     # For each object that has tensors: their ids, and its places.
     with_tensors: list[tuple[set[int], list[Global]]] = field(default_factory=list)
@@ -54,14 +50,14 @@ class OwnState:
     """The state of the user's modules, each as it was when it was added.
 
     `of_libraries` has the ids of the objects that libraries hold, such as `os.environ`, of which a
-    copy would be of no use.
+    copy would be of no use. Without it, opaque objects are not looked at.
     """
 
     def __init__(
-        self, modules: Mapping[Any, types.ModuleType], of_libraries: Container[int]
+        self, modules: Mapping[Any, types.ModuleType], of_libraries: Container[int] | None = None
     ) -> None:
         self.names: set[str] = set()
-        self.modules: dict[Any, types.ModuleType] = {}
+        self._modules: dict[Any, types.ModuleType] = {}
         self._of_libraries = of_libraries
         self._opaque: dict[int, object] = {}  # by their ids, as are the next two
         self._checksums: dict[int, int | None] = {}
@@ -71,16 +67,18 @@ class OwnState:
 
     def add(self, modules: Mapping[Any, types.ModuleType]) -> None:
         self.names.update(module.__name__ for module in modules.values())
-        self.modules |= modules
+        self._modules |= modules
         self._copy.add(modules)
+        if (of_libraries := self._of_libraries) is None:
+            return
 
         def is_apart(part: object) -> bool:
-            return part in self or id(part) in self._of_libraries
+            return part in self or id(part) in of_libraries
 
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             for key, value in self._opaque.items():
-                if key not in self._checksums and key not in self._of_libraries:
+                if key not in self._checksums and key not in of_libraries:
                     fingerprint = _Fingerprint(value, is_apart)
                     self._checksums[key] = fingerprint.checksum
                     if fingerprint.tensors:
@@ -90,14 +88,19 @@ class OwnState:
         """Whether it is compared entry by entry."""
         return holder in self._copy
 
-    def changes(
-        self, value: object, in_ranks: OwnState, repeated: list[Assignment], left: list[Assignment]
-    ) -> Changes:
-        """What has changed since, by a fixture that gave `value`. Ranks start with `in_ranks`.
-
-        Of the leftovers, it has assigned `repeated` again, and could reach `left`.
-        """
-        now = OwnState(self.modules, self._of_libraries)
+    def changes(self, value: object, in_ranks: OwnState) -> Changes:
+        """What has changed since, by a fixture that gave `value`. Ranks start with `in_ranks`."""
+        now = OwnState(self._modules, self._of_libraries)
+        assigned = [
+            change._replace(place=(*now._copy.place_of(change.holder), change.place[-1]))
+            for change in self._copy.changes()
+            if change.holder in now
+        ]
+        rewritten = {
+            key
+            for key, checksum in now._checksums.items()
+            if checksum is not None and self._checksums.get(key, checksum) != checksum
+        }
         is_data = value in now or now._checksums.get(id(value)) is not None
         given = {id(value)} if is_data and not issubclass(type(value), (tuple, *_CODE)) else set()
         holders: dict[int, list[Assignment]] = {key: [] for key in (*given, *now._tensors)}
@@ -106,25 +109,10 @@ class OwnState:
                 holders[id(held.after)].append(held)
         places = {key: now._writable(held, in_ranks) for key, held in holders.items()}
         return Changes(
-            changed=now._writable([*now._since(self), *repeated], in_ranks),
-            left=now._writable(left, in_ranks),
+            changed=now._writable([*assigned, *now._copy.holding(rewritten)], in_ranks),
             holders=places.get(id(value), []),
             with_tensors=[(tensors, places[key]) for key, tensors in now._tensors.items()],
         )
-
-    def _since(self, earlier: OwnState) -> list[Assignment]:
-        """What differs from an earlier state. This one must be up to date."""
-        assigned = [
-            change._replace(place=(*self._copy.place_of(change.holder), change.place[-1]))
-            for change in earlier._copy.changes()
-            if change.holder in self
-        ]
-        rewritten = {
-            key
-            for key, checksum in self._checksums.items()
-            if checksum is not None and earlier._checksums.get(key, checksum) != checksum
-        }
-        return [*assigned, *self._copy.holding(rewritten)]
 
     def _writable(self, assignments: Iterable[Assignment], in_ranks: OwnState) -> list[Global]:
         """The places to which a rank must write.
@@ -137,40 +125,12 @@ class OwnState:
             more = set()
             for place, holder, _, _ in pending:
                 if holder in in_ranks and not issubclass(type(holder), tuple):
-                    places.append((self.modules[place[0]], place))
+                    places.append((self._modules[place[0]], place))
                 elif id(holder) not in whole:
                     more.add(id(holder))
             whole |= more
             pending = list(self._copy.holding(more))
         return places
-
-    def _referrers(self, roots: Iterable[object]) -> dict[int, list[int]]:
-        """For each object that the roots lead to, other than through a module, those that hold it.
-
-        All are given by their ids.
-        """
-        pending = list(roots)
-        found: dict[int, list[int]] = {id(root): [] for root in pending}
-        while pending:
-            holder = pending.pop()
-            for part in self._referents(holder):
-                if type(part) not in _CONSTANT:
-                    if id(part) not in found:
-                        pending.append(part)
-                    found.setdefault(id(part), []).append(id(holder))
-        return found
-
-    def _referents(self, value: Any) -> Iterable[object]:
-        kind = type(value)
-        if issubclass(kind, types.ModuleType) or is_large(value):
-            return ()
-        if value in self:
-            bases = value.__bases__ if issubclass(kind, type) else ()
-            return kind, *bases, *program_state.parts(value)
-        is_code = issubclass(kind, (type, types.FunctionType, types.FrameType))
-        if is_code or _has_no_data(kind) or id(value) in self._of_libraries:
-            return ()
-        return gc.get_referents(value)
 
     def _visit(self, value: Any) -> bool:
         """Says whether to compare `value` entry by entry, and takes note of it if it is opaque."""
@@ -181,85 +141,12 @@ class OwnState:
             return value.__globals__.get("__name__") in self.names
         if issubclass(kind, type):
             return value.__module__ in self.names
-        if issubclass(kind, _CODE) or _has_no_data(kind):
+        if issubclass(kind, _CODE) or str(kind.__module__).partition(".")[0] in _NO_DATA:
             return False
         entered = issubclass(kind, _ENTERED) or kind.__module__ in self.names
         if not entered or is_large(value) or _is_a(value, "torch", "Tensor"):
             self._opaque[id(value)] = value
         return entered
-
-
-class Leftovers:
-    """The places in the user's modules that differ from what ranks start with.
-
-    Code can reach one only through its inputs, or by looking up one of the globals in `variables`.
-    """
-
-    def __init__(self, now: OwnState, in_ranks: OwnState) -> None:
-        self._state, self._changes = now, now._since(in_ranks)
-        self._imported = in_ranks._opaque
-        self._values: dict[Variable, object] = {
-            (module, name): value
-            for module in (now.modules.values() if self._changes else ())
-            for name, value in program_state.table_of(module).items()
-            if name != "__builtins__" and type(value) not in _CONSTANT
-        }
-        referrers = now._referrers(self._values.values())
-        ways_in, pending = set(), list(map(_changed_object, self._changes))
-        while pending:
-            if (key := pending.pop()) not in ways_in:
-                ways_in.add(key)
-                pending += referrers.get(key, ())
-        self._assigned: set[Variable] = {
-            (holder, str(place[-1]))
-            for place, holder, before, after in self._changes
-            if isinstance(holder, types.ModuleType) and before is not after
-        }
-        ways_in -= set(map(id, now.modules.values()))  # their own globals are looked up next
-        ways_in |= {id(change.after) for change in self._changes} & self._imported.keys()
-        leading = {variable for variable, value in self._values.items() if id(value) in ways_in}
-        self.variables = self._assigned | leading
-
-    def repeated(self, used: set[Variable]) -> list[Assignment]:
-        """Those that hold an object from an import, such as a mock, which was looked up elsewhere.
-
-        That is no cache, so it is an error if it cannot be copied.
-        """
-        return [
-            change
-            for change in self._changes
-            if change.after is not change.before and id(change.after) in self._imported
-            if any(
-                self._values.get(variable) is change.after
-                for variable in used
-                if variable[0] is not change.holder or variable[1] != change.place[-1]
-            )
-        ]
-
-    def within_reach(self, used: set[Variable], inputs: list[object]) -> list[Assignment]:
-        """Those that code may have assigned, given its inputs and the globals that it looked up.
-
-        A global flag may say that its module has been set up, so the whole module goes with it.
-        """
-        if not self._changes:
-            return []
-        assigned = {(id(module), name) for module, name in used & self._assigned}
-        whole = {m for m, name in used & self._assigned if type(vars(m).get(name)) is bool}
-        values = [value for key, value in self._values.items() if key in used or key[0] in whole]
-        roots = (root for root in (*inputs, *values) if type(root) not in _CONSTANT)
-        reached = self._state._referrers(roots).keys() - map(id, self._state.modules.values())
-        reached |= set(map(id, whole))
-        return [
-            change
-            for change in self._changes
-            if _changed_object(change) in reached
-            or (id(change.holder), change.place[-1]) in assigned
-        ]
-
-
-def _changed_object(change: Assignment) -> int:
-    """The id of the holder, or of the opaque object if that has changed within."""
-    return id(change.after if change.after is change.before else change.holder)
 
 
 class _Fingerprint:
@@ -335,10 +222,6 @@ def _state_of(tensor: Any) -> list[object]:
             on_cpu = storage.cpu()
             state.append(zlib.crc32(memory_at(on_cpu.data_ptr(), on_cpu.nbytes())))
     return state
-
-
-def _has_no_data(kind: type) -> bool:
-    return str(kind.__module__).partition(".")[0] in _NO_DATA
 
 
 def _is_a(value: object, module: str, name: str) -> bool:

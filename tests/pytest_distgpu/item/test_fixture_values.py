@@ -18,7 +18,8 @@ REFUSED = {
     "assigns_mock": "sets test_effects.storage.delete, which cannot be pickled",
     "assigns_lock": "sets test_effects.storage.lock, which cannot be pickled",
     "freezes": "'freezes' patches",
-    "infers": "'infers' changes torch's inference mode",
+    "sets_dtype": "'sets_dtype' changes torch's default dtype",
+    "sets_precision": "changes torch's matmul precision",
     "enters_mode": "changes torch's dispatch or function modes",
     "assigns_to_class": "Linear.extra_repr",
     "assigns_setting": "patches torch.hub.READ_DATA_CHUNK",
@@ -36,8 +37,6 @@ LATE_SETTINGS = "import warnings; warnings.warn('old', DeprecationWarning, 2); d
 @pytest.fixture(scope="module")
 def suite(make_suite):
     files = {"refused.json": json.dumps(list(REFUSED)), "late_settings.py": LATE_SETTINGS}
-    files["late_options.py"] = "MODE = 'lax'"
-    files["late_tensors.py"] = "import torch; weight = torch.ones(3)"
     return make_suite(SUITE).write(files)
 
 
@@ -55,7 +54,7 @@ def test_values_and_effects_arrive(run):
     failing = ("test_refused", "test_records", "test_distributed", "test_undone")
     failing += ("TestMixed::test_refused",)
     sound = {name: status for name, status in run.statuses.items() if not name.startswith(failing)}
-    assert list(sound.values()) == ["passed"] * 37, run.output
+    assert list(sound.values()) == ["passed"] * 28, run.output
 
 
 def test_effects_are_taken_back_in_reused_ranks(suite):
@@ -68,24 +67,6 @@ def test_an_effect_that_cannot_be_carried_fails_the_test(run, name):
     assert test.status == "error in setup"
     assert REFUSED[name] in test.text
     assert "_pytest/fixtures.py" not in test.text
-    assert_names_the_ways_out(test)
-
-
-@pytest.mark.parametrize(
-    "name, words",
-    [
-        ("mocks_again", "sets test_leftovers.storage.delete, which cannot be pickled"),
-        ("patches_module_again", "patches colorsys.hls_to_rgb"),
-        ("patches_class_again", "patches fractions.Fraction.conjugate"),
-        ("sets_text_again", "patches torch.hub.DEFAULT_CACHE_DIR"),
-        ("casts_again", "changes torch's autocast mode"),
-        ("sets_device_again", "changes torch's default device"),
-    ],
-)
-def test_it_fails_the_test_also_if_an_earlier_test_left_the_same(run, name, words):
-    test = run[f"test_refused_again[{name}]"]
-    assert test.status == "error in setup"
-    assert words in test.text
     assert_names_the_ways_out(test)
 
 

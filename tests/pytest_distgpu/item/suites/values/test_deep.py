@@ -20,8 +20,6 @@ from random import random
 import numpy as np
 import pytest
 import torch
-from torch.backends import cudnn
-from torch.nn.attention import sdpa_kernel
 
 pytestmark = pytest.mark.world_size(1)
 wide = pytest.fixture(scope="class")  # outside a class, it ends with the test
@@ -177,36 +175,11 @@ def settings():
         str(np.array([0.126])) == "[0.13]",
         str(torch.tensor(0.126)) == "tensor(0.13)",
         warnings.filters[0][:3] == ("error", None, DeprecationWarning),
-        torch.zeros(1).dtype == torch.float64,
-        not torch.is_grad_enabled(),
-        torch.is_anomaly_enabled(),
-        torch.get_float32_matmul_precision() == "medium",
-        torch.is_deterministic_algorithms_warn_only_enabled(),
-        cudnn.benchmark,
-        not cudnn.allow_tf32,
-        not torch.backends.cuda.flash_sdp_enabled(),
-        not torch.backends.cuda.math_sdp_enabled(),
-        not torch.backends.cuda.mem_efficient_sdp_enabled(),
-        not cudnn.enabled,
     ]
 
 
 @wide
-def changes_torch():
-    torch.set_default_dtype(torch.float64)
-    torch.set_float32_matmul_precision("medium")
-    torch.set_deterministic_debug_mode("warn")
-    cudnn.enabled, cudnn.benchmark, cudnn.allow_tf32 = False, True, False
-    with torch.no_grad(), torch.autograd.set_detect_anomaly(True), sdpa_kernel([]):
-        yield "data"
-    torch.set_default_dtype(torch.float32)
-    torch.set_float32_matmul_precision("highest")
-    torch.set_deterministic_debug_mode("default")
-    cudnn.enabled, cudnn.benchmark, cudnn.allow_tf32 = True, False, True
-
-
-@wide
-def changes_settings(changes_torch):
+def changes_settings():
     logger, limit = logging.getLogger("job"), sys.getrecursionlimit()
     logger.setLevel(logging.DEBUG)
     logger.propagate = False
@@ -227,8 +200,8 @@ def changes_settings(changes_torch):
 
 
 def test_ok_settings_are_carried(changes_settings):
-    assert settings() == [True] * 20
+    assert settings() == [True] * 9
 
 
 def test_ok_settings_are_not_carried_further():
-    assert settings() == [False] * 20
+    assert settings() == [False] * 9

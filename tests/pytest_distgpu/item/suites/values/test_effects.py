@@ -102,9 +102,17 @@ def freezes():
 
 
 @wide
-def infers():
-    with torch.inference_mode():
-        yield "data"
+def sets_dtype():
+    torch.set_default_dtype(torch.float64)
+    yield torch.float64
+    torch.set_default_dtype(torch.float32)
+
+
+@wide
+def sets_precision():
+    torch.set_float32_matmul_precision("medium")
+    yield "medium"
+    torch.set_float32_matmul_precision("highest")
 
 
 @wide

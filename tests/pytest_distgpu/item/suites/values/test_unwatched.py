@@ -4,7 +4,6 @@ import functools
 import os
 
 import pytest
-import torch
 
 
 class Payload:
@@ -32,22 +31,6 @@ class TestPlain:
     def test_ok_no_rank_could_use_the_fixture(self, request):
         os.environ.pop("PICKLED", None)
         assert not request.getfixturevalue("pickled")
-
-
-def test_ok_the_watch_of_an_import_is_not_compiled():
-    graphs = []
-
-    @torch.compiler.disable(recursive=False)
-    def imports():
-        import late_tensors  # noqa: F401
-
-    def step(x):
-        x = x + 1
-        imports()
-        return x * 2
-
-    torch.compile(step, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(1))
-    assert len(graphs) == 2
 
 
 class TestMixed:
