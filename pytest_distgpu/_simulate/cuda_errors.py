@@ -7,9 +7,11 @@ tests/pytest_distgpu/simulate/suites/sound/test_cuda_errors.py meet each row, on
 from __future__ import annotations
 
 import functools
+import re
 import warnings
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,7 @@ from .calls import OperatorCall, is_written
 from .kernels.halves import HALVES
 
 _HEADERS = Path(torch.__file__).parent / "include/ATen/ops"
+_DECLARATIONS = files("torchgen") / "packaged/ATen/native/native_functions.yaml"
 _MAY_BE_ON_CPU = {
     *("lengths", "batch_sizes", "input_lengths", "target_lengths", "scalars"),
     "cpu_nested_shape_example",
@@ -208,7 +211,8 @@ def check(call: OperatorCall) -> bool:
 def check_devices(call: OperatorCall) -> None:
     """Raises if the tensors are on several devices, as ATen/core/adaption.cpp does.
 
-    TensorIterator takes a CPU tensor with no dimensions as a number.
+    A kernel that checks for itself may take some from the CPU, as TensorIterator takes a tensor
+    with no dimensions for a number.
     """
     __tracebackhide__ = True
     first = None
@@ -231,9 +235,23 @@ def check_devices(call: OperatorCall) -> None:
 
 
 def _may_be_on_cpu(call: OperatorCall, argument: torch.Argument, tensor: torch.Tensor) -> bool:
-    if isinstance(call[argument.name], list):
-        return tensor.shape == (0,)  # which cat() skips
-    return argument.name in _MAY_BE_ON_CPU or (tensor.dim() == 0 and not is_written(argument))
+    is_checked = argument.is_out or not argument.kwarg_only
+    if is_checked and _wants_one_device(call.operator.name()):
+        return False
+    is_number = tensor.dim() == 0 and call[argument.name] is tensor and not is_written(argument)
+    return is_number or argument.name in _MAY_BE_ON_CPU
+
+
+@functools.cache
+def _wants_one_device(name: str) -> bool:
+    """Whether torch checks an operator's devices before its CUDA kernel, with no exceptions.
+
+    The source is gen_device_check() in torchgen/dest/register_dispatch_key.py.
+    """
+    start = f"\n- func: {name.removeprefix('aten::')}("
+    entry = _DECLARATIONS.read_text("utf-8").partition(start)[2].partition("\n- func: ")[0]
+    has_kernel = re.search(r"^ +(structured_delegate|(\w+, )*CUDA(, \w+)*):", entry, re.M)
+    return bool(has_kernel) and not re.search(r"^  device_check: NoCheck", entry, re.M)
 
 
 def recurrent_layer(operator: Any) -> Callable[..., Any]:

@@ -36,6 +36,9 @@ REFUSED = {
     "dot": (lambda d: ones(d, 2).long() @ ones(d, 2).long(), "not implemented for 'Long'"),
     "layer_norm": (lambda d: nn.LayerNorm(4, device=d)(ones(d, 2, 4).bfloat16()), MIXED),
     "group_norm": (lambda d: nn.GroupNorm(2, 4, device=d)(ones(d, 2, 4, 4).bfloat16()), MIXED),
+    "equal_to_a_cpu_number": (lambda d: ones(d).equal(ones("cpu")), "on the same device"),
+    "cpu_index": (lambda d: ones(d, 2).index_select(0, torch.tensor(0)), "on the same device"),
+    "cat_with_nothing": (lambda d: torch.cat([ones("cpu", 0), ones(d, 2)]), "on the same device"),
     "unscale": (unscale, "not implemented for 'BFloat16'"),
     "histogram": (lambda d: torch.histogram(ones(d, 4), 2), "from the 'CUDA' backend"),
     "sparse_reduction": (
@@ -104,6 +107,12 @@ def test_refused_only_on_a_gpu(name):
     program("cpu")
     with pytest.raises(RuntimeError, match=words):
         program("cuda")
+
+
+def test_elementwise_operators_take_a_cpu_number():
+    x, two = ones("cuda", 1), torch.tensor(2.0)
+    results = x * two, two - x, x.masked_fill(x > 0, two), torch.where(x > 0, two, x)
+    assert [result.item() for result in results] == [2, 1, 2, 2]
 
 
 @pytest.mark.parametrize("name", LACKING)
