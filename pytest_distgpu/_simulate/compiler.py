@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from .._core import notices
-from . import gpus, unsupported
+from . import declarations, gpus, unsupported
 
 
 def without_code_generation(plain: Callable[..., Any]) -> Callable[..., Any]:
@@ -26,9 +26,32 @@ def without_code_generation(plain: Callable[..., Any]) -> Callable[..., Any]:
             "torch.compile traced with Dynamo and AOTAutograd, and ran its graphs without "
             "Inductor's code generation"
         )
-        return aot_eager(graph, list(inputs))
+        return aot_eager(graph, list(inputs), _with_numbers_on_the_gpu, _with_numbers_on_the_gpu)
 
     return compile_fx
+
+
+def _with_numbers_on_the_gpu(module: Any, inputs: list[torch.Tensor]) -> Callable[..., Any]:
+    """Runs a graph, with a copy on the GPU of each CPU number that an operator would refuse.
+
+    Dynamo makes such a tensor of a NumPy scalar, and Inductor passes it to its kernels by value:
+    is_unspec_arg() in torch/_inductor/graph.py.
+    """
+    from torch._dynamo.backends.debugging import boxed_nop
+
+    for node in list(module.graph.nodes):
+        result, is_operator = node.meta.get("val"), isinstance(node.target, torch._ops.OpOverload)
+        if not (is_operator and isinstance(result, torch.Tensor) and result.is_cuda):
+            continue
+        for source in node.all_input_nodes:
+            value = source.meta.get("val")
+            is_number = isinstance(value, torch.Tensor) and value.is_cpu and value.dim() == 0
+            if is_number and declarations.wants_one_device(node.target.name()):
+                options = {"device": result.device, "non_blocking": True}
+                with module.graph.inserting_before(node):
+                    moved = module.graph.call_method("to", (source,), options)
+                node.replace_input_with(source, moved)
+    return boxed_nop(module, inputs)
 
 
 def only_for_the_cpu(plain: Callable[..., Any]) -> Callable[..., Any]:

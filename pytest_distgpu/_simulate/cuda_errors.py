@@ -6,22 +6,17 @@ tests/pytest_distgpu/simulate/suites/sound/test_cuda_errors.py meet each row, on
 
 from __future__ import annotations
 
-import functools
-import re
 import warnings
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from importlib.resources import files
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from . import declarations
 from .calls import OperatorCall, is_written
 from .kernels.halves import HALVES
 
-_HEADERS = Path(torch.__file__).parent / "include/ATen/ops"
-_DECLARATIONS = files("torchgen") / "packaged/ATen/native/native_functions.yaml"
 _MAY_BE_ON_CPU = {
     *("lengths", "batch_sizes", "input_lengths", "target_lengths", "scalars"),
     "cpu_nested_shape_example",
@@ -45,7 +40,6 @@ _LACKING: dict[str, tuple[str, Collection[torch.dtype]]] = {
     "avg_pool3d": ("avg_pool3d_cuda", _INTEGERS),
     "max_pool2d_with_indices": ("max_pool2d_with_indices_out_cuda_frame", _INTEGERS),
     "max_pool3d_with_indices": ("max_pool3d_with_indices_out_frame", _INTEGERS),
-    "upsample_bilinear2d": ("upsample_bilinear2d_out_frame", _INTEGERS),
     "upsample_bicubic2d": ("upsample_bicubic2d_out_frame", _INTEGERS),
     "_upsample_bilinear2d_aa": ("upsample_bilinear2d_out_frame", _INTEGERS),
     "_upsample_bicubic2d_aa": ("upsample_bilinear2d_out_frame", _INTEGERS),
@@ -106,9 +100,20 @@ def _not_implemented(kernel: str, dtype: torch.dtype) -> Exception:
 def _lacking_dtype(call: OperatorCall) -> Exception | None:
     kernel, dtypes = _LACKING[call.name.rstrip("_")]
     tensors = [tensor for argument, tensor in call.tensors() if not argument.is_out]
-    if all(t.dtype in dtypes and t.layout == torch.strided and t.numel() for t in tensors):
-        return _not_implemented(kernel, tensors[0].dtype)
-    return None
+    if not all(tensor.layout == torch.strided and tensor.numel() for tensor in tensors):
+        return None
+    if any(tensor.dtype not in dtypes for tensor in tensors):
+        return None
+    dtype = torch.promote_types(tensors[0].dtype, tensors[-1].dtype)  # the two halves give float32
+    return _not_implemented(kernel, dtype) if dtype in dtypes else None
+
+
+def _resizing_integers(call: OperatorCall) -> Exception | None:
+    """To the same size, CUDA only copies."""
+    image = call.first
+    if image.dtype not in _INTEGERS or list(image.shape[2:]) == call["output_size"]:
+        return None
+    return _not_implemented("upsample_bilinear2d_out_frame", image.dtype)
 
 
 def _reduction_of_booleans(call: OperatorCall) -> Exception | None:
@@ -155,7 +160,7 @@ def _long_message(call: OperatorCall) -> Exception | None:
 
 
 def _only_for_the_cpu(call: OperatorCall) -> Exception | None:
-    if call.namespace != "aten" or not _is_only_for_the_cpu(call.name):
+    if not declarations.is_only_for_the_cpu(call.operator.name()):
         return None
     return NotImplementedError(
         f"Could not run '{call.operator.name()}' with arguments from the 'CUDA' backend. torch has "
@@ -163,20 +168,15 @@ def _only_for_the_cpu(call: OperatorCall) -> Exception | None:
     )
 
 
-@functools.cache
-def _is_only_for_the_cpu(name: str) -> bool:
-    """Every build ships a header for each kernel that native_functions.yaml lists."""
-    if name == "_sparse_mm_reduce_impl":  # kernels for sparse layouts have no headers
-        return True
-    root = name.strip("_") if name.startswith("__") else name.removesuffix("_")
-    keys = ("cpu", "cuda", "compositeimplicitautograd", "compositeexplicitautogradnonfunctional")
-    on_cpu, *elsewhere = ((_HEADERS / f"{root}_{key}_dispatch.h").exists() for key in keys)
-    return on_cpu and not any(elsewhere)
-
-
 _DTYPES_IF_CUDA = "dtypesIfCUDA in torch/testing/_internal/common_methods_invocations.py"
 REFUSALS = (
     Refusal(_LACKING, _lacking_dtype, _DTYPES_IF_CUDA),
+    Refusal(
+        ("upsample_bilinear2d",),
+        _resizing_integers,
+        "cuda/UpSampleBilinear2d.cu",
+        on_every_call=True,
+    ),
     Refusal(("scatter_reduce",), _reduction_of_booleans, _DTYPES_IF_CUDA, on_every_call=True),
     Refusal(
         ("native_layer_norm", "native_group_norm"),
@@ -236,22 +236,10 @@ def check_devices(call: OperatorCall) -> None:
 
 def _may_be_on_cpu(call: OperatorCall, argument: torch.Argument, tensor: torch.Tensor) -> bool:
     is_checked = argument.is_out or not argument.kwarg_only
-    if is_checked and _wants_one_device(call.operator.name()):
+    if is_checked and declarations.wants_one_device(call.operator.name()):
         return False
     is_number = tensor.dim() == 0 and call[argument.name] is tensor and not is_written(argument)
     return is_number or argument.name in _MAY_BE_ON_CPU
-
-
-@functools.cache
-def _wants_one_device(name: str) -> bool:
-    """Whether torch checks an operator's devices before its CUDA kernel, with no exceptions.
-
-    The source is gen_device_check() in torchgen/dest/register_dispatch_key.py.
-    """
-    start = f"\n- func: {name.removeprefix('aten::')}("
-    entry = _DECLARATIONS.read_text("utf-8").partition(start)[2].partition("\n- func: ")[0]
-    has_kernel = re.search(r"^ +(structured_delegate|(\w+, )*CUDA(, \w+)*):", entry, re.M)
-    return bool(has_kernel) and not re.search(r"^  device_check: NoCheck", entry, re.M)
 
 
 def recurrent_layer(operator: Any) -> Callable[..., Any]:

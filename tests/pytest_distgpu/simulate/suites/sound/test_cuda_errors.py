@@ -124,6 +124,14 @@ def test_a_dtype_that_cuda_lacks(name):
         program(ones("cuda", 1, 1, 4, 4, dtype=dtype))
 
 
+def test_calls_that_need_no_kernel_for_such_a_dtype():
+    image, half = ones("cuda", 1, 1, 4, 4, dtype=BYTES), ones("cuda", 1, dtype=HALVES)
+    assert F.interpolate(image, 4, mode="bilinear").equal(image)
+    assert half.igamma(half.bfloat16()).dtype == torch.float32
+    with pytest.raises(RuntimeError, match="not implemented for 'Byte'"):
+        F.interpolate(image, 2, mode="bilinear")
+
+
 @pytest.mark.parametrize("name", NONDETERMINISTIC)
 def test_no_deterministic_backward(deterministic, name):
     x = torch.rand(1, 1, 4, 4, 4, requires_grad=True)

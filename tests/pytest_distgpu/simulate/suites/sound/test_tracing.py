@@ -1,5 +1,6 @@
 """Dynamo, AOTAutograd and fake tensors on GPU tensors."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -19,6 +20,12 @@ def test_compile(backend):
     found, expected = torch.compile(attend, backend=backend, fullgraph=True)(x), attend(x) + 1
     grads = (torch.autograd.grad(each, layer.weight) for each in (found, expected))
     torch.testing.assert_close((found, next(grads)), (expected, next(grads)))
+
+
+def test_inductor_takes_a_numpy_scalar_for_a_number():
+    x = torch.tensor([1.0, 9.0], device=0, requires_grad=True)
+    clamped = torch.compile(lambda x, most: x.clamp(max=most))(x, np.sqrt(4.0))
+    assert (clamped.tolist(), torch.autograd.grad(clamped.sum(), x)[0].tolist()) == ([1, 2], [1, 0])
 
 
 def test_flex_attention_with_backward():
