@@ -6,7 +6,6 @@ import signal
 import statistics
 import sys
 import time
-from pathlib import Path
 
 import pytest
 
@@ -93,7 +92,7 @@ def main():
     parser.add_argument("--simulate", action="store_true", help="try this script on simulated GPUs")
     parser.add_argument("--only", choices=STAGES, action="append", help="run only this part")
     parser.add_argument("-k", default="", help="run only the tests and programs with this word")
-    parser.add_argument("--log", type=Path, help="add pytest's whole output to this file")
+    parser.add_argument("--log", type=argparse.FileType("w"), help="keep pytest's output here")
     options = parser.parse_args()
     began = end = time.monotonic()
     # A shell's background job ignores SIGINT, and would pass that on to the runs that we stop.

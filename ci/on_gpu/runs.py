@@ -9,6 +9,7 @@ import tempfile
 import xml.etree.ElementTree as ElementTree
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
 from .predictions import SKIPPED
 
@@ -31,7 +32,7 @@ class Results:
 @dataclass
 class Runs:
     simulated: bool
-    log: Path | None = None  # each run's whole output is added to it
+    log: TextIO | None = None  # it gets each run's whole output
 
     def programs(self, budget, ids):
         """Runs the programs of our models. On real GPUs the check is off, so that NCCL decides."""
@@ -61,8 +62,7 @@ class Runs:
             output = log.read_text(errors="replace") + f"\nstopped after {budget:.0f} s" * overran
             cases = list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
         if self.log:
-            with self.log.open("a") as file:
-                file.write(output)
+            print(output, file=self.log, flush=True)
         cases = [case for case in cases if case.get("name")]
         messages = {case.get("name"): _message(case) for case in cases}
         seconds = [float(case.get("time")) for case in cases]

@@ -13,8 +13,10 @@ WRAPPED = ["by_block-None", "by_tied_layer-1.0", "recomputed-None", "shard_grad_
 
 
 @pytest.fixture(scope="module")
-def run(make_suite):
-    return make_suite(FILES).run(env={"HF_HUB_OFFLINE": "1"}, dynamo=True)
+def run(make_suite, pytestconfig):
+    gpus = pytestconfig.getoption("--distgpu-simulate-gpus")
+    options = [f"--distgpu-simulate-gpus={gpus}"] if gpus else []
+    return make_suite(FILES).run(*options, env={"HF_HUB_OFFLINE": "1"}, dynamo=True)
 
 
 @pytest.mark.parametrize(
