@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import inspect
 import itertools
 import os
 from dataclasses import dataclass, field
@@ -95,9 +97,20 @@ class ProcessGroupNCCL(_c10d.ProcessGroupGloo):  # type: ignore[misc]
         # gloo connects at once. Groups of one name may differ on NCCL, as long as none is used.
         apart = _c10d.PrefixStore(f"{options.global_ranks_in_group}/", store)
         super().__init__(apart, rank, size, options._timeout)
+        self._await_peers()
         self._options, self.uid = options, next(_uids)
         self.has_connected = False
         self.splits = 0
+
+    def _await_peers(self) -> None:
+        """Returns once all ranks have connected.
+
+        Otherwise a rank that leaves at once can fail a peer's constructor, in gloo's
+        connectFullMesh(). NCCL connects on first use, and so cannot fail that way.
+        """
+        wait = inspect.unwrap(_c10d.Work.wait)  # the check must not see a call of ours
+        with contextlib.suppress(RuntimeError):  # a peer has left, which the next call finds too
+            wait(super().barrier())
 
     @property
     def options(self) -> Any:

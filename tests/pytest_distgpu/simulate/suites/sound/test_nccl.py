@@ -1,6 +1,7 @@
 """What NCCL accepts, and what it refuses at the call."""
 
 import datetime
+import time
 
 import pytest
 import torch
@@ -290,6 +291,17 @@ def test_the_backend_has_the_surface_of_the_real_one(monkeypatch):
     monkeypatch.setenv("TORCH_NCCL_BLOCKING_WAIT", "maybe")
     with pytest.raises(RuntimeError, match="Invalid value for environment variable"):
         nccl(dist.HashStore(), 0, 1)
+
+
+def test_no_rank_can_leave_while_another_is_connecting(rank, tmp_path, monkeypatch):
+    def connect_slowly(*args, connect=dist.ProcessGroupGloo.__init__):
+        connect(*args)
+        time.sleep(0.2 * rank)
+        (tmp_path / f"connected-{rank}").touch()
+
+    monkeypatch.setattr(dist.ProcessGroupGloo, "__init__", connect_slowly)
+    dist.init_process_group("nccl")
+    assert len(list(tmp_path.glob("connected-*"))) == 2
 
 
 def test_inductor_may_extend_the_timeout(with_comms):
