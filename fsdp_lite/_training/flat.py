@@ -209,10 +209,10 @@ class Flat:
         # An elementwise write sends nothing, so this is where one that a rank made alone shows.
         step = step.after(self.writes.count + self.gradient_writes.count)
         self.writes.count = self.gradient_writes.count = 0
-        comparing = step._replace(key=f"{step.key}\t\tscalars")
-        if compares:
-            return self.cuts[0].start_stack(chunk, comparing)
-        if call:
+        if compares or call:
+            comparing = step._replace(key=f"{step.key}\t\tscalars")
+            if compares:
+                return self.cuts[0].start_stack(chunk, comparing)
             self.compare_scalars(comparing)
         return order.start(group, step, lambda: _collectives.all_gather(chunk, group))
 
