@@ -11,6 +11,7 @@ STATUSES = {
     "test_sound": "passed",
     "test_thread_as_error": "failed",
     "test_thread": "passed",
+    "test_joined_thread": "failed",
     "test_thread_of_a_test_that_skips": "skipped",
     "test_thread_beside_an_expected_failure": "xfailed",
     "test_finalizer": "failed",
@@ -87,6 +88,10 @@ def test_importing_again_leaves_no_temporary_directory(on, route):
 )
 def test_the_report_gives_the_error(on, name, message):
     assert message in on("fork")[name].message
+
+
+def test_a_thread_that_fails_during_the_test_is_reported_with_its_error(on):
+    assert "OSError: the checkpoint was lost" in on("fork")["test_joined_thread"].text
 
 
 def test_an_xfail_of_another_error_does_not_cover_that_of_a_thread(on):

@@ -27,8 +27,15 @@ class Handle:
 
 
 def save():
-    time.sleep(0.2)
     raise OSError("the checkpoint was lost")  # line: save
+
+
+def start_a_thread_that_fails_at_exit():
+    def outlive_the_test():
+        threading.main_thread().join()  # returns once the process waits for its threads
+        save()
+
+    threading.Thread(target=outlive_the_test, name="saver").start()
 
 
 def join_a_failing_thread(comms):
@@ -55,19 +62,25 @@ def test_sound(with_comms, rank, request, first_test):
 
 @ranks
 def test_thread():
-    threading.Thread(target=save, name="saver").start()
+    start_a_thread_that_fails_at_exit()
 
 
 @pytest.mark.world_size(1)
 @as_errors
 def test_thread_as_error():
-    threading.Thread(target=save, name="saver").start()
+    start_a_thread_that_fails_at_exit()
+
+
+@ranks
+@as_errors
+def test_joined_thread():
+    join_a_failing_thread(None)
 
 
 @ranks
 @as_errors
 def test_thread_of_a_test_that_skips():
-    threading.Thread(target=save, name="saver").start()
+    start_a_thread_that_fails_at_exit()
     pytest.skip("no")
 
 
@@ -75,7 +88,7 @@ def test_thread_of_a_test_that_skips():
 @as_errors
 @pytest.mark.xfail(raises=KeyError)
 def test_thread_beside_an_expected_failure():
-    threading.Thread(target=save, name="saver").start()
+    start_a_thread_that_fails_at_exit()
     raise KeyError
 
 
