@@ -8,7 +8,7 @@ from collections import deque
 
 from .._check import deadlock
 from .._check.ledger import Ledger, Mismatch, Unmatched
-from .._check.log_format import NEW_GROUP
+from .._check.log_format import NEW_GROUP, POINT_TO_POINT
 from .._core.messages import Snapshot
 from .._verdict.records import Run
 
@@ -17,6 +17,7 @@ _DEADLOCK_AFTER = 0.55
 _STILL_ON_GPU = 1.0
 _MISMATCH_AFTER = 0.6  # for the backend to raise an error that the test catches
 _AFTER_LEAVING = 2.0  # the same, where that error would come of a finished rank's exit
+_FOR_LATE_RANKS = 5.0  # to make the call too, which may show who is the odd one out
 
 
 class Stalls:
@@ -108,6 +109,10 @@ class Stalls:
         if now < self._mismatch_at + (_AFTER_LEAVING if leaving else _MISMATCH_AFTER):
             return False
         gone = [record.rank for record in records if record.exited or record.finished]
+        call = next(iter(found.entries.values())).call
+        late = set(call.members).difference(found.entries, gone, self.blocked(_DEADLOCK_AFTER))
+        if late and call.op not in POINT_TO_POINT and now < self._mismatch_at + _FOR_LATE_RANKS:
+            return False
         return deadlock.is_final(found, self._last, gone, self._timeout)
 
     def _deadlocks(self, ledger: Ledger, latest: dict[int, Snapshot]) -> bool:

@@ -197,6 +197,11 @@ def test_survivors_of_an_expected_death_have_the_whole_timeout(fields):
     assert script.watch(**fields).outcome == "passed"
 
 
+def test_a_rank_that_had_to_be_killed_is_no_expected_death():
+    verdict = Script().ends(1, 0).watch(timeout=5, expect_crash=frozenset({1}))
+    assert verdict.causes[0].summary.startswith("timed out after 5 s: rank 1 still running")
+
+
 def test_a_lost_node_is_no_expected_death():
     script = Script().at(1, 1, m.Exited(0, "node 1 was lost")).ends(200, 0)
     verdict = script.watch(expect_crash=frozenset({1}))
@@ -253,6 +258,28 @@ def test_a_peer_that_spins_for_a_rank_that_skipped_is_stopped(doing, check):
         script.at(1, 1, m.Logged(f"=0 {encode(Call('g', (0, 1), 'all_reduce'))}\n0"))
     assert script.watch(check=check, gpus=2).outcome == "skipped"
     assert script.when(1, m.Kill) < 4
+
+
+def broadcast_from(root):
+    return m.Logged(f"=0 {encode(Call('g', (0, 1, 2), 'broadcast', root=root))}\n0")
+
+
+def two_of_three_disagree():
+    return Script(3).at(1, 0, broadcast_from(1), WAITING).at(1, 1, broadcast_from(0), WAITING)
+
+
+def test_a_late_rank_shows_who_is_the_odd_one_out_in_a_mismatch():
+    script = two_of_three_disagree().at(4, 2, broadcast_from(0), WAITING)
+    cause = script.watch(check=True).causes[0]
+    assert cause.summary.endswith("1 on rank 0 against 0 on ranks 1-2")
+    assert 4 <= script.when(0, m.Kill) < 5
+
+
+@pytest.mark.parametrize("doing, stopped", [(WORKING, 6), (WAITING, 1.6)])
+def test_a_mismatch_ends_the_test_without_a_rank_that_stays_away(doing, stopped):
+    script = two_of_three_disagree().at(1, 2, doing)
+    assert "mismatch" in script.watch(check=True).causes[0].summary
+    assert stopped <= script.when(0, m.Kill) < stopped + 1
 
 
 def test_a_peer_that_waits_for_one_that_works_is_not_stopped():
