@@ -289,10 +289,11 @@ def test_a_pointer_that_does_not_wait_for_a_background_save():
 
             return train(comms, directory, save, load)
 
-    report = report_of(job, max_states=12)
+    report = report_of(job, max_states=None)
     assert "after rank 0 renamed 'new' to 'last.pt'" in headline(report)
     assert "  last.pt -> " in report
-    assert "FileNotFoundError" in report
+    # The file is missing or partly written there, as the GIL went in the first recorded run.
+    assert 'return torch.load(directory / "last.pt")[rank]' in report
 
 
 def test_a_job_that_cannot_train_after_a_load_is_not_called_a_race():

@@ -142,6 +142,18 @@ def test_the_slow_writer_goes_last_as_far_as_barriers_and_joins_allow(record, sl
     assert all(name.startswith("a") for name in files(points[3]))
 
 
+def test_a_slow_thread_goes_last_although_it_writes_with_the_gil(record):
+    def train(comms, directory):
+        thread = threading.Thread(target=torch.save, args=(1, directory / "thread"))
+        thread.start()
+        for _ in range(1_000_000):  # long enough for the thread to take the GIL
+            pass
+        (directory / "main").touch()
+        thread.join()
+
+    assert files(record(train, slow=Writer(0, background=True))[0]) == {"main": b""}
+
+
 def test_a_thread_that_never_sleeps_does_not_stop_the_recording(record, monkeypatch):
     def train(comms, directory):
         while comms.rank == 1 and not (directory / "3").exists():
