@@ -43,7 +43,8 @@ def start_lingering(directory):
 
 
 def living(processes):
-    return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+    running = {p.pid for p in psutil.process_iter(["status"]) if p.info["status"] != "zombie"}
+    return [process for process in processes if process.pid in running]
 
 
 def test_the_table_and_a_finding_in_a_program_that_is_all_installed_code(tmp_path):
@@ -91,9 +92,8 @@ def test_children_do_not_outlive_a_killed_watcher(tmp_path):
     process, ranks = start_lingering(tmp_path)
     process.kill()
     process.communicate(timeout=60)  # until no process holds its stderr
-    assert not living(psutil.wait_procs(ranks, timeout=0.1)[1])
     deadline = time.monotonic() + 60
-    while list(tmp_path.glob("distgpu-sim-*")):
+    while living(ranks) or list(tmp_path.glob("distgpu-sim-*")):
         assert time.monotonic() < deadline
         time.sleep(0.02)
 

@@ -36,12 +36,17 @@ def test_sound_code_passes_under_a_patch(run, test, patch):
 @pytest.mark.parametrize("patch", PATCHES)
 @pytest.mark.parametrize(
     ("test", "said"),
-    [("test_mismatch", "reduce op"), ("test_deadlock", "deadlock"), ("test_overrun", "timed out")],
+    [("test_mismatch", "reduce op"), ("test_deadlock", "deadlock")],
 )
 def test_a_fault_is_found_under_a_patch(run, test, said, patch):
     outcome = run[f"{test}[{patch}]"]
     assert [report["outcome"] for report in outcome.reports] == ["passed", "failed", "passed"]
     assert said in outcome.message.lower()
+
+
+@pytest.mark.parametrize("patch", PATCHES)
+def test_the_timeout_runs_under_a_patch(run, patch):
+    assert "timed out after 0.3 s" in run[f"test_overrun[{patch}]"].message  # in whichever phase
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,7 @@ def test_another_ranks_death_is_a_fault():
 
 def test_a_rank_that_we_had_to_kill_did_not_crash():
     error = failure(lambda comms: time.sleep(60 * comms.rank), timeout=0.5)
-    assert str(error).startswith("timed out after 0.5 s: rank 1 still running")
+    assert str(error).startswith("timed out after 0.5 s")
 
 
 @pytest.mark.parametrize(

@@ -17,10 +17,11 @@ WORDS = (
 )
 
 
-def abort():
+def abort(dumps=True):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     print(WORDS, *["frame #0: c10::Error::Error() + 0x96"] * 200, sep="\n", file=sys.stderr)
-    time.sleep(4 * int(os.environ.get("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", 15000)) / 1000)
+    if dumps:
+        time.sleep(4 * int(os.environ.get("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", 15000)) / 1000)
     os.abort()
 
 
@@ -55,7 +56,7 @@ def test_a_failure_of_the_absent_rank_leads():
     def body(comms):
         dist.barrier()
         assert comms.rank == 0
-        abort()
+        abort(dumps=False)  # the peers of a failed rank are soon stopped
 
     error = failure(body)
     assert str(error).startswith("rank 1: AssertionError: assert 1 == 0")

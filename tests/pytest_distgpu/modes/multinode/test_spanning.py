@@ -86,7 +86,7 @@ def test_ranks_get_torchruns_variables(leader, size, places):
         ("test_fails_remotely", ["rank 1 failed", "assert [1] == [0]", "At index 0 diff"]),
         ("test_crashes_remotely", ["rank 1: killed by SIGSEGV", "test_it.py"]),
         ("test_mismatch", ["int32", "float32"]),
-        ("test_hangs_remotely", ["timed out after 0.5 s", "rank 1 still running", "stuck"]),
+        ("test_hangs_remotely", ["timed out after 3 s", "rank 1 still running", "stuck"]),
         ("test_debugger", ["the debugger needs pytest's terminal"]),
     ],
 )

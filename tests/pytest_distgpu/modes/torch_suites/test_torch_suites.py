@@ -118,7 +118,7 @@ def test_a_failure_names_its_rank_and_line_once(run):
         ("Verdicts::test_leaves_at_once", "rank 1: exited with code 0 before the test ended"),
         ("Verdicts::test_pytest_fail", "rank 1: Failed: not on this rank"),
         ("Verdicts::test_long_message", "ranks 0-1: ValueError: xxx"),
-        ("Verdicts::test_hangs", "timed out after 1 s: rank 1 still running at test_it.py"),
+        ("Verdicts::test_hangs", "timed out after 3 s: rank 1 still running at test_it.py"),
         ("Verdicts::test_mismatch", "int32"),
         ("Verdicts::test_skips", "Skipped: not today"),
         ("Verdicts::test_skips_by_exit_code", "Skipped: Need at least 8 CUDA devices"),

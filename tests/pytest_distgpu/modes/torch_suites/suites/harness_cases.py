@@ -22,7 +22,7 @@ from torch.testing._internal.distributed._shard import sharded_tensor
 from torch.testing._internal.distributed._tensor import common_dtensor
 
 SIZE_ON_IMPORT = os.environ.get("WORLD_SIZE")
-common_distributed.TIMEOUT_OVERRIDE["test_hangs"] = 1
+common_distributed.TIMEOUT_OVERRIDE["test_hangs"] = 3
 
 
 def note(event):

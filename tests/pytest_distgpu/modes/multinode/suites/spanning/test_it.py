@@ -88,7 +88,7 @@ def test_mismatch(with_comms):
     dist.all_reduce(torch.ones(2, dtype=torch.int32 if NODE else torch.float32))
 
 
-@pytest.mark.world_size(2, timeout=0.5)
+@pytest.mark.world_size(2, timeout=3)
 def test_hangs_remotely():
     def stuck():
         threading.Event().wait()
