@@ -122,6 +122,12 @@ def _reduction_of_booleans(call: OperatorCall) -> Exception | None:
     return _not_implemented("cuda_scatter_gather_base_kernel_func", torch.bool)
 
 
+def _maximum_of_bfloat16_bags(call: OperatorCall) -> Exception | None:
+    if call.first.dtype != torch.bfloat16 or call["mode"] != 2:  # "max"
+        return None
+    return _not_implemented("embedding_bag_backward_cuda_max", torch.bfloat16)
+
+
 def _norm_of_mixed_dtypes(call: OperatorCall) -> Exception | None:
     expected = call["input"].dtype
     for tensor in call["weight"], call["bias"]:
@@ -178,6 +184,12 @@ REFUSALS = (
         on_every_call=True,
     ),
     Refusal(("scatter_reduce",), _reduction_of_booleans, _DTYPES_IF_CUDA, on_every_call=True),
+    Refusal(
+        ("_embedding_bag_backward",),
+        _maximum_of_bfloat16_bags,
+        "cuda/EmbeddingBag.cu",
+        on_every_call=True,
+    ),
     Refusal(
         ("native_layer_norm", "native_group_norm"),
         _norm_of_mixed_dtypes,

@@ -132,6 +132,15 @@ def test_calls_that_need_no_kernel_for_such_a_dtype():
         F.interpolate(image, 2, mode="bilinear")
 
 
+def test_only_the_maximum_of_a_bag_has_no_backward_in_bfloat16():
+    weight = ones("cuda", 2, 2, dtype=torch.bfloat16).requires_grad_()
+    bags = ones("cuda", 1, 2, dtype=torch.long)
+    F.embedding_bag(bags, weight, mode="sum").sum().backward()
+    F.embedding_bag(bags, weight.half(), mode="max").sum().backward()
+    with pytest.raises(RuntimeError, match="not implemented for 'BFloat16'"):
+        F.embedding_bag(bags, weight, mode="max").sum().backward()
+
+
 @pytest.mark.parametrize("name", NONDETERMINISTIC)
 def test_no_deterministic_backward(deterministic, name):
     x = torch.rand(1, 1, 4, 4, 4, requires_grad=True)
