@@ -88,6 +88,7 @@ class Ledger:
         self._any_source: dict[tuple[str, int, int], _Inbox] = {}
         self._sweep_at = _IDLE_SEQUENCES
         self._mismatches: list[Mismatch] = []
+        self.upheld: Mismatch | None = None  # one that no later error can excuse
         self._errors = Errors()
         self._traces: dict[int, deque[tuple[Entry, _Slot]]]
         self._traces = defaultdict(lambda: deque(maxlen=_TRACED))
@@ -231,7 +232,7 @@ class Ledger:
                 return call.group not in self._unpaired_groups
             return not call.connects_later or call.torch_name in self._used_groups
 
-        found = filter(counts, self._mismatches)
+        found = (m for m in self._mismatches if m is self.upheld or counts(m))
         return min(found, key=lambda m: min(e.position for e in m.entries.values()), default=None)
 
     def any_source_mismatch(self) -> Mismatch | None:

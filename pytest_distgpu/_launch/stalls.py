@@ -27,6 +27,7 @@ class Stalls:
         self._run, self._timeout = run, timeout
         self._samples = [deque[deadlock.Sample](maxlen=12) for _ in run.ranks]
         self._last: dict[int, Snapshot] = {}  # never forgotten: a busy rank logs all the time
+        self._mismatch: Mismatch | None = None
         self._mismatch_at = math.inf
         self._suspected: dict[int, Unmatched] = {}
         self._was_unsound = False
@@ -96,9 +97,12 @@ class Stalls:
         # A rank that has not answered the last probe may be anywhere by now.
         latest = {r: s[-1][1] for r, s in enumerate(self._samples) if s and s[-1][0] >= asked}
         if found := ledger.mismatch(errors_were_caught=True):
-            self._mismatch_at = min(self._mismatch_at, now)
-            if self._is_final(found, now):
-                return True
+            if found is not self._mismatch:
+                self._mismatch, self._mismatch_at = found, now
+            if found is ledger.upheld or self._is_final(found, now):
+                ledger.upheld = found  # a late rank may yet leave, and give the others an error
+                if not self._awaits_late_ranks(found, now):
+                    return True
         return not troubled and (self._deadlocks(ledger, latest) or self._hangs(ledger, latest))
 
     def _is_final(self, found: Mismatch, now: float) -> bool:
@@ -109,11 +113,14 @@ class Stalls:
         if now < self._mismatch_at + (_AFTER_LEAVING if leaving else _MISMATCH_AFTER):
             return False
         gone = [record.rank for record in records if record.exited or record.finished]
-        call = next(iter(found.entries.values())).call
-        late = set(call.members).difference(found.entries, gone, self.blocked(_DEADLOCK_AFTER))
-        if late and call.op not in POINT_TO_POINT and now < self._mismatch_at + _FOR_LATE_RANKS:
-            return False
         return deadlock.is_final(found, self._last, gone, self._timeout)
+
+    def _awaits_late_ranks(self, found: Mismatch, now: float) -> bool:
+        call = next(iter(found.entries.values())).call
+        if call.op in POINT_TO_POINT or now >= self._mismatch_at + _FOR_LATE_RANKS:
+            return False
+        late = set(call.members).difference(found.entries, self.blocked(_DEADLOCK_AFTER))
+        return any(r.rank in late and not (r.exited or r.finished) for r in self._run.ranks)
 
     def _deadlocks(self, ledger: Ledger, latest: dict[int, Snapshot]) -> bool:
         records = self._run.ranks

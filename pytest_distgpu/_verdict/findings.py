@@ -27,7 +27,7 @@ def summary_lines(run: Run) -> list[str]:
     """What the summary says of a test, in the form that `_plugin/summary.py` takes."""
     if (ledger := run.ledger) is None:
         return ["no call was checked in {}, since the check was off"]
-    passed = all(record.finished and record.passed_so_far for record in run.ranks)
+    passed = all(r.passed_so_far and (r.finished or run.died_as_expected(r)) for r in run.ranks)
     reasons = ledger.unchecked if passed else filter(None, ledger.left_out)
     lines = [f"not every call was checked in {{}} ({{names}}): {why}" for why in reasons]
     if passed and not ledger.out_of_step and not ledger.races:

@@ -198,8 +198,10 @@ def test_survivors_of_an_expected_death_have_the_whole_timeout(fields):
 
 
 def test_a_rank_that_had_to_be_killed_is_no_expected_death():
-    verdict = Script().ends(1, 0).watch(timeout=5, expect_crash=frozenset({1}))
+    script = Script().ends(1, 0)
+    verdict = script.watch(timeout=5, expect_crash=frozenset({1}))
     assert verdict.causes[0].summary.startswith("timed out after 5 s: rank 1 still running")
+    assert not script.result.run.died_as_expected(script.records[1])
 
 
 def test_a_lost_node_is_no_expected_death():
@@ -260,8 +262,12 @@ def test_a_peer_that_spins_for_a_rank_that_skipped_is_stopped(doing, check):
     assert script.when(1, m.Kill) < 4
 
 
-def broadcast_from(root):
-    return m.Logged(f"=0 {encode(Call('g', (0, 1, 2), 'broadcast', root=root))}\n0")
+def logged(op, group="g", **fields):
+    return m.Logged(f"=0 {encode(Call(group, (0, 1, 2), op, **fields))}\n0")
+
+
+def broadcast_from(root, **fields):
+    return logged("broadcast", root=root, **fields)
 
 
 def two_of_three_disagree():
@@ -280,6 +286,43 @@ def test_a_mismatch_ends_the_test_without_a_rank_that_stays_away(doing, stopped)
     script = two_of_three_disagree().at(1, 2, doing)
     assert "mismatch" in script.watch(check=True).causes[0].summary
     assert stopped <= script.when(0, m.Kill) < stopped + 1
+
+
+def test_a_mismatch_does_not_wait_for_a_rank_that_has_finished():
+    script = two_of_three_disagree().ends(1, 2).at(1, 2, FROZEN)
+    script.hangs_closing.add(2)
+    assert "mismatch" in script.watch(check=True).causes[0].summary
+    assert script.when(0, m.Kill) < 3
+
+
+def test_a_mismatch_of_messages_does_not_wait_for_the_rest_of_their_group():
+    script = Script(3).at(1, 0, logged("send", peer=1, dtype="int32", shapes=((1,),)))
+    script.at(1, 1, logged("recv", peer=0, dtype="float32", shapes=((1,),)))
+    assert "mismatch" in script.watch(check=True).causes[0].summary
+    assert script.when(0, m.Kill) < 3
+
+
+def test_the_error_that_a_late_rank_leaves_behind_excuses_no_mismatch():
+    script = two_of_three_disagree().at(3, 2, m.Exited(3))
+    for rank in (0, 1):
+        script.at(3, rank, m.Logged("!1"), WORKING).ends(3, rank)
+    verdict = script.watch(check=True, expect_crash=frozenset({2}))
+    assert "mismatch" in verdict.causes[0].summary
+
+
+def test_an_excused_mismatch_takes_no_time_from_the_next():
+    script = Script(3)
+    for rank, (when, root) in enumerate([(20, 1), (20, 0), (23, 0)]):
+        script.at(1, rank, broadcast_from(rank, group="probe")).at(1.5, rank, m.Logged("!1"))
+        script.at(when, rank, broadcast_from(root), WAITING)
+    assert script.watch(check=True).causes[0].summary.endswith("against 0 on ranks 1-2")
+
+
+def test_the_summary_names_a_test_whose_survivor_caught_an_error():
+    script = Script(3).at(1, 0, broadcast_from(0), m.Logged("!1")).ends(1, 0).ends(1, 1)
+    script.at(1, 2, m.Exited(3))
+    assert script.watch(check=True, expect_crash=frozenset({2})).outcome == "passed"
+    assert "only some ranks met an error" in script.result.summary_lines[0]
 
 
 def test_a_peer_that_waits_for_one_that_works_is_not_stopped():
