@@ -52,8 +52,7 @@ class LocalRanks:
         elif isinstance(message, Interrupt):
             process.template.signal(process, signal.SIGINT)
         elif isinstance(message, DumpStack):
-            # The signal can cut a C call short, and what the rank does next is not its fault.
-            self._live[rank].heard = False
+            self._live[rank].await_dump()
             process.template.signal(process, STACK_SIGNAL)
         elif isinstance(message, Probe):
             self._live[rank].probe(message)
@@ -102,7 +101,7 @@ class _Reader:
         self._pipes: dict[int, Stream] = {process.stdout: "stdout", process.stderr: "stderr"}
         self._marks = {"stdout": 0, "stderr": 0}
         self._probed = False
-        self.heard = True
+        self._dumped_before: int | None = None  # the size of the stack file, while a dump is due
 
     def fds(self) -> list[int]:
         channels = (self.process.control, self.process.watch)
@@ -114,6 +113,15 @@ class _Reader:
             self._probed = True
             self.process.watch.send(message)
 
+    def await_dump(self) -> None:
+        """Has `read` give a `Stack` once the rank has written one."""
+        self._dumped_before = self._dumped()
+
+    def _dumped(self) -> int:
+        with contextlib.suppress(OSError):
+            return os.path.getsize(self.process.stack_file)
+        return 0
+
     def read(self, ready: set[int] | None) -> list[object]:
         said: list[object] = []
         if ready is None or self.process.control.fileno() in ready:
@@ -121,7 +129,9 @@ class _Reader:
         if ready is None or self.process.watch.fileno() in ready:
             said += self.process.watch.drain()
             self._probed = False
-        said = said if self.heard else []
+        if self._dumped_before is not None and self._dumped() > self._dumped_before:
+            self._dumped_before = None
+            said.append(self.last_stack())
         # Read second and given first: these then hold all that came before the messages.
         pipes = [fd for fd in self._pipes if said or ready is None or fd in ready]
         return [*(part for fd in pipes for part in self._printed(fd)), *self._logged(), *said]

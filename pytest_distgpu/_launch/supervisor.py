@@ -51,6 +51,7 @@ _GRACE = 1.2  # for the other ranks to fail by themselves, or to end, once one h
 _RELEASE_AFTER = 0.4  # of a peer's idle waiting
 _STRANDED_AFTER = 0.7
 _LAST_WORDS = 0.3
+_DUMPING = 2.0  # for a rank to get a turn on a busy machine, and write its stack
 _CLOSING = 10.0  # for our own destroy_process_group()
 
 _NOT_CLOSED = (
@@ -96,6 +97,7 @@ class Supervisor:
         self._began = self._probed = self._now()
         self._deadline = self._began + max(plan.timeout, _STARTUP)
         self._starting = set(range(plan.world_size))  # also those that died doing so
+        self._dumped: set[int] = set()  # the ranks that gave a Stack, by signal or at their exit
         self._finished_at: dict[int, float] = {}
         self._stalls = Stalls(self._run, plan.timeout)
         self._troubles = itertools.count()
@@ -168,8 +170,11 @@ class Supervisor:
         elif isinstance(message, Exited):
             self._on_exit(record, message)
         elif isinstance(message, Stack):
+            self._dumped.add(rank)
             # A snapshot of a living rank is better, but says nothing of a later crash.
             if not record.stopped or (message.frames and not self._stalls.has_heard_from(rank)):
+                # It may have ended the wait of its last snapshot, and hang with the GIL since.
+                record.waiting &= stacks.at(message.frames) == stacks.at(record.stack)
                 record.stack = message.frames
         elif record.stopped or record.abandoned:
             pass  # what it says now comes of our killing its peers
@@ -396,19 +401,23 @@ class Supervisor:
         limit = _LAST_WORDS
         if records and coverage.options():
             limit *= 3  # they send their coverage too
-        if silent := self._await_snapshots(records, limit):
-            for record in silent:  # in C code that holds the GIL
-                self._ranks.send(record.rank, DumpStack())
-            self._await_snapshots(silent, _TICK)
+        silent = self._await_snapshots(records, limit)
+        # Their records end here: the signal can cut a C call short, and so release the peers.
         for record in records:
             if record.exited is None:
                 self._move(record, RankState.STOPPED)
+        for record in silent:  # in C code that holds the GIL
+            self._ranks.send(record.rank, DumpStack())
+        self._await_snapshots(silent, _DUMPING)
+        for record in records:
+            if record.exited is None:
                 self._ranks.send(record.rank, Kill())
 
     def _await_snapshots(self, records: Collection[RankRecord], limit: float) -> list[RankRecord]:
         end = self._now() + limit
         while True:
             records = [r for r in records if not (r.exited or self._stalls.has_heard_from(r.rank))]
+            records = [r for r in records if r.rank not in self._dumped]
             if not records or self._now() >= end:
                 return records
             self._poll(min(end - self._now(), _TICK))

@@ -42,6 +42,8 @@ class Script(Host):
         self._events, self._order = [], itertools.count()
         self._doing, self._dead = [WORKING] * size, set()
         self.hangs_closing = set()
+        self.dump = (m.Frame("test_it.py", 9, "in_c"),)
+        self.dump_takes = 0.05
         for rank in range(size):
             self.at(start, rank, m.Started(), m.PhaseDone("setup", "passed"))
 
@@ -88,7 +90,7 @@ class Script(Host):
         if isinstance(message, m.Probe) and self._doing[rank] != FROZEN:
             self.at(self.now, rank, snapshot(self.now, self._doing[rank]))
         elif isinstance(message, m.DumpStack):
-            self.at(self.now, rank, m.Stack((m.Frame("test_it.py", 9, "in_c"),)))
+            self.at(self.now + self.dump_takes, rank, m.Stack(self.dump))
         elif isinstance(message, m.Kill):
             self.at(self.now, rank, m.Exited(-signal.SIGKILL))
         elif isinstance(message, m.Release) and rank in self.hangs_closing:
@@ -153,9 +155,36 @@ def test_starting_has_its_own_limit():
     assert verdict.causes[0].summary.startswith("timed out after 120 s starting")
 
 
-def test_a_rank_that_cannot_answer_gives_its_stack_by_signal():
+@pytest.mark.parametrize("seconds", [0, 1.5])
+def test_a_rank_that_cannot_answer_gives_its_stack_by_signal(seconds):
     script = Script().ends(0, 0).at(0, 1, FROZEN)
+    script.dump_takes = seconds
     assert script.watch(timeout=5).causes[0].summary.endswith("still running at test_it.py:9")
+    assert script.when(1, m.Kill) == pytest.approx(script.when(1, m.DumpStack) + seconds)
+
+
+def test_a_rank_that_waited_before_it_fell_silent_elsewhere_is_blamed():
+    script = Script().at(0, 0, WAITING).at(0, 1, WAITING).at(1, 1, FROZEN)
+    summary = script.watch(timeout=5).causes[0].summary
+    assert summary.endswith("rank 1 still running at test_it.py:9")
+
+
+def test_what_a_peer_does_after_that_signal_is_not_reported():
+    def frozen():
+        return Script().at(0, 0, WAITING).at(0, 1, FROZEN)
+
+    first = frozen()
+    report = first.watch(timeout=5).causes[0].text
+    released = frozen().ends(first.when(1, m.DumpStack) + 0.01, 0)
+    assert released.watch(timeout=5).causes[0].text == report
+
+
+def test_a_rank_that_fell_silent_in_its_wait_is_not_blamed():
+    script = Script().at(0, 0, WAITING).at(1, 0, FROZEN)
+    script.dump = STACK
+    assert (
+        script.watch(timeout=5).causes[0].summary.endswith("rank 1 still running at test_it.py:7")
+    )
 
 
 def test_a_fixture_of_the_pytest_process_does_not_count_against_the_timeout():
