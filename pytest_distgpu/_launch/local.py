@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import signal
 from collections.abc import Iterator, Sequence
 
 from .._core import procfs
 from .._core.channel import readable
+from .._core.clock import clock
 from .._core.messages import (
     PHASE_MARK,
     PHASES,
@@ -30,6 +32,7 @@ from .template.handle import Process
 
 # Above a pipe's capacity of 16 pages, so that a read never splits a phase mark.
 _CHUNK = 32 * os.sysconf("SC_PAGE_SIZE")
+_STEADY = 0.1  # seconds for which a whole dump has not grown
 
 
 class LocalRanks:
@@ -91,6 +94,24 @@ class LocalRanks:
             self._live.popitem()[1].close()
 
 
+class _Dump:
+    """Stacks that a rank is about to add to a file. faulthandler writes them piece by piece."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._size, self._grew_at = self._measure(), math.inf
+
+    def is_whole(self) -> bool:
+        if (size := self._measure()) > self._size:
+            self._size, self._grew_at = size, clock()
+        return clock() >= self._grew_at + _STEADY
+
+    def _measure(self) -> int:
+        with contextlib.suppress(OSError):  # a rank that is only starting has none
+            return os.path.getsize(self._path)
+        return 0
+
+
 class _Reader:
     """Turns what one rank sends, prints and logs into messages."""
 
@@ -101,7 +122,7 @@ class _Reader:
         self._pipes: dict[int, Stream] = {process.stdout: "stdout", process.stderr: "stderr"}
         self._marks = {"stdout": 0, "stderr": 0}
         self._probed = False
-        self._dumped_before: int | None = None  # the size of the stack file, while a dump is due
+        self._dump: _Dump | None = None  # while one is due
 
     def fds(self) -> list[int]:
         channels = (self.process.control, self.process.watch)
@@ -115,12 +136,7 @@ class _Reader:
 
     def await_dump(self) -> None:
         """Has `read` give a `Stack` once the rank has written one."""
-        self._dumped_before = self._dumped()
-
-    def _dumped(self) -> int:
-        with contextlib.suppress(OSError):
-            return os.path.getsize(self.process.stack_file)
-        return 0
+        self._dump = _Dump(self.process.stack_file)
 
     def read(self, ready: set[int] | None) -> list[object]:
         said: list[object] = []
@@ -129,8 +145,8 @@ class _Reader:
         if ready is None or self.process.watch.fileno() in ready:
             said += self.process.watch.drain()
             self._probed = False
-        if self._dumped_before is not None and self._dumped() > self._dumped_before:
-            self._dumped_before = None
+        if self._dump and self._dump.is_whole():
+            self._dump = None
             said.append(self.last_stack())
         # Read second and given first: these then hold all that came before the messages.
         pipes = [fd for fd in self._pipes if said or ready is None or fd in ready]

@@ -51,7 +51,7 @@ _GRACE = 1.2  # for the other ranks to fail by themselves, or to end, once one h
 _RELEASE_AFTER = 0.4  # of a peer's idle waiting
 _STRANDED_AFTER = 0.7
 _LAST_WORDS = 0.3
-_DUMPING = 2.0  # for a rank to get a turn on a busy machine, and write its stack
+_DUMPING = 1.0  # for a rank to get a turn on a busy machine, and write its stack
 _CLOSING = 10.0  # for our own destroy_process_group()
 
 _NOT_CLOSED = (
@@ -174,7 +174,8 @@ class Supervisor:
             # A snapshot of a living rank is better, but says nothing of a later crash.
             if not record.stopped or (message.frames and not self._stalls.has_heard_from(rank)):
                 # It may have ended the wait of its last snapshot, and hang with the GIL since.
-                record.waiting &= stacks.at(message.frames) == stacks.at(record.stack)
+                then, now = map(stacks.own_frames, (record.stack, message.frames))
+                record.waiting &= then[-1:] == now[-1:]
                 record.stack = message.frames
         elif record.stopped or record.abandoned:
             pass  # what it says now comes of our killing its peers
@@ -408,7 +409,8 @@ class Supervisor:
                 self._move(record, RankState.STOPPED)
         for record in silent:  # in C code that holds the GIL
             self._ranks.send(record.rank, DumpStack())
-        self._await_snapshots(silent, _DUMPING)
+        for record in self._await_snapshots(silent, _DUMPING):
+            record.waiting = False  # one that only waits would have answered
         for record in records:
             if record.exited is None:
                 self._ranks.send(record.rank, Kill())

@@ -33,7 +33,8 @@ def summary_lines(run: Run) -> list[str]:
     if passed and not ledger.out_of_step and not ledger.races:
         lines += [
             f"{{}} ({{names}}) never waited for the async {call.op} at {call_text.where(call)}"
-            for _, call, _ in ledger.never_waited_for()
+            for rank, call, _ in ledger.never_waited_for()
+            if run.ranks[rank].finished
         ]
     return list(dict.fromkeys(lines))
 

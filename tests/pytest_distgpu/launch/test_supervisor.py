@@ -3,6 +3,7 @@
 import dataclasses
 import heapq
 import itertools
+import re
 import signal
 
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from pytest_distgpu._check.log_format import Call, encode
 from pytest_distgpu._core import messages as m
 from pytest_distgpu._core.policy import Policy
+from pytest_distgpu._launch import local
 from pytest_distgpu._launch.devices.choice import Placement
 from pytest_distgpu._launch.plan import Host, LaunchPlan
 from pytest_distgpu._launch.supervisor import Supervisor
@@ -155,7 +157,7 @@ def test_starting_has_its_own_limit():
     assert verdict.causes[0].summary.startswith("timed out after 120 s starting")
 
 
-@pytest.mark.parametrize("seconds", [0, 1.5])
+@pytest.mark.parametrize("seconds", [0, 0.8])
 def test_a_rank_that_cannot_answer_gives_its_stack_by_signal(seconds):
     script = Script().ends(0, 0).at(0, 1, FROZEN)
     script.dump_takes = seconds
@@ -163,10 +165,24 @@ def test_a_rank_that_cannot_answer_gives_its_stack_by_signal(seconds):
     assert script.when(1, m.Kill) == pytest.approx(script.when(1, m.DumpStack) + seconds)
 
 
-def test_a_rank_that_waited_before_it_fell_silent_elsewhere_is_blamed():
+@pytest.mark.parametrize("dump_takes", [0, 100])
+def test_a_rank_that_waited_before_it_fell_silent_elsewhere_is_blamed(dump_takes):
     script = Script().at(0, 0, WAITING).at(0, 1, WAITING).at(1, 1, FROZEN)
+    script.dump = (*STACK, m.Frame(re.__file__, 9, "match"))  # from the same line of the test
+    script.dump_takes = dump_takes
     summary = script.watch(timeout=5).causes[0].summary
-    assert summary.endswith("rank 1 still running at test_it.py:9")
+    assert summary.endswith("rank 1 still running at test_it.py:7")
+
+
+def test_a_dump_is_whole_once_it_has_stopped_growing(tmp_path, monkeypatch):
+    path, answers = tmp_path / "stack", []
+    path.write_text("an earlier dump")
+    dump = local._Dump(str(path))
+    for now, piece in [(5, ""), (6, "a thread"), (6.01, ""), (7, "the main thread"), (8, "")]:
+        path.write_text(path.read_text() + piece)
+        monkeypatch.setattr(local, "clock", lambda now=now: now)
+        answers.append(dump.is_whole())
+    assert answers == [False, False, False, False, True]
 
 
 def test_what_a_peer_does_after_that_signal_is_not_reported():
@@ -352,6 +368,17 @@ def test_the_summary_names_a_test_whose_survivor_caught_an_error():
     script.at(1, 2, m.Exited(3))
     assert script.watch(check=True, expect_crash=frozenset({2})).outcome == "passed"
     assert "only some ranks met an error" in script.result.summary_lines[0]
+
+
+def test_a_rank_that_died_as_expected_owes_no_wait():
+    script = Script(3)
+    for rank in range(3):
+        script.at(1, rank, broadcast_from(0, blocking=False, watched=True))
+    for rank in (0, 1):
+        script.at(1, rank, m.Logged("w1")).ends(1, rank)
+    script.at(1, 2, m.Exited(3))
+    assert script.watch(check=True, expect_crash=frozenset({2})).outcome == "passed"
+    assert script.result.summary_lines == []
 
 
 def test_a_peer_that_waits_for_one_that_works_is_not_stopped():
