@@ -112,15 +112,18 @@ class Stalls:
         )
         if now < self._mismatch_at + (_AFTER_LEAVING if leaving else _MISMATCH_AFTER):
             return False
-        gone = [record.rank for record in records if record.exited or record.finished]
-        return deadlock.is_final(found, self._last, gone, self._timeout)
+        return deadlock.is_final(found, self._last, self._ended(), self._timeout)
 
     def _awaits_late_ranks(self, found: Mismatch, now: float) -> bool:
         call = next(iter(found.entries.values())).call
         if call.op in POINT_TO_POINT or now >= self._mismatch_at + _FOR_LATE_RANKS:
             return False
-        late = set(call.members).difference(found.entries, self.blocked(_DEADLOCK_AFTER))
-        return any(r.rank in late and not (r.exited or r.finished) for r in self._run.ranks)
+        not_coming = *self._ended(), *self.blocked(_DEADLOCK_AFTER)
+        return any(rank not in found.entries and rank not in not_coming for rank in call.members)
+
+    def _ended(self) -> list[int]:
+        """The ranks that have finished or exited, and so make no more of the test's calls."""
+        return [record.rank for record in self._run.ranks if record.exited or record.finished]
 
     def _deadlocks(self, ledger: Ledger, latest: dict[int, Snapshot]) -> bool:
         records = self._run.ranks

@@ -73,10 +73,11 @@ _NONDETERMINISTIC = {
     "bincount": "_bincount_cuda",
     "median": "median CUDA with indices output",
 }
+_BAG_MAX = 2  # embedding_bag's mode="max"
 # Some of those are refused only with certain arguments.
 _NONDETERMINISTIC_IF: dict[str, Callable[[OperatorCall], bool]] = {
     "nll_loss2d_forward": lambda call: call["reduction"] != 0,  # 0 is "none"
-    "_embedding_bag_backward": lambda call: call["mode"] == 2,  # "max"
+    "_embedding_bag_backward": lambda call: call["mode"] == _BAG_MAX,
     "histc": lambda call: call.first.is_floating_point(),
     "bincount": lambda call: call["weights"] is not None,
     "median": lambda call: "dim" in call.arguments,
@@ -123,7 +124,7 @@ def _reduction_of_booleans(call: OperatorCall) -> Exception | None:
 
 
 def _maximum_of_bfloat16_bags(call: OperatorCall) -> Exception | None:
-    if call.first.dtype != torch.bfloat16 or call["mode"] != 2:  # "max"
+    if call.first.dtype != torch.bfloat16 or call["mode"] != _BAG_MAX:
         return None
     return _not_implemented("embedding_bag_backward_cuda_max", torch.bfloat16)
 

@@ -36,6 +36,10 @@ def snapshot(now, doing):
     return m.Snapshot(STACK, now, True, doing == "handle", (), doing)
 
 
+def logged(op, group="g", members=(0, 1, 2), **fields):
+    return m.Logged(f"=0 {encode(Call(group, members, op, **fields))}\n0")
+
+
 class Script(Host):
     """Ranks that do what they are told, when they are told, and answer as real ones do."""
 
@@ -302,13 +306,9 @@ def test_a_skip_does_not_cut_a_long_backward_pass_short(check, gpus):
 def test_a_peer_that_spins_for_a_rank_that_skipped_is_stopped(doing, check):
     script = Script().ends(1, 0, "skipped").at(1, 1, doing)
     if doing == "handle":
-        script.at(1, 1, m.Logged(f"=0 {encode(Call('g', (0, 1), 'all_reduce'))}\n0"))
+        script.at(1, 1, logged("all_reduce", members=(0, 1)))
     assert script.watch(check=check, gpus=2).outcome == "skipped"
     assert script.when(1, m.Kill) < 4
-
-
-def logged(op, group="g", **fields):
-    return m.Logged(f"=0 {encode(Call(group, (0, 1, 2), op, **fields))}\n0")
 
 
 def broadcast_from(root, **fields):
